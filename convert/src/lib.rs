@@ -1,0 +1,1 @@
+//! Source layouts, spec rules and the package writer.

@@ -1,0 +1,1 @@
+//! The recorded ops and their CPU and CUDA back ends.

@@ -1,0 +1,1 @@
+//! Block formats, quantizers, GGUF and package I/O.

@@ -1,0 +1,1 @@
+//! The networks, the families that wire them, and audio output.

@@ -1,0 +1,1 @@
+//! Converts and runs MiniMax Music 3.

@@ -1,0 +1,1 @@
+//! A stand-in CUDA driver with a PTX interpreter.
