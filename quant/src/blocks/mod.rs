@@ -1,0 +1,92 @@
+//! ggml's block formats, one to a module, and the loops that they share.
+
+pub mod float;
+pub mod q4_0;
+pub mod q4_k;
+pub mod q5_0;
+pub mod q5_k;
+pub mod q6_k;
+pub mod q8_0;
+mod two_level;
+
+use half::f16;
+
+use crate::fit::{Groups, Importance, Uniform, Weighting};
+use crate::lanes::{Isa, LANES, ROUNDER, max, min, reciprocal};
+
+/// A block format whose values share a scale in groups of `GROUP`.
+pub trait Format<const GROUP: usize> {
+    /// Values in a block.
+    const LEN: usize;
+    /// Bytes in a block.
+    const BYTES: usize;
+
+    fn decode(block: &[u8], out: &mut [f32]);
+
+    /// Encodes the blocks of one tile: `values`, which are also the sixteen `groups`. `out` may hold fewer blocks.
+    fn encode(groups: &Groups<GROUP, impl Weighting>, values: &[f32], out: &mut [u8]);
+
+    fn dequantize(isa: Isa, bytes: &[u8], out: &mut [f32]) {
+        isa.run(
+            #[inline(always)]
+            || {
+                for (block, out) in bytes.chunks_exact(Self::BYTES).zip(out.chunks_exact_mut(Self::LEN)) {
+                    Self::decode(block, out);
+                }
+            },
+        );
+    }
+
+    fn quantize(isa: Isa, values: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
+        let tile = LANES * GROUP;
+        let mut columns = importance.map(|importance| importance.iter().copied().cycle());
+        let (mut padded, mut weights) = (Vec::new(), Vec::new());
+        for (mut values, out) in values.chunks(tile).zip(out.chunks_mut(tile / Self::LEN * Self::BYTES)) {
+            if values.len() < tile {
+                padded.extend(values);
+                padded.resize(tile, 0.0);
+                values = &padded;
+            }
+            if let Some(columns) = &mut columns {
+                weights.clear();
+                weights.extend(columns.take(tile));
+                isa.run(
+                    #[inline(always)]
+                    || Self::encode(&Groups::new(values, Importance::<GROUP>::new(&weights)), values, out),
+                );
+            } else {
+                isa.run(
+                    #[inline(always)]
+                    || Self::encode(&Groups::new(values, Uniform), values, out),
+                );
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn read_f16(bytes: &[u8]) -> f32 {
+    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
+}
+
+/// Stores the nearest finite f16 at the start of `out`, and returns it.
+#[inline(always)]
+fn write_f16(value: f32, out: &mut [u8]) -> f32 {
+    let stored = f16::from_f32(min(max(value, -65504.0), 65504.0));
+    out[..2].copy_from_slice(&stored.to_le_bytes());
+    stored.to_f32()
+}
+
+/// The codes in `low..=high` that bring `scale * code - offset` nearest to `values`.
+#[inline(always)]
+fn nearest_codes<const N: usize>(values: &[f32], scale: f32, offset: f32, (low, high): (f32, f32)) -> [i8; N] {
+    let gain = reciprocal(scale);
+    let mut codes = [0; N];
+    for (code, value) in codes.iter_mut().zip(&values[..N]) {
+        *code = (min(max((value + offset) * gain, low), high) + ROUNDER).to_bits() as i8;
+    }
+    codes
+}
+
+#[cfg(test)]
+mod tests;

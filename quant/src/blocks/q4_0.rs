@@ -1,0 +1,40 @@
+//! Q4_0: 32 values as `d * (code - 8)`, in 4.5 bits each.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 0..2 | `d`, f16 |
+//! | 2..18 | byte `i` holds code `i` in its low half and code `i + 16` in its high half |
+
+use super::{Format, nearest_codes, read_f16, write_f16};
+use crate::fit::{Groups, Weighting, spread};
+
+const CODES: (f32, f32) = (-8.0, 7.0);
+const PEAKS: [f32; 12] = spread(-6.8, -9.0);
+
+pub struct Q4_0;
+
+impl Format<32> for Q4_0 {
+    const LEN: usize = 32;
+    const BYTES: usize = 18;
+
+    #[inline(always)]
+    fn decode(block: &[u8], out: &mut [f32]) {
+        let d = read_f16(block);
+        for (half, out) in out.chunks_exact_mut(16).enumerate() {
+            for (out, &byte) in out.iter_mut().zip(&block[2..18]) {
+                *out = d * (i32::from(byte >> (4 * half) & 15) - 8) as f32;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
+        let scales = groups.fit_scale(CODES, &PEAKS).0;
+        for ((block, values), scale) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(32)).zip(scales) {
+            let codes: [i8; 32] = nearest_codes(values, write_f16(scale, block), 0.0, CODES);
+            for i in 0..16 {
+                block[2 + i] = codes[i].wrapping_add(8) as u8 | (codes[i + 16].wrapping_add(8) as u8) << 4;
+            }
+        }
+    }
+}

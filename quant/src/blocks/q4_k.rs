@@ -1,0 +1,37 @@
+//! Q4_K: 256 values in 4.5 bits each.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 0..16 | the [`two_level`] header |
+//! | 16..144 | the codes; each run of 32 bytes holds one group in its low halves and the next in its high halves |
+
+use super::Format;
+use super::two_level::{self, HEADER};
+use crate::fit::{Groups, Weighting};
+
+const TOP: f32 = 15.0;
+
+pub struct Q4K;
+
+impl Format<32> for Q4K {
+    const LEN: usize = 256;
+    const BYTES: usize = 144;
+
+    #[inline(always)]
+    fn decode(block: &[u8], out: &mut [f32]) {
+        for (group, (out, (scale, offset))) in out.chunks_exact_mut(32).zip(two_level::read_header(block)).enumerate() {
+            for (out, &byte) in out.iter_mut().zip(&block[HEADER + group / 2 * 32..][..32]) {
+                *out = scale * (i32::from(byte) >> (group % 2 * 4) & 15) as f32 - offset;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
+        let headers = two_level::fit_headers(groups, TOP);
+        for ((block, values), header) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(256)).zip(headers) {
+            block[..HEADER].copy_from_slice(&header);
+            two_level::write_low_bits(&two_level::codes(&header, values, TOP), &mut block[HEADER..]);
+        }
+    }
+}

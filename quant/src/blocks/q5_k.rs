@@ -1,0 +1,49 @@
+//! Q5_K: 256 values in 5.5 bits each.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 0..16 | the [`two_level`] header |
+//! | 16..48 | bit `g` of byte `i` is the top bit of code `i` of group `g` |
+//! | 48..176 | the low four bits, packed as in Q4_K |
+
+use super::Format;
+use super::two_level::{self, HEADER};
+use crate::fit::{Groups, Weighting};
+
+const TOP: f32 = 31.0;
+const LOW_BITS: usize = HEADER + 32;
+
+pub struct Q5K;
+
+impl Format<32> for Q5K {
+    const LEN: usize = 256;
+    const BYTES: usize = 176;
+
+    #[inline(always)]
+    fn decode(block: &[u8], out: &mut [f32]) {
+        for (group, (out, (scale, offset))) in out.chunks_exact_mut(32).zip(two_level::read_header(block)).enumerate() {
+            let (low, high) = (&block[LOW_BITS + group / 2 * 32..][..32], &block[HEADER..LOW_BITS]);
+            for i in 0..32 {
+                let code = i32::from(low[i]) >> (group % 2 * 4) & 15 | (i32::from(high[i]) >> group & 1) << 4;
+                out[i] = scale * code as f32 - offset;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
+        let headers = two_level::fit_headers(groups, TOP);
+        for ((block, values), header) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(256)).zip(headers) {
+            let codes = two_level::codes(&header, values, TOP);
+            let mut top_bits = [0; 32];
+            for (group, codes) in codes.iter().enumerate() {
+                for i in 0..32 {
+                    top_bits[i] |= codes[i] >> 4 << group;
+                }
+            }
+            block[..HEADER].copy_from_slice(&header);
+            block[HEADER..LOW_BITS].copy_from_slice(&top_bits);
+            two_level::write_low_bits(&codes, &mut block[LOW_BITS..]);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Shared, read-only bytes, and tensors that view them.
+
+use std::fmt;
+use std::fs::File;
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+
+use crate::DType;
+
+enum Storage {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+    Floats(Vec<f32>),
+}
+
+/// A span of a mapped file or of memory. Cheap to clone.
+#[derive(Clone)]
+pub struct Bytes {
+    storage: Arc<Storage>,
+    span: Range<usize>,
+}
+
+impl Bytes {
+    /// Maps a whole file.
+    pub fn map(path: &Path) -> Result<Self> {
+        let cannot_read = || format!("cannot read {}", path.display());
+        ensure!(path.metadata().with_context(cannot_read)?.is_file(), "{} is not a file", path.display());
+        let file = File::open(path).with_context(cannot_read)?;
+        // SAFETY: the map is read-only, and this project replaces files by renaming, never in place. As with any
+        // mapped file, another program must not change it while it is in use.
+        let map = unsafe { Mmap::map(&file) }.with_context(cannot_read)?;
+        Ok(Self { span: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+    }
+
+    /// The `len` bytes from `start`, if they are all there.
+    pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
+        let end = start.checked_add(len).filter(|&end| end <= self.span.len())?;
+        Some(Self { storage: self.storage.clone(), span: self.span.start + start..self.span.start + end })
+    }
+
+    /// Drops mapped pages from resident memory. They are read again if needed.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &*self.storage {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the map is a shared, read-only view of a file, so dropped pages come back unchanged.
+            // It is only advice: a refusal costs nothing but memory.
+            let _ = unsafe { map.unchecked_advise_range(advice, self.span.start, self.span.len()) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { span: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let all: &[u8] = match &*self.storage {
+            Storage::Mapped(map) => map,
+            Storage::Owned(bytes) => bytes,
+            Storage::Floats(values) => bytemuck::cast_slice(values),
+        };
+        &all[self.span.clone()]
+    }
+}
+
+/// Row-major values of one type, whose innermost dimension is whole blocks. Cheap to clone.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: Bytes,
+}
+
+impl Tensor {
+    /// Fails unless `bytes` is exactly a tensor of this type and shape.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes = bytes.into();
+        let size = Self::size_of(dtype, shape)?;
+        ensure!(bytes.len() == size, "a {dtype} tensor of shape {shape:?} takes {size} bytes, not {}", bytes.len());
+        Ok(Self { dtype, shape: shape.to_vec(), bytes })
+    }
+
+    /// The bytes that a tensor takes. Fails if no tensor can have this type and shape.
+    pub fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {
+        let (cols, block) = (shape.last().copied().unwrap_or(1), dtype.block_len());
+        ensure!(cols.is_multiple_of(block), "rows of {cols} are not whole {dtype} blocks of {block}");
+        let f32_bytes = shape.iter().try_fold(4usize, |size, &dim| size.checked_mul(dim));
+        Ok(dtype.row_bytes(f32_bytes.with_context(|| format!("the shape {shape:?} is too large"))? / 4))
+    }
+
+    /// # Panics
+    /// If `values` does not fill `shape`.
+    pub fn from_f32(shape: &[usize], values: &[f32]) -> Self {
+        let bytes = Bytes { span: 0..size_of_val(values), storage: Arc::new(Storage::Floats(values.to_vec())) };
+        Self::from_bytes(DType::F32, shape, bytes).expect("the values fill the shape")
+    }
+
+    /// # Panics
+    /// If `values` does not fill `shape`, or its rows are not whole blocks.
+    pub fn encode(dtype: DType, shape: &[usize], values: &[f32]) -> Self {
+        let mut bytes = vec![0; dtype.row_bytes(values.len())];
+        dtype.quantize(values, None, &mut bytes);
+        Self::from_bytes(dtype, shape, bytes).expect("the values fill the shape")
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Outermost dimension first.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// With no promise of alignment.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// A range of dimension 0, without copying.
+    ///
+    /// # Panics
+    /// If the range is out of bounds, or cuts a block.
+    pub fn slice_rows(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.shape[0], "rows {rows:?} of {self:?}");
+        let row: usize = self.shape[1..].iter().product();
+        let (start, len) = (self.dtype.row_bytes(rows.start * row), self.dtype.row_bytes(rows.len() * row));
+        let bytes = self.bytes.slice(start, len).expect("the rows are in bounds");
+        Self { dtype: self.dtype, shape: [&[rows.len()], &self.shape[1..]].concat(), bytes }
+    }
+
+    /// The same values under another shape, without copying.
+    ///
+    /// # Panics
+    /// If the number of values differs, or the new rows are not whole blocks.
+    pub fn reshape(&self, shape: &[usize]) -> Self {
+        Self::from_bytes(self.dtype, shape, self.bytes.clone()).expect("the new shape holds the same values")
+    }
+
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.shape.iter().product()];
+        self.dtype.dequantize(&self.bytes, &mut values);
+        values
+    }
+
+    /// See [`Bytes::release`].
+    pub fn release(&self) {
+        self.bytes.release();
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
+}

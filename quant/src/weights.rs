@@ -1,0 +1,87 @@
+//! One variant of the model, ready to run.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{Component, Configs, Tensor};
+
+/// The file that a component was read from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WeightFile {
+    pub name: String,
+    /// In hex, as the package's `SHA256SUMS` lists it. Loading does not check it: `m3-convert verify` does.
+    pub sha256: Option<String>,
+}
+
+/// Validated configs, a tokenizer, and each component's tensors under their diffusers names.
+///
+/// The vocoder is either unfolded (`weight_g` and `weight_v`) or folded (`weight`). The language model's head has
+/// either `vocab_size` rows, or one for each semantic code and then one for stop.
+#[derive(Clone)]
+pub struct Weights {
+    name: String,
+    configs: Configs,
+    tokenizer_json: String,
+    tensors: [HashMap<String, Tensor>; Component::ALL.len()],
+    files: BTreeMap<Component, WeightFile>,
+}
+
+impl Weights {
+    /// A variant with no tensors yet. Fails if the configs are not valid.
+    pub fn new(name: impl Into<String>, configs: Configs, tokenizer_json: impl Into<String>) -> Result<Self> {
+        configs.validate()?;
+        let (name, tokenizer_json) = (name.into(), tokenizer_json.into());
+        Ok(Self { name, configs, tokenizer_json, tensors: Default::default(), files: BTreeMap::new() })
+    }
+
+    pub fn insert(&mut self, component: Component, name: impl Into<String>, tensor: Tensor) {
+        self.tensors[component as usize].insert(name.into(), tensor);
+    }
+
+    /// Records where a component came from, for error messages and recipes.
+    pub fn set_file(&mut self, component: Component, file: WeightFile) {
+        self.files.insert(component, file);
+    }
+
+    /// The variant's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn configs(&self) -> &Configs {
+        &self.configs
+    }
+
+    pub fn tokenizer_json(&self) -> &str {
+        &self.tokenizer_json
+    }
+
+    /// In component order. Empty for weights built in memory.
+    pub fn files(&self) -> impl Iterator<Item = &WeightFile> {
+        self.files.values()
+    }
+
+    pub fn shape(&self, component: Component, name: &str) -> Option<&[usize]> {
+        self.tensors[component as usize].get(name).map(Tensor::shape)
+    }
+
+    /// Fails unless the tensor exists and has this shape.
+    pub fn tensor(&self, component: Component, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let file = self.files.get(&component).map_or(component.name(), |file| &file.name);
+        let tensor = self.tensors[component as usize].get(name);
+        let tensor = tensor.with_context(|| format!("{file} has no tensor {name} (of shape {shape:?})"))?;
+        ensure!(
+            tensor.shape() == shape,
+            "{file}: {name} has shape {:?}, but the config implies {shape:?}",
+            tensor.shape()
+        );
+        Ok(tensor.clone())
+    }
+}
+
+impl std::fmt::Debug for Weights {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Weights").field("name", &self.name).field("files", &self.files).finish_non_exhaustive()
+    }
+}
