@@ -1,1 +1,22 @@
-//! The recorded ops and their CPU and CUDA back ends.
+//! The seam between networks and hardware.
+//!
+//! A network allocates [resources](resource) on a [`Device`] and records a [`Program`]: a flat list of wide
+//! [ops](ops) over them. The device's [`Backend`] prepares that list once and runs it many times. Whatever changes
+//! between runs (positions, codes, seeds, step sizes) lives in buffers, so a run needs nothing from the host.
+//!
+//! This crate is internal to `m3`: its items may change in any release.
+
+mod backend;
+pub mod cpu;
+mod device;
+pub mod host;
+pub mod ops;
+mod program;
+pub mod random;
+pub mod resource;
+pub mod suite;
+
+pub use backend::{Backend, Executable, Precision, Storage};
+pub use device::{Device, Prepared};
+pub use program::{Program, Workload};
+pub use resource::{Cache, Filter, Matrix, Table, View};

@@ -1,0 +1,71 @@
+//! What a back end implements. Networks use it through [`Device`](crate::Device).
+
+use std::any::Any;
+use std::sync::Arc;
+
+use anyhow::Result;
+use m3_quant::Tensor;
+
+use crate::resource::Resource;
+use crate::{Program, View};
+
+/// The arithmetic of a back end. Sums, norms, RoPE, the residual stream and the values between ops are f32 in both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// 8-bit activations against quantized weights, an f16 KV cache, f16 tensor cores.
+    #[default]
+    Fast,
+    /// Weights decoded to f32, f32 activations and KV cache: the reference's arithmetic.
+    Exact,
+}
+
+/// A back end's own representation of a resource. Dropping it frees the resource.
+pub type Storage = Box<dyn Any + Send + Sync>;
+
+/// One in-order queue of work on one processor, used by one thread at a time.
+///
+/// `write` and [`Executable::run`] may return before their work is done; `read` and `finish` wait for all of it.
+/// A resource is only ever used on the queue that allocated it.
+pub trait Backend: Send + Sync {
+    /// `cpu` or `cuda`.
+    fn name(&self) -> &'static str;
+
+    /// The processor, in words for the user.
+    fn description(&self) -> String;
+
+    fn precision(&self) -> Precision;
+
+    /// Another queue on the same processor, for a second worker.
+    fn fork(&self) -> Result<Arc<dyn Backend>>;
+
+    /// The memory that can be allocated now, where that is known.
+    fn free_bytes(&self) -> Result<Option<u64>>;
+
+    /// The bytes that [`allocate`](Self::allocate) takes for a resource.
+    fn footprint(&self, resource: &Resource) -> u64;
+
+    /// The bytes that [`prepare`](Self::prepare) takes for a program. Looks at shapes only, never at storage.
+    fn workspace(&self, program: &Program) -> u64;
+
+    /// Matrices, tables and filters come with their `contents`. Buffers start as zeros. A cache starts undefined.
+    fn allocate(&self, resource: &Resource, contents: Option<Tensor>) -> Result<Storage>;
+
+    /// Fills a contiguous view.
+    fn write(&self, view: &View, words: &[u32]) -> Result<()>;
+
+    /// Reads a contiguous view.
+    fn read(&self, view: &View, words: &mut [u32]) -> Result<()>;
+
+    /// Makes a program ready to run, without changing any resource. The caller keeps the program, and so its
+    /// resources, alive for longer than the result.
+    fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>>;
+
+    /// Waits for all queued work.
+    fn finish(&self) -> Result<()>;
+}
+
+/// A prepared program. It stays on the thread that prepared it.
+pub trait Executable {
+    /// Queues one run of `program`, which is the one that was prepared.
+    fn run(&mut self, program: &Program) -> Result<()>;
+}

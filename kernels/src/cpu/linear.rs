@@ -1,0 +1,313 @@
+//! [`Linear`]: stage the normalised input once, then compute tiles of the output in parallel.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use bytemuck::Zeroable;
+use half::{bf16, f16};
+use m3_quant::{DType, Tensor};
+use rayon::prelude::*;
+
+use super::buffer::{Aligned, Input, Output, Residual, Tile, pieces, row_norm, vector};
+use super::gemm::{DEPTH_BLOCK, ROW_PADDING, Strided, dots, gemm, pack_panel};
+use super::math::{self, RowNorm};
+use super::packed::{PANEL, RUN, Weights, panel_bytes, with_format};
+use super::qgemm::{Activations, BAND, panel, quantize_row};
+use super::simd::{Element, Simd};
+use crate::ops::{Activation, Linear};
+use crate::{Precision, Workload};
+
+/// A tile's width is a multiple of this, and so of every kernel's own width.
+const COLUMN_UNIT: usize = 64;
+
+/// The staged input, kept between ops to save allocations.
+#[derive(Default)]
+pub struct Staging {
+    floats: Aligned,
+    /// For each projection; a later one of the same type uses the earlier one's.
+    quantized: [Vec<Activations>; crate::ops::MAX_PROJECTIONS],
+}
+
+/// Whether a matrix goes through the integer GEMM.
+pub fn is_integer(dtype: DType, precision: Precision) -> bool {
+    dtype.is_quantized() && precision == Precision::Fast
+}
+
+/// The bytes that [`Staging`] grows to for an op: its floats, and its quantized activations.
+pub fn staging_bytes(op: &Linear, precision: Precision) -> [usize; 2] {
+    let any = |integer| op.projections.iter().any(|p| is_integer(p.matrix.dtype, precision) == integer);
+    let floats = op.input.rows * (op.input.cols + ROW_PADDING) * size_of::<f32>();
+    let quantized = op.input.words() / RUN * size_of::<Activations>();
+    [floats * usize::from(any(false)), quantized * usize::from(any(true))]
+}
+
+/// A projection's operands, in the form that its kernel takes.
+enum Operands<'a> {
+    Integer { dtype: DType, inputs: usize, weights: &'a [u8], activations: &'a [Activations] },
+    Float { workload: Workload, weights: &'a Tensor, input: Strided<&'a [f32]> },
+}
+
+/// One thread's working memory.
+#[derive(Default)]
+struct Scratch {
+    results: [Aligned; 2],
+    decoded: Aligned,
+    panels: Aligned,
+}
+
+pub fn run<S: Simd>(
+    simd: S,
+    op: &Linear,
+    workload: Workload,
+    precision: Precision,
+    staging: &mut Staging,
+) -> Result<()> {
+    let operands = stage(simd, op, workload, precision, staging)?;
+    let biases: Vec<_> = op.projections.iter().map(|projection| projection.bias.as_ref().map(vector)).collect();
+    let gated = op.activation == Activation::SwiGlu;
+
+    // Each part is some columns of one projection, or of both when they are gated.
+    let (height, width) = tile_shape(op, matches!(operands[0], Operands::Integer { .. }));
+    let mut parts = Vec::new();
+    let mut first_col = 0;
+    for (index, projection) in op.projections.iter().enumerate().take(if gated { 1 } else { usize::MAX }) {
+        parts.extend(pieces(projection.matrix.outputs, width).map(|cols| (index, first_col + cols.start, cols)));
+        first_col += projection.matrix.outputs;
+    }
+    let widths: Vec<usize> = parts.iter().map(|(_, _, cols)| cols.len()).collect();
+
+    let residual = Residual::new(op.residual.as_ref(), &op.output);
+    let mut output = Output::new(&op.output);
+    let tiles = output.tiles(pieces(op.output.rows, height).map(|rows| rows.len()), &widths);
+    tiles.into_par_iter().for_each_init(Scratch::default, |scratch, Tile { first_row, part, mut rows }| {
+        let (first, first_col, cols) = parts[part].clone();
+        let projections = first..first + 1 + usize::from(gated);
+        for (slot, index) in projections.clone().enumerate() {
+            project(simd, &operands[index], first_row..first_row + rows.len(), cols.clone(), scratch, slot);
+        }
+        let (stride, len) = (padded(&cols), rows.len() * padded(&cols));
+        let mut results = scratch.results.each_mut().map(|results| results.get(len).chunks_exact_mut(stride));
+        simd.run(
+            #[inline(always)]
+            || {
+                for (row, output) in rows.iter_mut().enumerate() {
+                    let mut values = results.each_mut().map(|rows| rows.next().expect("a result for each row"));
+                    for (values, bias) in values.iter_mut().zip(&biases[projections.clone()]) {
+                        if let Some(bias) = bias {
+                            math::add(values, &bias[cols.clone()]);
+                        }
+                    }
+                    let [values, up] = values;
+                    activate(simd, op.activation, values, up);
+                    residual.write(values, first_row + row, first_col, output);
+                }
+            },
+        );
+    });
+    Ok(())
+}
+
+#[inline(always)]
+fn activate<S: Simd>(simd: S, activation: Activation, values: &mut [f32], up: &[f32]) {
+    if activation == Activation::None {
+        return;
+    }
+    for value in values.iter_mut() {
+        *value = math::silu(simd, *value);
+    }
+    if activation == Activation::SwiGlu {
+        for (value, up) in values.iter_mut().zip(up) {
+            *value *= up;
+        }
+    }
+}
+
+fn padded(cols: &Range<usize>) -> usize {
+    cols.len().next_multiple_of(COLUMN_UNIT)
+}
+
+/// Tiles as large as the second-level cache likes, but enough of them to keep every thread busy.
+fn tile_shape(op: &Linear, integer: bool) -> (usize, usize) {
+    // The float GEMM decodes and transposes its weights again for each tile, so its tiles are taller.
+    let tallest = if integer { 256 } else { 768 };
+    let bands = op.output.rows.div_ceil(tallest);
+    let height = op.output.rows.div_ceil(bands).next_multiple_of(BAND);
+    let parts = (8 * rayon::current_num_threads()).div_ceil(bands);
+    (height, (op.output.cols / parts).next_multiple_of(COLUMN_UNIT).clamp(COLUMN_UNIT, 2 * COLUMN_UNIT))
+}
+
+fn stage<'a, S: Simd>(
+    simd: S,
+    op: &'a Linear,
+    workload: Workload,
+    precision: Precision,
+    staging: &'a mut Staging,
+) -> Result<Vec<Operands<'a>>> {
+    let (input, norm) = (Input::new(&op.input), op.norm.as_ref().map(row_norm));
+    let (rows, inputs) = (op.input.rows, op.input.cols);
+    let dtypes: Vec<DType> = op.projections.iter().map(|projection| projection.matrix.dtype).collect();
+    let slot = |dtype| dtypes.iter().position(|&other| other == dtype).expect("the type of a projection");
+    let (stride, runs) = (inputs + ROW_PADDING, rows * inputs / RUN);
+
+    if dtypes.iter().any(|&dtype| !is_integer(dtype, precision)) {
+        let staged = staging.floats.get(rows * stride).par_chunks_exact_mut(stride).with_min_len(8);
+        staged.enumerate().for_each(|(row, staged)| normalize(simd, norm.as_ref(), input.row(row), staged));
+    }
+    for (index, &dtype) in dtypes.iter().enumerate() {
+        if is_integer(dtype, precision) && slot(dtype) == index {
+            let staged = &mut staging.quantized[index];
+            staged.resize(staged.len().max(runs), Activations::zeroed());
+            let bands = staged[..runs].par_chunks_mut(BAND * inputs / RUN).enumerate();
+            bands.for_each_init(Aligned::default, |normed, (index, band)| {
+                let (normed, height) = (normed.get(inputs), band.len() * RUN / inputs);
+                for row in 0..height {
+                    let mut values = input.row(index * BAND + row);
+                    if norm.is_some() {
+                        normalize(simd, norm.as_ref(), values, normed);
+                        values = normed;
+                    }
+                    with_format!(dtype, quantize_row::<S>(simd, values, row, height, band));
+                }
+            });
+        }
+    }
+
+    let staging = &*staging;
+    let operands = op.projections.iter().zip(&dtypes).map(|(projection, &dtype)| {
+        let weights = projection.matrix.handle.get::<Weights>();
+        Ok(if is_integer(dtype, precision) {
+            let activations = &staging.quantized[slot(dtype)][..runs];
+            Operands::Integer { dtype, inputs, weights: weights.packed(simd)?, activations }
+        } else {
+            let input = Strided { data: staging.floats.values(), stride };
+            Operands::Float { workload, weights: &weights.tensor, input }
+        })
+    });
+    operands.collect()
+}
+
+pub fn normalize<S: Simd>(simd: S, norm: Option<&RowNorm>, input: &[f32], output: &mut [f32]) {
+    simd.run(
+        #[inline(always)]
+        || math::normalize(norm, input, output),
+    )
+}
+
+/// Computes `[rows, cols]` of a projection into `scratch.results[slot]`.
+fn project<S: Simd>(
+    simd: S,
+    operands: &Operands,
+    rows: Range<usize>,
+    cols: Range<usize>,
+    scratch: &mut Scratch,
+    slot: usize,
+) {
+    let stride = padded(&cols);
+    let Scratch { results, decoded, panels } = scratch;
+    let results = Strided { data: results[slot].zeroed(rows.len() * stride), stride };
+    match *operands {
+        Operands::Integer { dtype, inputs, weights, activations } => {
+            let (panel_bytes, runs) = (panel_bytes(dtype, inputs), inputs / RUN);
+            let weights = &weights[cols.start / PANEL * panel_bytes..cols.end.div_ceil(PANEL) * panel_bytes];
+            let bands = activations[rows.start * runs..rows.end * runs].chunks(BAND * runs);
+            for (band, results) in bands.zip(results.data.chunks_mut(BAND * stride)) {
+                for (index, weights) in weights.chunks_exact(panel_bytes).enumerate() {
+                    let sums = decoded.zeroed(band.len() / runs * PANEL).as_chunks_mut().0;
+                    with_format!(dtype, panel::<S>(simd, weights, band, sums));
+                    for (sums, results) in sums.iter().zip(results.chunks_exact_mut(stride)) {
+                        results[index * PANEL..][..PANEL].copy_from_slice(sums);
+                    }
+                }
+            }
+        }
+        Operands::Float { workload, weights, input } => {
+            let input = Strided { data: &input.data[rows.start * input.stride..rows.end * input.stride], ..input };
+            let weights = weights.slice_rows(cols);
+            match workload {
+                Workload::Step => project_by_dots(simd, input, &weights, results, decoded),
+                Workload::Bulk => project_by_gemm(simd, input, &weights, results, decoded, panels),
+            }
+        }
+    }
+}
+
+/// Reads float weights straight from their file; quantized ones are decoded four rows at a time.
+fn project_by_dots<S: Simd>(
+    simd: S,
+    input: Strided<&[f32]>,
+    weights: &Tensor,
+    results: Strided<&mut [f32]>,
+    decoded: &mut Aligned,
+) {
+    let (dtype, inputs) = (weights.dtype(), weights.shape()[1]);
+    for (index, mut bytes) in weights.bytes().chunks(4 * dtype.row_bytes(inputs)).enumerate() {
+        if dtype.is_quantized() {
+            let values = decoded.get(bytes.len() / dtype.row_bytes(inputs) * inputs);
+            dtype.dequantize(bytes, values);
+            bytes = bytemuck::cast_slice(values);
+        }
+        let results = Strided { data: &mut results.data[4 * index..], stride: results.stride };
+        match dtype {
+            DType::F16 => four_outputs::<S, f16>(simd, input, inputs, bytes, results),
+            DType::BF16 => four_outputs::<S, bf16>(simd, input, inputs, bytes, results),
+            _ => four_outputs::<S, f32>(simd, input, inputs, bytes, results),
+        }
+    }
+}
+
+fn four_outputs<S: Simd, E: Element>(
+    simd: S,
+    input: Strided<&[f32]>,
+    inputs: usize,
+    weights: &[u8],
+    results: Strided<&mut [f32]>,
+) {
+    // At an edge the kernel repeats a row, and the extra results are dropped.
+    let mut weight_rows = weights.chunks_exact(inputs * E::BYTES).cycle();
+    let weights = std::array::from_fn(|_| weight_rows.next().expect("a row of weights"));
+    let mut results = results.data.chunks_mut(results.stride);
+    for pair in input.data.chunks(2 * input.stride) {
+        let rows = [&pair[..inputs], &pair[pair.len() - input.stride..][..inputs]];
+        for (sums, results) in dots::<S, E>(simd, rows, weights).iter().zip(results.by_ref()) {
+            results[..4].copy_from_slice(sums);
+        }
+    }
+}
+
+fn project_by_gemm<S: Simd>(
+    simd: S,
+    input: Strided<&[f32]>,
+    weights: &Tensor,
+    results: Strided<&mut [f32]>,
+    decoded: &mut Aligned,
+    panels: &mut Aligned,
+) {
+    /// The rows that pass over all the panels before the next ones do.
+    const ROWS: usize = 96;
+    let (dtype, outputs, inputs) = (weights.dtype(), weights.shape()[0], weights.shape()[1]);
+    let stride = DEPTH_BLOCK + ROW_PADDING;
+    let decoded = decoded.get(S::TILE_COLS * stride);
+    for depth in pieces(inputs, DEPTH_BLOCK) {
+        let panel_len = depth.len() * S::TILE_COLS;
+        let panels = panels.get(outputs.div_ceil(S::TILE_COLS) * panel_len);
+        let weight_rows = weights.bytes().chunks(S::TILE_COLS * dtype.row_bytes(inputs));
+        for (panel, weight_rows) in panels.chunks_exact_mut(panel_len).zip(weight_rows) {
+            let weight_rows = weight_rows.chunks_exact(dtype.row_bytes(inputs));
+            let count = weight_rows.len();
+            for (row, decoded) in weight_rows.zip(decoded.chunks_exact_mut(stride)) {
+                let bytes = &row[dtype.row_bytes(depth.start)..dtype.row_bytes(depth.end)];
+                dtype.dequantize(bytes, &mut decoded[..depth.len()]);
+            }
+            pack_panel::<S>(Strided { data: decoded, stride }, count, panel);
+        }
+        for rows in pieces(input.data.len() / input.stride, ROWS) {
+            for (index, panel) in panels.chunks_exact(panel_len).enumerate() {
+                let a = Strided { data: &input.data[rows.start * input.stride + depth.start..], ..input };
+                let b = Strided { data: bytemuck::cast_slice(panel), stride: S::TILE_COLS };
+                let at = rows.start * results.stride + index * S::TILE_COLS;
+                let c = Strided { data: &mut results.data[at..], stride: results.stride };
+                gemm::<S, f32>(simd, [rows.len(), S::TILE_COLS, depth.len()], a, b, c);
+            }
+        }
+    }
+}

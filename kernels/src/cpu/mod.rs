@@ -1,0 +1,224 @@
+//! The CPU back end: it walks a program's ops and spreads each over a pool of threads.
+
+mod attention;
+mod buffer;
+mod cache;
+mod conv;
+mod gemm;
+mod linear;
+mod math;
+mod packed;
+mod qgemm;
+mod rowwise;
+mod sample;
+mod simd;
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use half::f16;
+use m3_quant::Tensor;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use self::buffer::{Buffer, Input, Output};
+use self::cache::{Cell, Heads};
+use self::simd::Simd;
+use crate::ops::Op;
+use crate::resource::Resource;
+use crate::{Backend, Device, Executable, Precision, Program, Storage, View};
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub struct InstructionSet(Token);
+
+#[derive(Clone, Copy)]
+enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2),
+    Portable(simd::Portable),
+}
+
+/// Evaluates an expression with `$simd` bound to an instruction set's token.
+macro_rules! with_simd {
+    ($set:expr, |$simd:ident| $body:expr) => {
+        match $set.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2($simd) => $body,
+            Token::Portable($simd) => $body,
+        }
+    };
+}
+
+impl InstructionSet {
+    /// All that this processor has, the fastest first.
+    pub fn available() -> Vec<Self> {
+        let tokens = [
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx512::detect().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx2::detect().map(Token::Avx2),
+            Some(Token::Portable(simd::Portable)),
+        ];
+        tokens.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The one that `M3_ISA` names, or else the fastest.
+    pub fn chosen() -> Result<Self> {
+        let available = Self::available();
+        let Some(name) = std::env::var_os("M3_ISA").filter(|name| !name.is_empty()) else { return Ok(available[0]) };
+        let names: Vec<String> = available.iter().map(Self::to_string).collect();
+        let index = names.iter().position(|known| name.eq_ignore_ascii_case(known));
+        let index = index.with_context(|| format!("M3_ISA is {name:?}; this processor has {}", names.join(", ")))?;
+        Ok(available[index])
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(with_simd!(self, |simd| name_of(simd)))
+    }
+}
+
+fn name_of<S: Simd>(_: S) -> &'static str {
+    S::NAME
+}
+
+/// Opens the CPU, with `threads` threads or one for each core.
+pub fn open(set: InstructionSet, precision: Precision, threads: Option<usize>) -> Result<Device> {
+    let pool = ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).build();
+    let pool = Arc::new(pool.context("cannot start the threads; try a lower --threads")?);
+    Ok(with_simd!(set, |simd| Device::new(Arc::new(Cpu { simd, precision, pool }))))
+}
+
+#[derive(Clone)]
+struct Cpu<S> {
+    simd: S,
+    precision: Precision,
+    pool: Arc<ThreadPool>,
+}
+
+impl<S: Simd> Backend for Cpu<S> {
+    fn name(&self) -> &'static str {
+        "cpu"
+    }
+
+    fn description(&self) -> String {
+        let threads = self.pool.current_num_threads();
+        format!("the CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" })
+    }
+
+    fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    fn fork(&self) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(self.clone()))
+    }
+
+    fn free_bytes(&self) -> Result<Option<u64>> {
+        Ok(crate::host::available_bytes())
+    }
+
+    fn footprint(&self, resource: &Resource) -> u64 {
+        let bytes = match *resource {
+            Resource::Buffer { words } => words * size_of::<f32>(),
+            Resource::Matrix { dtype, outputs, inputs } if linear::is_integer(dtype, self.precision) => {
+                outputs.div_ceil(packed::PANEL) * packed::panel_bytes(dtype, inputs)
+            }
+            Resource::Matrix { dtype, outputs: rows, inputs: width } | Resource::Table { dtype, rows, width } => {
+                rows * dtype.row_bytes(width)
+            }
+            Resource::Filter { outputs, taps, inputs } => {
+                outputs.next_multiple_of(S::TILE_COLS) * taps * inputs * size_of::<f32>()
+            }
+            Resource::Cache { cells, heads, head_dim } => {
+                let element = if self.precision == Precision::Fast { size_of::<f16>() } else { size_of::<f32>() };
+                2 * cells.next_multiple_of(cache::PAGE) * heads * head_dim * element
+            }
+        };
+        bytes as u64
+    }
+
+    fn workspace(&self, program: &Program) -> u64 {
+        let needs = program.ops().iter().map(|op| match op {
+            Op::Linear(op) => linear::staging_bytes(op, self.precision),
+            _ => [0; 2],
+        });
+        needs.fold([0; 2], |most, need| [most[0].max(need[0]), most[1].max(need[1])]).iter().sum::<usize>() as u64
+    }
+
+    fn allocate(&self, resource: &Resource, contents: Option<Tensor>) -> Result<Storage> {
+        let contents = || contents.context("weights were allocated without their contents");
+        Ok(match *resource {
+            Resource::Buffer { words } => Box::new(Buffer::new(words)),
+            Resource::Matrix { .. } => Box::new(packed::Weights::new(contents()?)),
+            Resource::Table { .. } => Box::new(contents()?),
+            Resource::Filter { .. } => {
+                let filter = contents()?;
+                Box::new(self.pool.install(|| conv::Panels::new::<S>(&filter)))
+            }
+            Resource::Cache { cells, heads, head_dim } => match self.precision {
+                Precision::Fast => Box::new(Heads::<f16>::new(cells, heads, head_dim)),
+                Precision::Exact => Box::new(Heads::<f32>::new(cells, heads, head_dim)),
+            },
+        })
+    }
+
+    fn write(&self, view: &View, words: &[u32]) -> Result<()> {
+        Output::new(view).all().copy_from_slice(bytemuck::cast_slice(words));
+        Ok(())
+    }
+
+    fn read(&self, view: &View, words: &mut [u32]) -> Result<()> {
+        words.copy_from_slice(bytemuck::cast_slice(Input::new(view).all()));
+        Ok(())
+    }
+
+    fn prepare(&self, _program: &Program) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Walker { cpu: self.clone(), staging: linear::Staging::default() }))
+    }
+
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Walker<S> {
+    cpu: Cpu<S>,
+    staging: linear::Staging,
+}
+
+impl<S: Simd> Executable for Walker<S> {
+    fn run(&mut self, program: &Program) -> Result<()> {
+        self.cpu.pool.clone().install(|| match self.cpu.precision {
+            Precision::Fast => self.walk::<f16>(program),
+            Precision::Exact => self.walk::<f32>(program),
+        })
+    }
+}
+
+impl<S: Simd> Walker<S> {
+    fn walk<C: Cell>(&mut self, program: &Program) -> Result<()> {
+        let Cpu { simd, precision, .. } = self.cpu;
+        for op in program.ops() {
+            match op {
+                Op::Linear(op) => linear::run(simd, op, program.workload(), precision, &mut self.staging)?,
+                Op::Normalize(op) => rowwise::normalize(simd, op),
+                Op::Attention(op) => attention::run::<S, C>(simd, op),
+                Op::Conv(op) => conv::run(simd, op),
+                Op::Embed(op) => rowwise::embed(op),
+                Op::Blend(op) => rowwise::blend(op),
+                Op::Sample(op) => sample::run(op),
+                Op::Record(op) => rowwise::record(op),
+                Op::Increment(op) => rowwise::increment(op),
+                Op::CopyCache(op) => cache::copy::<C>(op),
+            }
+        }
+        Ok(())
+    }
+}

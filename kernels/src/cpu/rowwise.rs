@@ -1,0 +1,57 @@
+//! The ops that take one cheap pass over a few rows.
+
+use m3_quant::Tensor;
+
+use super::buffer::{Input, Output, row_norm, vector};
+use super::simd::Simd;
+use super::{linear, math};
+use crate::ops::{Blend, Embed, Increment, Normalize, Record};
+
+pub fn normalize<S: Simd>(simd: S, op: &Normalize) {
+    let (input, norm) = (Input::new(&op.input), row_norm(&op.norm));
+    for (row, output) in Output::new(&op.output).rows().enumerate() {
+        linear::normalize(simd, Some(&norm), input.row(row), output);
+    }
+}
+
+pub fn embed(op: &Embed) {
+    let mut decoded = vec![0.0; op.output.cols];
+    for (row, output) in Output::new(&op.output).rows().enumerate() {
+        output.fill(0.0);
+        for lookup in &op.lookups {
+            let index = lookup.first_row + Input::new(&lookup.indices).integer(row) as usize;
+            let entry = lookup.table.handle.get::<Tensor>().slice_rows(index..index + 1);
+            entry.dtype().dequantize(entry.bytes(), &mut decoded);
+            math::add(output, &decoded);
+        }
+        output.iter_mut().for_each(|value| *value *= op.scale);
+    }
+}
+
+pub fn blend(op: &Blend) {
+    let weights = vector(&op.weights);
+    let terms: Vec<_> = op.terms.iter().map(|term| (*term != op.output).then(|| Input::new(term))).collect();
+    let mut sums = vec![0.0; op.output.cols];
+    for (row, output) in Output::new(&op.output).rows().enumerate() {
+        sums.fill(0.0);
+        for (term, weight) in terms.iter().zip(&weights) {
+            let values = term.as_ref().map_or(&*output, |term| term.row(row));
+            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
+        }
+        output.copy_from_slice(&sums);
+    }
+}
+
+pub fn record(op: &Record) {
+    let (input, steps, width) = (Input::new(&op.input), Input::new(&op.steps), op.input.cols);
+    for (row, ring) in Output::new(&op.ring).rows().enumerate() {
+        let slot = steps.integer(row) as usize % (ring.len() / width);
+        ring[slot * width..][..width].copy_from_slice(input.row(row));
+    }
+}
+
+pub fn increment(op: &Increment) {
+    for counter in Output::new(&op.counters).rows() {
+        counter[0] = f32::from_bits(counter[0].to_bits().wrapping_add(1));
+    }
+}

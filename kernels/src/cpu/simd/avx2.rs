@@ -1,0 +1,126 @@
+//! AVX2 with FMA and F16C: Intel from Haswell, AMD from Zen.
+
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics, quad};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+impl Simd for Avx2 {
+    const NAME: &str = "avx2";
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    const STRIPS: usize = 1;
+    const Q8_OFFSET: i32 = 0;
+
+    type Floats = __m256;
+    type Ints = __m256i;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` exists only if the processor has these features.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        fn prefetch(self, address: *const u8) {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+
+        fn splat(self, value: f32) -> __m256 {
+            _mm256_set1_ps(value)
+        }
+
+        fn load_f32(self, bytes: &[u8]) -> __m256 {
+            _mm256_loadu_ps(bytes[..32].as_ptr().cast())
+        }
+
+        fn load_f16(self, bytes: &[u8]) -> __m256 {
+            _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast()))
+        }
+
+        fn load_bf16(self, bytes: &[u8]) -> __m256 {
+            let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
+        }
+
+        fn load_i8(self, bytes: &[u8]) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes[..8].as_ptr())))
+        }
+
+        fn store(self, vector: __m256, values: &mut [f32]) {
+            _mm256_storeu_ps(values[..8].as_mut_ptr(), vector)
+        }
+
+        fn mul(self, a: __m256, b: __m256) -> __m256 {
+            _mm256_mul_ps(a, b)
+        }
+
+        fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 {
+            _mm256_fmadd_ps(a, b, c)
+        }
+
+        fn sum(self, vector: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn splat_int(self, value: i32) -> __m256i {
+            _mm256_set1_epi32(value)
+        }
+
+        fn load_ints(self, bytes: &[u8]) -> __m256i {
+            _mm256_loadu_si256(bytes[..32].as_ptr().cast())
+        }
+
+        fn cast_floats(self, vector: __m256i) -> __m256 {
+            _mm256_castsi256_ps(vector)
+        }
+
+        fn or(self, a: __m256i, b: __m256i) -> __m256i {
+            _mm256_or_si256(a, b)
+        }
+
+        fn bit_field(self, vector: __m256i, shift: i32, mask: u8) -> __m256i {
+            let count = _mm_cvtsi32_si128(shift.abs());
+            let shifted = if shift < 0 { _mm256_sll_epi32(vector, count) } else { _mm256_srl_epi32(vector, count) };
+            _mm256_and_si256(shifted, _mm256_set1_epi8(mask as i8))
+        }
+
+        fn dot(self, bits: usize, start: __m256i, weights: &[__m256i], activations: &[i8]) -> __m256i {
+            // Narrow weights give small products: add as many as 16 bits hold before paying to widen them.
+            let run = (128 >> bits).clamp(1, weights.len());
+            let mut total = start;
+            for first in (0..weights.len() / run).map(|index| index * run) {
+                let mut narrow = _mm256_setzero_si256();
+                for index in first..first + run {
+                    let (weight, activation) = (weights[index], _mm256_set1_epi32(quad(activations, index)));
+                    let pairs = if bits == 8 {
+                        // The instruction wants one unsigned operand, so the sign moves to the other.
+                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), _mm256_sign_epi8(activation, weight))
+                    } else {
+                        _mm256_maddubs_epi16(weight, activation)
+                    };
+                    narrow = _mm256_add_epi16(narrow, pairs);
+                }
+                total = _mm256_add_epi32(total, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+            }
+            total
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! A back end as networks see it: typed allocation, transfers, and an account of memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{Result, ensure};
+use bytemuck::Pod;
+use m3_quant::{DType, Tensor};
+
+use crate::resource::{Handle, Resource};
+use crate::{Backend, Cache, Executable, Filter, Matrix, Precision, Program, Table, View};
+
+#[derive(Default)]
+struct Account {
+    live: AtomicU64,
+    peak: AtomicU64,
+}
+
+/// Bytes that count against an account until dropped.
+pub(crate) struct Charge {
+    account: Arc<Account>,
+    bytes: u64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.account.live.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// One queue of work. Clones are the same queue.
+#[derive(Clone)]
+pub struct Device {
+    backend: Arc<dyn Backend>,
+    account: Arc<Account>,
+    dry: bool,
+}
+
+impl Device {
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        Self { backend, account: Arc::default(), dry: false }
+    }
+
+    /// A second queue on the same processor, with the same account of memory.
+    pub fn fork(&self) -> Result<Self> {
+        Ok(Self { backend: self.backend.fork()?, ..self.clone() })
+    }
+
+    /// A stand-in that counts memory but allocates and computes nothing, so that a memory plan comes from the very
+    /// code that loads the model.
+    pub fn dry_run(&self) -> Self {
+        Self { backend: self.backend.clone(), account: Arc::default(), dry: true }
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.backend.precision()
+    }
+
+    /// The bytes allocated now, by this device and its forks.
+    pub fn live_bytes(&self) -> u64 {
+        self.account.live.load(Relaxed)
+    }
+
+    /// The highest that [`live_bytes`](Self::live_bytes) has been.
+    pub fn peak_bytes(&self) -> u64 {
+        self.account.peak.load(Relaxed)
+    }
+
+    fn charge(&self, bytes: u64) -> Charge {
+        let live = self.account.live.fetch_add(bytes, Relaxed) + bytes;
+        self.account.peak.fetch_max(live, Relaxed);
+        Charge { account: self.account.clone(), bytes }
+    }
+
+    fn allocate(&self, resource: Resource, contents: impl FnOnce() -> Option<Tensor>) -> Result<Handle> {
+        let storage = if self.dry { Box::new(()) } else { self.backend.allocate(&resource, contents())? };
+        Ok(Handle::new(storage, self.charge(self.backend.footprint(&resource))))
+    }
+
+    /// A buffer of zeros.
+    pub fn buffer(&self, rows: usize, cols: usize) -> Result<View> {
+        assert!(rows > 0 && cols > 0, "an empty buffer");
+        let buffer = self.allocate(Resource::Buffer { words: rows * cols }, || None)?;
+        Ok(View { buffer, offset: 0, rows, cols, stride: cols })
+    }
+
+    /// A buffer that holds `values`, in rows of `cols` words.
+    pub fn upload<T: Pod>(&self, values: &[T], cols: usize) -> Result<View> {
+        let view = self.buffer(size_of_val(values) / size_of::<u32>() / cols, cols)?;
+        self.write(&view, values)?;
+        Ok(view)
+    }
+
+    /// A matrix from a tensor `[outputs, inputs]`.
+    pub fn matrix(&self, tensor: Tensor) -> Result<Matrix> {
+        let [outputs, inputs] = two_dimensions(&tensor);
+        self.matrix_from(tensor.dtype(), outputs, inputs, || tensor)
+    }
+
+    /// An f32 matrix whose `values` take work to compute, which a dry run skips.
+    pub fn derived_matrix(&self, outputs: usize, inputs: usize, values: impl FnOnce() -> Vec<f32>) -> Result<Matrix> {
+        self.matrix_from(DType::F32, outputs, inputs, || Tensor::from_f32(&[outputs, inputs], &values()))
+    }
+
+    fn matrix_from(&self, dtype: DType, outputs: usize, inputs: usize, get: impl FnOnce() -> Tensor) -> Result<Matrix> {
+        ensure!(inputs.is_multiple_of(32), "a layer has {inputs} inputs; m3 runs widths that are multiples of 32");
+        let handle = self.allocate(Resource::Matrix { dtype, outputs, inputs }, || Some(get()))?;
+        Ok(Matrix { handle, dtype, outputs, inputs })
+    }
+
+    /// A table from a tensor `[rows, width]`.
+    pub fn table(&self, tensor: Tensor) -> Result<Table> {
+        let (dtype, [rows, width]) = (tensor.dtype(), two_dimensions(&tensor));
+        let handle = self.allocate(Resource::Table { dtype, rows, width }, || Some(tensor))?;
+        Ok(Table { handle, dtype, rows, width })
+    }
+
+    /// A filter of `shape` `[outputs, taps, inputs]`. A dry run does not compute the `values`.
+    pub fn filter(&self, shape: [usize; 3], values: impl FnOnce() -> Vec<f32>) -> Result<Filter> {
+        let [outputs, taps, inputs] = shape;
+        let contents = || Some(Tensor::from_f32(&shape, &values()));
+        let handle = self.allocate(Resource::Filter { outputs, taps, inputs }, contents)?;
+        Ok(Filter { handle, outputs, taps, inputs })
+    }
+
+    pub fn cache(&self, cells: usize, heads: usize, head_dim: usize) -> Result<Cache> {
+        ensure!(
+            matches!(head_dim, 32 | 64 | 128 | 256),
+            "the model has attention heads of {head_dim} values; m3 runs heads of 32, 64, 128 or 256"
+        );
+        let handle = self.allocate(Resource::Cache { cells, heads, head_dim }, || None)?;
+        Ok(Cache { handle, cells, heads, head_dim })
+    }
+
+    /// Fills a contiguous view, in order with the queued work.
+    pub fn write<T: Pod>(&self, view: &View, values: &[T]) -> Result<()> {
+        let words = bytemuck::cast_slice(values);
+        assert!(view.is_contiguous() && view.words() == words.len(), "{} words for {}", words.len(), view.words());
+        if self.dry { Ok(()) } else { self.backend.write(view, words) }
+    }
+
+    /// Waits for the queued work, then reads a contiguous view.
+    pub fn read<T: Pod>(&self, view: &View) -> Result<Vec<T>> {
+        assert!(view.is_contiguous(), "a strided read");
+        let mut values = vec![T::zeroed(); view.words() * size_of::<u32>() / size_of::<T>()];
+        if !self.dry {
+            self.backend.read(view, bytemuck::cast_slice_mut(&mut values))?;
+        }
+        Ok(values)
+    }
+
+    pub fn prepare(&self, program: Program) -> Result<Prepared> {
+        let executable = if self.dry { None } else { Some(self.backend.prepare(&program)?) };
+        Ok(Prepared { executable, _charge: self.charge(self.backend.workspace(&program)), program })
+    }
+
+    /// Prepares a program, runs it once and waits for it.
+    pub fn run_once(&self, program: Program) -> Result<()> {
+        let mut prepared = self.prepare(program)?;
+        prepared.run()?;
+        self.finish()
+    }
+
+    /// Waits for the queued work.
+    pub fn finish(&self) -> Result<()> {
+        if self.dry { Ok(()) } else { self.backend.finish() }
+    }
+}
+
+fn two_dimensions(tensor: &Tensor) -> [usize; 2] {
+    tensor.shape().try_into().expect("a tensor of two dimensions")
+}
+
+/// A program that is ready to run.
+pub struct Prepared {
+    // Declared first, so that it is dropped before the resources that it points into.
+    executable: Option<Box<dyn Executable>>,
+    program: Program,
+    _charge: Charge,
+}
+
+impl Prepared {
+    /// Queues one run.
+    pub fn run(&mut self) -> Result<()> {
+        self.executable.as_mut().map_or(Ok(()), |executable| executable.run(&self.program))
+    }
+
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+}

@@ -1,0 +1,189 @@
+//! [`Linear`], for every weight type.
+
+use anyhow::{Result, ensure};
+use m3_quant::{DType, Tensor};
+
+use super::{Bench, Case, F16_DB, NormKind, Scope, agree, dot, identical, widen};
+use crate::ops::{Activation, Linear, Projection};
+use crate::{Precision, Program, Workload};
+
+/// Activations rounded to 8 bits give about 45 dB, and a gate costs some more.
+const INT8_DB: f64 = 38.0;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Residual {
+    None,
+    InPlace,
+    /// Another buffer, of this many rows.
+    Rows(usize),
+}
+
+#[derive(Clone)]
+struct Layer {
+    workload: Workload,
+    rows: usize,
+    inputs: usize,
+    matrices: Vec<(DType, usize)>,
+    norm: Option<NormKind>,
+    bias: bool,
+    activation: Activation,
+    residual: Residual,
+    /// An odd margin leaves every row misaligned.
+    margin: usize,
+    /// Changes the seeded input and weights.
+    adjust: fn(&mut [f32], &mut [f32]),
+}
+
+impl Layer {
+    fn new(workload: Workload, rows: usize, inputs: usize, matrices: &[(DType, usize)]) -> Self {
+        let (matrices, activation, residual) = (matrices.to_vec(), Activation::None, Residual::None);
+        Self {
+            workload,
+            rows,
+            inputs,
+            matrices,
+            norm: None,
+            bias: false,
+            activation,
+            residual,
+            margin: 4,
+            adjust: |_, _| (),
+        }
+    }
+
+    fn case(self, what: &str) -> Case {
+        let types: Vec<String> = self.matrices.iter().map(|(dtype, outputs)| format!("{outputs} {dtype}")).collect();
+        let name = format!("linear {:?} {}x{} to {}: {what}", self.workload, self.rows, self.inputs, types.join(" + "));
+        Case::new(name, move |bench| self.check(bench))
+    }
+
+    fn check(&self, bench: &Bench) -> Result<f64> {
+        let Self { rows, inputs, .. } = *self;
+        // Off centre, so that a mean or an offset that is not taken out shows.
+        let mut input: Vec<f32> = bench.noise(rows * inputs, 1.0).into_iter().map(|value| value + 0.25).collect();
+        let (mut projections, mut naive) = (Vec::new(), Vec::new());
+        for &(dtype, outputs) in &self.matrices {
+            let mut weights = bench.noise(outputs * inputs, (inputs as f32).powf(-0.5));
+            (self.adjust)(&mut input, &mut weights);
+            let tensor = Tensor::encode(dtype, &[outputs, inputs], &weights);
+            let bias = bench.noise(outputs, if self.bias { 0.5 } else { 0.0 });
+            let on_device = self.bias.then(|| bench.device.upload(&bias, outputs)).transpose()?;
+            naive.push((tensor.to_f32(), bias));
+            projections.push(Projection { matrix: bench.device.matrix(tensor)?, bias: on_device });
+        }
+        let (norm, naive_norm) = self.norm.map(|kind| bench.norm(kind, inputs)).transpose()?.unzip();
+
+        let mut expected = Vec::new();
+        for row in input.chunks(inputs) {
+            let row = naive_norm.as_ref().map_or_else(|| widen(row), |norm| norm.apply(row));
+            let each_output = naive.iter().flat_map(|(weights, bias)| weights.chunks(inputs).zip(bias));
+            expected
+                .extend(activate(self.activation, each_output.map(|(w, &b)| dot(&row, w) + f64::from(b)).collect()));
+        }
+        let cols = expected.len() / rows;
+        let added = bench.noise(cols * if let Residual::Rows(rows) = self.residual { rows } else { rows }, 0.5);
+        if self.residual != Residual::None {
+            expected.iter_mut().zip(added.iter().cycle()).for_each(|(value, &added)| *value += f64::from(added));
+        }
+
+        let added = bench.guarded(&added, cols, self.margin)?;
+        let residual = (self.residual != Residual::None).then(|| added.view.clone());
+        let output = if self.residual == Residual::InPlace { added } else { bench.output(rows, cols, self.margin)? };
+        let input = bench.guarded(&input, inputs, self.margin)?.view;
+        let op =
+            Linear { input, norm, projections, activation: self.activation, residual, output: output.view.clone() };
+        bench.run(self.workload, op)?;
+
+        let quantized = self.matrices.iter().any(|(dtype, _)| dtype.is_quantized());
+        let snr = agree(&expected, &bench.collect(&output)?, bench.bound(if quantized { INT8_DB } else { F16_DB }))?;
+        let rounds = quantized && bench.device.precision() == Precision::Fast;
+        ensure!(!rounds || snr < 100.0, "{snr:.1} dB is too good: the fast path fell back to full precision");
+        Ok(snr)
+    }
+}
+
+fn activate(activation: Activation, values: Vec<f64>) -> Vec<f64> {
+    let silu = |x: &f64| x / (1.0 + (-x).exp());
+    let (gate, up) = values.split_at(values.len() / 2);
+    match activation {
+        Activation::None => values,
+        Activation::Silu => values.iter().map(silu).collect(),
+        Activation::SwiGlu => gate.iter().zip(up).map(|(gate, up)| silu(gate) * up).collect(),
+    }
+}
+
+/// A row gives the same bits alone and in any company, at every run; and its NaN reaches its results and no others.
+fn rows_are_independent(bench: &Bench, workload: Workload, dtype: DType, counts: &[usize]) -> Result<f64> {
+    let (rows, inputs, outputs) = (counts[0], 512, 24);
+    let tensor = Tensor::encode(dtype, &[outputs, inputs], &bench.noise(outputs * inputs, 0.1));
+    let projection = Projection { matrix: bench.device.matrix(tensor)?, bias: None };
+    let mut values = bench.noise(rows * inputs, 1.0);
+    values[77] = f32::NAN;
+    let input = bench.device.upload(&values, inputs)?;
+    let last_rows = |count: usize| -> Result<Vec<f32>> {
+        let output = bench.output(count, outputs, 0)?;
+        let mut program = Program::new(workload);
+        program.push(Linear::new(&input.slice_rows(rows - count..rows), [&projection], &output.view));
+        let mut prepared = bench.device.prepare(program)?;
+        (0..if count == 1 { 10 } else { 1 }).try_for_each(|_| prepared.run())?;
+        bench.collect(&output)
+    };
+    let all = last_rows(rows)?;
+    ensure!(all[..outputs].iter().all(|value| !value.is_finite()), "a NaN in the input was hidden");
+    counts[1..].iter().try_fold(0.0, |_, &count| {
+        identical(&all[(rows - count) * outputs..], &last_rows(count)?, &format!("running {count} rows of {rows}"))
+    })
+}
+
+fn features(workload: Workload, rows: usize) -> Vec<Case> {
+    use DType::*;
+    let layer = |matrices: &[(DType, usize)]| Layer::new(workload, rows, 256, matrices);
+    let plain = |inputs, dtype| Layer::new(workload, rows, inputs, &[(dtype, 33)]);
+    let spike: fn(&mut [f32], &mut [f32]) = |input, _| input.iter_mut().step_by(7).for_each(|value| *value *= 1e5);
+    let faint: fn(&mut [f32], &mut [f32]) = |input, _| {
+        input.iter_mut().for_each(|value| *value *= 1e-3);
+        input[..64].fill(0.0);
+    };
+    vec![
+        Layer { norm: Some(NormKind::Rms), ..layer(&[(Q4K, 64), (Q6K, 32), (F16, 32)]) }.case("mixed types"),
+        Layer { norm: Some(NormKind::Layer), ..layer(&[(Q4_0, 40), (Q4_0, 1), (Q4_0, 70)]) }.case("uneven widths"),
+        Layer { activation: Activation::SwiGlu, ..layer(&[(Q8_0, 48), (Q5_0, 48)]) }.case("mixed gate"),
+        Layer { activation: Activation::Silu, bias: true, ..layer(&[(F32, 50)]) }.case("SiLU"),
+        Layer { residual: Residual::Rows(2), margin: 1, ..plain(96, Q8_0) }.case("repeated residual, misaligned"),
+        Layer { residual: Residual::Rows(rows), margin: 3, ..plain(32, BF16) }.case("residual, misaligned"),
+        Layer { adjust: spike, ..plain(256, Q4_0) }.case("activations beyond f16"),
+        Layer { adjust: spike, ..plain(256, F16) }.case("activations beyond f16"),
+        Layer { adjust: faint, ..plain(256, Q8_0) }.case("small and zero activations"),
+    ]
+}
+
+pub fn cases(scope: Scope) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (workload, few, many) in [(Workload::Step, 2, 35), (Workload::Bulk, 18, 139)] {
+        cases.extend(features(workload, few));
+        for dtype in DType::ALL {
+            let gate = Layer::new(workload, few, 512, &[(dtype, 72), (dtype, 72)]);
+            let gate = Layer { norm: Some(NormKind::Rms), bias: true, activation: Activation::SwiGlu, ..gate };
+            let down = Layer { residual: Residual::InPlace, ..Layer::new(workload, many, 256, &[(dtype, 45)]) };
+            cases.extend([gate.case("norm, bias, SwiGLU"), down.case("residual")]);
+            let counts: &[usize] = if scope == Scope::Full { &[70, 32, 17, 8, 2, 1] } else { &[17, 2] };
+            let name = format!("linear {workload:?} {dtype}: rows are independent");
+            cases.push(Case::new(name, move |bench| rows_are_independent(bench, workload, dtype, counts)));
+            if scope == Scope::Full {
+                let large: fn(&mut [f32], &mut [f32]) = |input, weights| {
+                    input.iter_mut().for_each(|value| *value = 4.0 * value.abs());
+                    weights.iter_mut().for_each(|value| *value = 400.0 * value.abs());
+                };
+                let real = Layer { norm: Some(NormKind::Rms), ..Layer::new(workload, 4, 4096, &[(dtype, 130)]) };
+                let long = Layer { adjust: large, ..Layer::new(workload, 2, 12288, &[(dtype, 32)]) };
+                cases.extend([real.case("real width"), long.case("sums beyond f16")]);
+            }
+        }
+    }
+    if scope == Scope::Full {
+        cases.push(Layer::new(Workload::Bulk, 1380, 128, &[(DType::Q4_0, 136)]).case("a whole window"));
+        cases.push(Layer::new(Workload::Bulk, 1380, 128, &[(DType::F32, 136)]).case("a whole window"));
+        cases.push(Layer::new(Workload::Step, 2, 32, &[(DType::Q4_0, 16384), (DType::Q4_0, 1)]).case("the head"));
+    }
+    cases
+}

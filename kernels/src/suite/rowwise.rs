@@ -1,0 +1,73 @@
+//! [`Normalize`], [`Embed`], [`Blend`], [`Record`] and [`Increment`].
+
+use anyhow::{Result, ensure};
+use m3_quant::{DType, Tensor};
+
+use super::{Bench, Case, F32_DB, NormKind, agree};
+use crate::ops::{Blend, Embed, Increment, Lookup, Normalize, Record};
+use crate::{Program, Workload};
+
+fn normalize(bench: &Bench, kind: NormKind, width: usize) -> Result<f64> {
+    let input: Vec<f32> = bench.noise(3 * width, 0.5).into_iter().map(|value| value + 2.0).collect();
+    let ((norm, naive), output) = (bench.norm(kind, width)?, bench.output(3, width, 1)?);
+    let op = Normalize { input: bench.guarded(&input, width, 3)?.view, norm, output: output.view.clone() };
+    bench.run(Workload::Step, op)?;
+    agree(&input.chunks(width).flat_map(|row| naive.apply(row)).collect::<Vec<_>>(), &bench.collect(&output)?, F32_DB)
+}
+
+/// One table of each type, in one sum.
+fn embed(bench: &Bench) -> Result<f64> {
+    let (rows, width, terms) = (3, 512, DType::ALL.len());
+    let indices: Vec<u32> = (0..rows * terms).map(|index| (index * 7 % 5) as u32).collect();
+    let on_device = bench.device.upload(&indices, terms)?;
+    let (mut expected, mut lookups) = (vec![0.0; rows * width], Vec::new());
+    for (term, dtype) in DType::ALL.into_iter().enumerate() {
+        let (tensor, first_row) = (Tensor::encode(dtype, &[7, width], &bench.noise(7 * width, 1.0)), term % 3);
+        let values = tensor.to_f32();
+        for (index, sum) in expected.iter_mut().enumerate() {
+            let row = first_row + indices[index / width * terms + term] as usize;
+            *sum += 0.25 * f64::from(values[row * width + index % width]);
+        }
+        lookups.push(Lookup { table: bench.device.table(tensor)?, first_row, indices: on_device.col(term) });
+    }
+    let output = bench.output(rows, width, 1)?;
+    bench.run(Workload::Step, Embed { lookups, scale: 0.25, output: output.view.clone() })?;
+    agree(&expected, &bench.collect(&output)?, F32_DB)
+}
+
+fn blend(bench: &Bench) -> Result<f64> {
+    let (rows, cols, weights) = (5, 131, [0.5f32, -2.0, 3.0]);
+    let values = [(); 3].map(|()| bench.noise(rows * cols, 1.0));
+    let views = (0..3).map(|term| bench.guarded(&values[term], cols, term)).collect::<Result<Vec<_>>>()?;
+    let terms = views.iter().map(|term| term.view.clone()).collect();
+    bench.run(
+        Workload::Bulk,
+        Blend { terms, weights: bench.device.upload(&weights, 3)?, output: views[1].view.clone() },
+    )?;
+    let sum = |index: usize| values.iter().zip(weights).map(|(term, weight)| f64::from(term[index] * weight)).sum();
+    agree(&(0..rows * cols).map(sum).collect::<Vec<f64>>(), &bench.collect(&views[1])?, F32_DB)
+}
+
+/// One program, run several times with no word from the host, goes round the ring.
+fn record(bench: &Bench) -> Result<f64> {
+    let device = bench.device;
+    let (steps, ring) = (device.upload(&[7u32, 0, 7, 2], 2)?, device.buffer(2, 6)?);
+    let mut program = Program::new(Workload::Step);
+    program.push(Record { input: steps.clone(), steps: steps.col(1), ring: ring.clone() });
+    program.push(Increment { counters: steps.col(1) });
+    let mut prepared = device.prepare(program)?;
+    (0..4).try_for_each(|_| prepared.run())?;
+    let found: Vec<u32> = device.read(&ring)?;
+    ensure!(found == [7, 3, 7, 1, 7, 2, 7, 3, 7, 4, 7, 5], "the ring holds {found:?}");
+    Ok(f64::INFINITY)
+}
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        Case::new("normalize: RMS", |bench| normalize(bench, NormKind::Rms, 4096)),
+        Case::new("normalize: layer", |bench| normalize(bench, NormKind::Layer, 101)),
+        Case::new("embed: every type", embed),
+        Case::new("blend: in place", blend),
+        Case::new("record and increment", record),
+    ]
+}
