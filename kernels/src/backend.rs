@@ -35,6 +35,11 @@ pub trait Backend: Send + Sync {
 
     fn precision(&self) -> Precision;
 
+    /// Whether work goes on while the host does something else. Then it pays to queue ahead, and to use two queues.
+    fn is_asynchronous(&self) -> bool {
+        true
+    }
+
     /// Another queue on the same processor, for a second worker.
     fn fork(&self) -> Result<Arc<dyn Backend>>;
 

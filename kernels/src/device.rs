@@ -95,6 +95,11 @@ impl Device {
         Ok(view)
     }
 
+    /// A buffer whose `values` take work to compute, which a dry run skips.
+    pub fn derived_buffer(&self, rows: usize, cols: usize, values: impl FnOnce() -> Vec<f32>) -> Result<View> {
+        if self.dry { self.buffer(rows, cols) } else { self.upload(&values(), cols) }
+    }
+
     /// A matrix from a tensor `[outputs, inputs]`.
     pub fn matrix(&self, tensor: Tensor) -> Result<Matrix> {
         let [outputs, inputs] = two_dimensions(&tensor);

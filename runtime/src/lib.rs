@@ -1,1 +1,9 @@
-//! The networks, the families that wire them, and audio output.
+//! The networks, the families that wire them together, and audio files.
+//!
+//! This crate is internal to `m3`: only what the `m3` crate exports is kept stable.
+
+#![forbid(unsafe_code)]
+
+pub mod audio;
+pub mod music3;
+mod nn;

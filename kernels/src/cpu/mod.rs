@@ -116,6 +116,10 @@ impl<S: Simd> Backend for Cpu<S> {
         self.precision
     }
 
+    fn is_asynchronous(&self) -> bool {
+        false
+    }
+
     fn fork(&self) -> Result<Arc<dyn Backend>> {
         Ok(Arc::new(self.clone()))
     }

@@ -1,0 +1,83 @@
+//! FLAC, a block at a time, so that a long song is never in memory whole.
+
+use anyhow::{Result, anyhow, ensure};
+use flacenc::bitsink::ByteSink;
+use flacenc::component::{BitRepr, Stream, StreamInfo};
+use flacenc::error::{Verified, Verify};
+use flacenc::source::{Context, Fill, FrameBuf};
+
+use super::{Encoder, Format, SampleFormat};
+
+/// The samples of each side in a block.
+const BLOCK: usize = 4096;
+
+pub struct Flac {
+    samples: SampleFormat,
+    config: Verified<flacenc::config::Encoder>,
+    info: StreamInfo,
+    /// The block being encoded, and the running count and digest.
+    input: (FrameBuf, Context),
+    waiting: Vec<i32>,
+    blocks: usize,
+}
+
+fn failed(error: impl std::fmt::Debug) -> anyhow::Error {
+    anyhow!("the FLAC encoder failed: {error:?}")
+}
+
+fn bytes_of(component: &impl BitRepr) -> Result<Vec<u8>> {
+    let mut sink = ByteSink::new();
+    component.write(&mut sink).map_err(failed)?;
+    Ok(sink.into_inner())
+}
+
+impl Flac {
+    pub fn new(Format { samples, sample_rate, .. }: Format) -> Result<Self> {
+        ensure!(samples != SampleFormat::F32, "FLAC has no float samples; use --sample-format s24, or a .wav file");
+        let bits = samples.bits().into();
+        Ok(Self {
+            samples,
+            config: flacenc::config::Encoder::default().into_verified().map_err(failed)?,
+            info: StreamInfo::new(sample_rate as usize, 2, bits).map_err(failed)?,
+            input: (FrameBuf::with_size(2, BLOCK).map_err(failed)?, Context::new(bits, 2)),
+            waiting: Vec::new(),
+            blocks: 0,
+        })
+    }
+
+    fn header(&self) -> Result<Vec<u8>> {
+        let mut info = self.info.clone();
+        // A shorter last block does not count: these say that the stream's blocks are of one size.
+        info.set_block_sizes(BLOCK, BLOCK).map_err(failed)?;
+        info.set_md5_digest(&self.input.1.md5_digest());
+        bytes_of(&Stream::with_stream_info(info))
+    }
+
+    /// Encodes the first `values` that are waiting.
+    fn flush(&mut self, values: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        for block in Vec::from_iter(self.waiting.drain(..values)).chunks(2 * BLOCK) {
+            self.input.fill_interleaved(block).map_err(failed)?;
+            let frame = flacenc::encode_fixed_size_frame(&self.config, &self.input.0, self.blocks, &self.info)
+                .map_err(failed)?;
+            self.info.update_frame_info(&frame);
+            if self.blocks == 0 {
+                bytes.extend(self.header()?);
+            }
+            bytes.extend(bytes_of(&frame)?);
+            self.blocks += 1;
+        }
+        Ok(())
+    }
+}
+
+impl Encoder for Flac {
+    fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
+        self.waiting.extend(samples.iter().map(|&sample| self.samples.round(sample)));
+        self.flush(self.waiting.len() / (2 * BLOCK) * 2 * BLOCK, bytes)
+    }
+
+    fn finish(&mut self, bytes: &mut Vec<u8>) -> Result<Vec<u8>> {
+        self.flush(self.waiting.len(), bytes)?;
+        self.header()
+    }
+}

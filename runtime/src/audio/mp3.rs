@@ -1,0 +1,41 @@
+//! MP3 at a constant 256 kbit/s, with the tag that lets players trim it to the song's exact length.
+
+use anyhow::{Context, Result};
+use rusty_mp3::{Mp3Encoder, Mp3EncoderConfig};
+
+use super::{Encoder, Format};
+
+const KBPS: u32 = 256;
+
+pub struct Mp3 {
+    encoder: Mp3Encoder,
+    sample_rate: u32,
+}
+
+impl Mp3 {
+    pub fn new(Format { sample_rate, .. }: Format) -> Result<Self> {
+        rusty_mp3::encoder_header(sample_rate, 2, KBPS)
+            .context("MP3 cannot hold this sample rate; use .wav or .flac")?;
+        Ok(Self { encoder: Mp3Encoder::new(Mp3EncoderConfig { bitrate_kbps: KBPS, vbr_quality: None }), sample_rate })
+    }
+
+    fn drain(&mut self, bytes: &mut Vec<u8>) {
+        while let Ok(packet) = self.encoder.next_packet() {
+            bytes.extend(packet);
+        }
+    }
+}
+
+impl Encoder for Mp3 {
+    fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
+        self.encoder.push_pcm_f32(samples, 2, self.sample_rate)?;
+        self.drain(bytes);
+        Ok(())
+    }
+
+    fn finish(&mut self, bytes: &mut Vec<u8>) -> Result<Vec<u8>> {
+        self.encoder.finish();
+        self.drain(bytes);
+        Ok(self.encoder.lame_tag_frame().unwrap_or_default().to_vec())
+    }
+}

@@ -1,0 +1,47 @@
+//! WAV.
+
+use anyhow::Result;
+use hound::{Sample, WavSpec};
+
+use super::{Encoder, Format, SampleFormat};
+
+pub struct Wav {
+    samples: SampleFormat,
+    /// With both lengths at their highest, which stands for "unknown".
+    header: Vec<u8>,
+    written: usize,
+}
+
+impl Wav {
+    pub fn new(Format { samples, sample_rate, .. }: Format) -> Self {
+        let sample_format =
+            if samples == SampleFormat::F32 { hound::SampleFormat::Float } else { hound::SampleFormat::Int };
+        let spec = WavSpec { channels: 2, sample_rate, bits_per_sample: samples.bits(), sample_format };
+        Self { samples, header: spec.into_header_for_infinite_file(), written: 0 }
+    }
+}
+
+impl Encoder for Wav {
+    fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
+        if self.written == 0 {
+            bytes.extend(&self.header);
+        }
+        for &sample in samples {
+            match self.samples {
+                SampleFormat::F32 => sample.write(bytes, 32)?,
+                integer => integer.round(sample).write(bytes, integer.bits())?,
+            }
+        }
+        self.written += bytes.len();
+        Ok(())
+    }
+
+    fn finish(&mut self, _bytes: &mut Vec<u8>) -> Result<Vec<u8>> {
+        // The RIFF chunk's length, and the data chunk's: each counts the bytes after itself.
+        let mut header = self.header.clone();
+        for end in [8, header.len()] {
+            header[end - 4..end].copy_from_slice(&u32::try_from(self.written.saturating_sub(end))?.to_le_bytes());
+        }
+        Ok(header)
+    }
+}

@@ -1,0 +1,196 @@
+//! Composing: the language model and the depth decoder turn a prompt into codes, and one mixed state for each frame.
+
+mod batch;
+mod follow;
+mod memory;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use m3_kernels::ops::{Embed, Lookup, Projection};
+use m3_kernels::{Device, Program, Table, View, Workload};
+use m3_quant::{Component, Configs, Tensor, Weights};
+
+use self::batch::Batch;
+use self::follow::Follower;
+use self::memory::Memory;
+use super::event::{Stage, Times};
+use super::job::Job;
+use super::prompt::Tokenizer;
+use super::recipe::StopReason;
+use crate::nn::Loader;
+use crate::nn::condition::Mix;
+use crate::nn::depth::Depth;
+use crate::nn::qwen3::Qwen3;
+
+/// What the composer tells the renderer. It crosses threads when the two run at once.
+pub enum Message {
+    Progress {
+        stage: Stage,
+        done: usize,
+        total: usize,
+    },
+    /// The next step of some takes: several, while they share an opening.
+    Step {
+        takes: Range<usize>,
+        codes: Vec<u32>,
+        mixed: Arc<[f32]>,
+    },
+    Ended {
+        takes: Range<usize>,
+        reason: StopReason,
+    },
+    /// One row of a tensor of the trace.
+    Seam {
+        name: &'static str,
+        shape: Vec<usize>,
+        values: Vec<f32>,
+    },
+}
+
+/// Where messages go. An error stops the composer.
+pub type Outbox<'a> = dyn FnMut(Message) -> Result<()> + 'a;
+
+struct Networks {
+    device: Device,
+    configs: Configs,
+    lm: Qwen3,
+    depth: Depth,
+    mix: Mix,
+    /// The head's rows for the codes, and its row for stop: all that sampling can choose.
+    head: [Projection; 2],
+    /// The embedding's rows for the codes. Its rows for text stay in their file.
+    code_embedding: Table,
+    text_embedding: Tensor,
+}
+
+impl Networks {
+    fn load(device: &Device, weights: &Weights, tokenizer: &Tokenizer) -> Result<Self> {
+        let configs = weights.configs();
+        let (config, loader) = (&configs.language_model, |component| Loader::new(device, weights, component));
+        let (lm, codes, hidden) = (loader(Component::LanguageModel), config.semantic_vocab_size, config.hidden_size);
+        let embedding = lm.tensor("model.embed_tokens.weight", &[config.vocab_size, hidden])?;
+        let (rows, first_code, stop) = match lm.shape("lm_head.weight") {
+            Some(&[rows, _]) if rows == codes + 1 => (rows, 0, codes),
+            _ => (config.vocab_size, tokenizer.first_code, tokenizer.stop),
+        };
+        let head = lm.tensor("lm_head.weight", &[rows, hidden])?;
+        Ok(Self {
+            device: device.clone(),
+            configs: configs.clone(),
+            lm: Qwen3::load(&lm.at("model"), config)?,
+            depth: Depth::load(&loader(Component::DepthDecoder), &configs.depth_decoder)?,
+            mix: Mix::load(&loader(Component::ConditionEncoder), &configs.condition_encoder)?,
+            head: [
+                lm.projection(head.slice_rows(first_code..first_code + codes))?,
+                lm.projection(head.slice_rows(stop..stop + 1))?,
+            ],
+            code_embedding: device.table(embedding.slice_rows(tokenizer.first_code..tokenizer.first_code + codes))?,
+            text_embedding: embedding,
+        })
+    }
+
+    fn hidden(&self) -> usize {
+        self.configs.language_model.hidden_size
+    }
+
+    fn codebooks(&self) -> usize {
+        self.configs.depth_decoder.num_codebooks
+    }
+
+    fn embed_text(&self, ids: &[u32]) -> Vec<f32> {
+        ids.iter().flat_map(|&id| self.text_embedding.slice_rows(id as usize..id as usize + 1).to_f32()).collect()
+    }
+
+    fn lookup(&self, codes: &View, codebook: usize) -> Lookup {
+        match codebook {
+            0 => Lookup { table: self.code_embedding.clone(), first_row: 0, indices: codes.col(0) },
+            _ => self.depth.lookup(codebook, codes.col(codebook)),
+        }
+    }
+
+    /// The depth decoder's token for one column of `codes`, `[rows, codebooks]`.
+    fn embed_code(&self, codes: &View, codebook: usize, output: View) -> Embed {
+        Embed { lookups: vec![self.lookup(codes, codebook)], scale: 1.0, output }
+    }
+
+    /// The language model's input after a step with these `codes`.
+    fn feedback(&self, codes: &View, output: &View) -> Embed {
+        let lookups = (0..codes.cols).map(|codebook| self.lookup(codes, codebook)).collect();
+        Embed { lookups, scale: (codes.cols as f32).sqrt().recip(), output: output.clone() }
+    }
+
+    /// Fills `x` with the input of a step: the feedback of the step before, or for step 0 the prompt's last token.
+    fn start(&self, job: &Job, previous: Option<&[u32]>, x: &View) -> Result<()> {
+        let Some(codes) = previous else {
+            let ids = &job.prompt.ids[0];
+            return self.device.write(x, &self.embed_text(&ids[ids.len() - 1..]).repeat(x.rows));
+        };
+        let mut program = Program::new(Workload::Step);
+        program.push(self.feedback(&self.device.upload(&codes.repeat(x.rows), codes.len())?, x));
+        self.device.run_once(program)
+    }
+}
+
+pub struct Composer {
+    networks: Networks,
+    /// The last job's, for the start of its prompt that the next job may share.
+    memory: Option<Memory>,
+}
+
+impl Composer {
+    pub fn load(device: &Device, weights: &Weights, tokenizer: &Tokenizer) -> Result<Self> {
+        let codebooks = weights.configs().depth_decoder.num_codebooks;
+        let most = m3_kernels::ops::MAX_TERMS;
+        ensure!(codebooks <= most, "the model has {codebooks} codebooks; m3 runs up to {most}");
+        Ok(Self { networks: Networks::load(device, weights, tokenizer)?, memory: None })
+    }
+
+    /// Frees the last job's KV cache, but for its prompt.
+    pub fn shrink(&mut self) -> Result<()> {
+        self.memory = self.memory.take().map(|memory| memory.prompt_only(&self.networks)).transpose()?;
+        Ok(())
+    }
+
+    /// Sends each take's steps and then its ending. Returns the time spent on the prompt and on the steps.
+    pub fn compose(&mut self, job: &Job, outbox: &mut Outbox) -> Result<Times> {
+        let (networks, mut times) = (&self.networks, Times::default());
+        let earlier = self.memory.take();
+        let memory = self.memory.insert(Memory::new(networks, job, earlier)?);
+        memory.prefill(networks, job, outbox, &mut times.prefill_s)?;
+
+        let (takes, known, shared) = (job.request.takes, job.known(), job.shared_steps());
+        if !known.is_empty() {
+            Follower::new(networks, job, memory)?.run(outbox, &mut times.ar_s)?;
+        }
+        if let Some(reason) = job.known_ending() {
+            return outbox(Message::Ended { takes: 0..takes, reason }).map(|()| times);
+        }
+
+        let mut previous = known.last().cloned();
+        for (steps, lanes) in [(known.len()..shared, 1), (shared..job.steps(), takes)] {
+            if !steps.is_empty() {
+                let batch = Batch::new(networks, job, memory, steps, lanes, previous.as_deref())?;
+                previous = batch.run(outbox, &mut times.ar_s)?;
+                if previous.is_none() {
+                    break;
+                }
+            }
+        }
+        Ok(times)
+    }
+
+    /// Allocates and prepares what [`compose`](Self::compose) does, for a dry run to count.
+    pub fn rehearse(&self, job: &Job) -> Result<()> {
+        let (networks, memory) = (&self.networks, Memory::new(&self.networks, job, None)?);
+        memory.prompt_pass(networks, job.prompt.ids[0].len() - 1)?;
+        if !job.known().is_empty() {
+            Follower::new(networks, job, &memory)?.rehearse()?;
+        }
+        if job.known_ending().is_none() {
+            Batch::new(networks, job, &memory, job.shared_steps()..job.steps(), job.request.takes, None)?;
+        }
+        Ok(())
+    }
+}

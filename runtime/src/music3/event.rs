@@ -1,0 +1,106 @@
+//! What a caller hears while a song is made, and is told at the end.
+
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::recipe::Recipe;
+use super::trace::Trace;
+
+/// A part of the work. Composing and rendering overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Putting weights on the device, counted in halves of the model.
+    Load,
+    /// Reading the prompt, counted in tokens.
+    Prompt,
+    /// Drawing codes, counted in frames. The song may end before the total.
+    Compose,
+    /// Denoising windows, counted in steps. The total changes as the song's length becomes known.
+    Flow,
+    /// Decoding windows to audio, counted in windows.
+    Vocoder,
+}
+
+/// Takes count from 0.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Something that the user should know.
+    Notice(&'a str),
+    Progress {
+        stage: Stage,
+        done: usize,
+        total: usize,
+    },
+    /// A take's recipe so far: before each window is rendered, and when its codes are complete. Any of them replays
+    /// as the whole song.
+    Recipe {
+        take: usize,
+        recipe: &'a Recipe,
+    },
+    /// The take's next samples: left and right in turn, from -1 to 1.
+    Audio {
+        take: usize,
+        samples: &'a [f32],
+    },
+    /// The take has had all its audio.
+    Finished {
+        take: usize,
+        song: &'a Song,
+    },
+}
+
+/// A finished take. Its audio came through [`Event::Audio`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Song {
+    pub recipe: Recipe,
+    /// The samples of each channel.
+    pub samples: usize,
+    /// Signs that it is not music: silence, clipping, a loop.
+    pub warnings: Vec<String>,
+}
+
+/// Seconds of finished work. Stages that overlap add up to more than `wall_s`.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Times {
+    pub load_s: f64,
+    pub prefill_s: f64,
+    pub ar_s: f64,
+    pub flow_s: f64,
+    pub vocoder_s: f64,
+    pub first_audio_s: f64,
+    pub wall_s: f64,
+}
+
+/// The outcome of a request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// One for each take.
+    pub songs: Vec<Song>,
+    pub times: Times,
+    /// The most memory that the back end has held, on the GPU or in the host's memory.
+    pub peak_bytes: u64,
+    #[doc(hidden)]
+    pub trace: Option<Trace>,
+}
+
+/// Adds the time that `work` takes to `seconds`.
+pub fn timed<T>(seconds: &mut f64, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    *seconds += start.elapsed().as_secs_f64();
+    result
+}
+
+/// The error for a stage that gave NaN or infinity.
+pub fn non_finite(stage: &str) -> anyhow::Error {
+    anyhow::anyhow!(
+        "the {stage} gave a non-finite value, so there is no song; check the package with `m3-convert verify`, and if \
+         it is sound try --precision exact"
+    )
+}

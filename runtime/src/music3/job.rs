@@ -1,0 +1,121 @@
+//! A request, checked against a model and turned into counts of tokens and frames.
+
+use anyhow::{Result, ensure};
+use m3_quant::Configs;
+
+use super::prompt::{Prompt, Tokenizer};
+use super::recipe::StopReason;
+use super::request::Request;
+use super::trace::Trace;
+use super::windows::{Geometry, MAX_FRAMES};
+
+/// Ways to look inside a run, for comparing it with the reference.
+#[derive(Clone, Copy, Default)]
+pub struct Probe<'a> {
+    /// Take the codes, the frame count and the noise from this trace.
+    pub force: Option<&'a Trace>,
+    /// Record a trace.
+    pub trace: bool,
+}
+
+#[derive(Clone)]
+pub struct Job<'a> {
+    pub request: &'a Request,
+    pub probe: Probe<'a>,
+    pub prompt: Prompt,
+    pub geometry: Geometry,
+    /// The stop code is held back until the song has this many frames.
+    pub min_frames: usize,
+    pub max_frames: usize,
+    /// The codes of the trace to force, or none.
+    pub forced: Vec<Vec<u32>>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(request: &'a Request, probe: Probe<'a>, configs: &Configs, tokenizer: &Tokenizer) -> Result<Self> {
+        request.validate()?;
+        let settings = &request.settings;
+        let geometry = Geometry::new(&configs.condition_encoder, settings.hop_frames);
+        let min_frames = settings.min_duration.map_or(0, |seconds| geometry.frames_lasting(seconds));
+        let cap = settings.duration.map_or(MAX_FRAMES, |seconds| (seconds * geometry.frame_rate()) as usize);
+        let forced = probe.force.map(Trace::codes).transpose()?.unwrap_or_default();
+        let max_frames = forced.len().checked_sub(1).unwrap_or(cap.max(min_frames).clamp(1, MAX_FRAMES));
+
+        ensure!(
+            (probe.force.is_none() && !probe.trace) || (request.takes == 1 && request.known.is_empty()),
+            "--force and --trace work on one take, made from its text"
+        );
+        check_codes(&forced, "trace", configs)?;
+        check_codes(&request.known, "recipe", configs)?;
+        if let Some(trace) = probe.force {
+            for window in (0..geometry.count(max_frames)).map(|index| geometry.window(index, max_frames)) {
+                trace.noise(window.index, window.latents, configs.transformer.in_channels)?;
+            }
+        }
+        let prompt = tokenizer.prompt(&request.caption, &request.lyrics)?;
+        Ok(Self { request, probe, prompt, geometry, min_frames, max_frames, forced })
+    }
+
+    /// The most steps that the language model takes. Step 0 is fed back but never heard.
+    pub fn steps(&self) -> usize {
+        self.known_ending().map_or(self.max_frames + 1, |_| self.known().len())
+    }
+
+    /// The steps that a recipe has decided.
+    pub fn known(&self) -> &[Vec<u32>] {
+        &self.request.known[..self.request.known.len().min(self.max_frames + 1)]
+    }
+
+    /// Why the song ends after its known steps, if it does.
+    pub fn known_ending(&self) -> Option<StopReason> {
+        match self.known().len() {
+            steps if steps > self.max_frames => Some(StopReason::Duration),
+            steps => (self.request.known_to_end && steps > self.min_frames).then_some(StopReason::End),
+        }
+    }
+
+    /// The steps that all takes have in common.
+    pub fn shared_steps(&self) -> usize {
+        let prefix = match (self.request.takes, self.request.prefix_frames) {
+            (1, _) => self.steps(),
+            (_, 0) => 0,
+            (_, frames) => frames + 1,
+        };
+        prefix.max(self.known().len()).min(self.steps())
+    }
+
+    /// The positions that the longest outcome needs.
+    pub fn positions(&self) -> usize {
+        self.prompt.ids[0].len() - 1 + self.steps()
+    }
+
+    /// What the user should know before the work starts.
+    pub fn notices(&self, configs: &Configs) -> Vec<String> {
+        let mut notices = self.prompt.notices.clone();
+        let (tokens, trained) = (self.prompt.ids[0].len(), configs.language_model.max_position_embeddings);
+        if self.positions() > trained {
+            let seconds = trained.saturating_sub(tokens) as f64 / self.geometry.frame_rate();
+            notices.push(format!(
+                "with this prompt of {tokens} tokens, a song passes the model's {trained} trained positions after \
+                 {seconds:.0} s and may lose its way there; shorten the text, or set --duration"
+            ));
+        }
+        notices
+    }
+}
+
+fn check_codes(steps: &[Vec<u32>], source: &str, configs: &Configs) -> Result<()> {
+    let (semantic, depth) = (configs.language_model.semantic_vocab_size, &configs.depth_decoder);
+    let limits = || std::iter::once(semantic).chain(std::iter::repeat(depth.audio_vocab_size));
+    for (step, codes) in steps.iter().enumerate() {
+        ensure!(
+            codes.len() == depth.num_codebooks
+                && codes.iter().zip(limits()).all(|(&code, limit)| (code as usize) < limit),
+            "step {step} of the {source} does not fit this model, which has one code below {semantic} and {} below {}; \
+             use the model that made it",
+            depth.num_codebooks - 1,
+            depth.audio_vocab_size
+        );
+    }
+    Ok(())
+}

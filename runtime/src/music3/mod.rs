@@ -1,0 +1,25 @@
+//! MiniMax Music 3: a prompt format, the loops that run its five networks, and what goes in and out.
+
+mod compose;
+mod engine;
+mod event;
+mod job;
+mod plan;
+mod prompt;
+mod recipe;
+mod render;
+mod request;
+mod schedule;
+mod studio;
+pub mod text;
+mod trace;
+mod windows;
+
+pub use engine::{Devices, Engine};
+pub use event::{Event, Report, Song, Stage, Times};
+pub use job::Probe;
+pub use plan::{Plan, Residency, Size};
+pub use prompt::{Prompt, Tokenizer};
+pub use recipe::{Recipe, StopReason};
+pub use request::{MAX_TAKES, Preset, Request, Settings};
+pub use trace::{Seam, Trace};

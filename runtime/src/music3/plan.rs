@@ -1,0 +1,81 @@
+//! The memory plan: whether the whole model fits at once, or one half at a time. Layers are never swapped, because
+//! that would take hours.
+
+use std::fmt;
+
+/// How the model's two halves, the composer and the renderer, share memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Residency {
+    /// Both stay loaded, and windows are rendered while the song is composed.
+    Resident,
+    /// The whole song is composed, then the composer makes way for the renderer.
+    Staged,
+}
+
+/// The memory that a request needs, in bytes, counted by a dry run of the code that allocates it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// None if the request does not fit.
+    pub residency: Option<Residency>,
+    /// The language model, the depth decoder and the KV cache.
+    pub compose_bytes: u64,
+    /// The condition encoder, the DiT, the vocoder and their buffers.
+    pub render_bytes: u64,
+    /// What is free, or the limit if that is lower, where either is known. With two cards, for each half.
+    available: [Option<u64>; 2],
+    two_cards: bool,
+}
+
+impl Plan {
+    pub(crate) fn new(needs: [u64; 2], available: [Option<u64>; 2], two_cards: bool) -> Self {
+        let fits = |bytes: u64, half: usize| available[half].is_none_or(|available| bytes <= available);
+        let residency = match fits(needs[0], 0) && fits(needs[1], 1) {
+            false => None,
+            true if two_cards || fits(needs[0] + needs[1], 0) => Some(Residency::Resident),
+            true => Some(Residency::Staged),
+        };
+        Self { residency, compose_bytes: needs[0], render_bytes: needs[1], available, two_cards }
+    }
+
+    /// The most that is allocated at once.
+    pub fn peak_bytes(&self) -> u64 {
+        match self.residency {
+            Some(Residency::Resident) => self.compose_bytes + self.render_bytes,
+            _ => self.compose_bytes.max(self.render_bytes),
+        }
+    }
+}
+
+/// Bytes, for people.
+pub struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 as f64 / f64::from(1 << 20) {
+            mib @ ..1024.0 => write!(formatter, "{mib:.1} MiB"),
+            mib => write!(formatter, "{:.2} GiB", mib / 1024.0),
+        }
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let how = match self.residency {
+            Some(Residency::Resident) if self.two_cards => "resident on two cards",
+            Some(Residency::Resident) => "resident",
+            Some(Residency::Staged) => "staged",
+            None => "does not fit",
+        };
+        let [compose, render, peak] = [self.compose_bytes, self.render_bytes, self.peak_bytes()].map(Size);
+        write!(formatter, "{how}: {peak} at the peak ({compose} to compose, {render} to render)")?;
+        match self.available {
+            [Some(first), Some(second)] if self.two_cards => {
+                write!(formatter, ", {} and {} available", Size(first), Size(second))
+            }
+            [Some(available), _] => write!(formatter, ", {} available", Size(available)),
+            _ => Ok(()),
+        }
+    }
+}

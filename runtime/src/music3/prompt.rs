@@ -1,0 +1,83 @@
+//! From a caption and lyrics to the two rows of token ids that guidance compares.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use m3_quant::Weights;
+use tokenizers::AddedVocabulary;
+
+use super::text;
+
+/// The longest prompt that the model takes.
+pub const MAX_TOKENS: usize = 5000;
+
+/// A request's text, as the model will see it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// The cleaned caption and lyrics, in the model's template.
+    pub text: String,
+    /// The conditional row of token ids, then the unconditional one, which is as long.
+    pub ids: [Vec<u32>; 2],
+    /// What the user should know about the cleaning.
+    pub notices: Vec<String>,
+}
+
+pub struct Tokenizer {
+    /// Knows no control token, so users' text cannot become one.
+    plain: tokenizers::Tokenizer,
+    /// The control tokens before the caption, between it and the lyrics, and after those: their text, and their ids.
+    template: [(String, Vec<u32>); 3],
+    unconditional: u32,
+    /// The row of the embedding and of the full head that is the stop code.
+    pub stop: usize,
+    /// The row of semantic code 0, which follows the last token.
+    pub first_code: usize,
+}
+
+impl Tokenizer {
+    pub fn load(weights: &Weights) -> Result<Self> {
+        let mut plain: tokenizers::Tokenizer = weights
+            .tokenizer_json()
+            .parse()
+            .map_err(|error| anyhow!("the package's tokenizer is damaged ({error}); convert the model again"))?;
+        let id = |token: &str| plain.token_to_id(token).with_context(|| format!("the tokenizer has no {token}"));
+        let part =
+            |tokens: &[&str]| anyhow::Ok((tokens.concat(), tokens.iter().copied().map(id).collect::<Result<_>>()?));
+        let template = [
+            part(&["<|im_start|>", "<|caption_start|>"])?,
+            part(&["<|caption_end|>", "<|lyrics_start|>"])?,
+            part(&["<|lyrics_end|>", "<|im_end|>", "<|audio_start|>"])?,
+        ];
+        let (unconditional, stop) = (id("<|audio_cfg|>")?, id("<|audio_end|>")? as usize);
+        let first_code = plain.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
+        let config = &weights.configs().language_model;
+        ensure!(
+            first_code + config.semantic_vocab_size <= config.vocab_size,
+            "the tokenizer has {first_code} tokens, too many for this language model; convert the model again"
+        );
+        plain.with_added_vocabulary(AddedVocabulary::new()).with_padding(None);
+        plain.with_truncation(None).map_err(|error| anyhow!(error))?;
+        Ok(Self { plain, template, unconditional, stop, first_code })
+    }
+
+    pub fn prompt(&self, caption: &str, lyrics: &str) -> Result<Prompt> {
+        let (caption, (lyrics, moved)) = (text::caption(caption)?, text::lyrics(lyrics)?);
+        let (mut text, mut ids) = (String::new(), Vec::new());
+        for ((control, control_ids), words) in self.template.iter().zip([&caption, &lyrics, ""]) {
+            text.extend([control, words]);
+            ids.extend(control_ids);
+            ids.extend(self.plain.encode_fast(words, false).map_err(|error| anyhow!(error))?.get_ids());
+        }
+        ensure!(
+            ids.len() <= MAX_TOKENS,
+            "the caption and lyrics come to {} tokens, and the model takes {MAX_TOKENS}; shorten them",
+            ids.len()
+        );
+        let mut unconditional = ids.clone();
+        unconditional[1..ids.len() - 2].fill(self.unconditional);
+
+        let lines: Vec<String> = moved.iter().map(usize::to_string).collect();
+        let notice =
+            format!("words after a section tag were moved to a line of their own (lyrics line {})", lines.join(", "));
+        Ok(Prompt { text, ids: [ids, unconditional], notices: Vec::from_iter((!moved.is_empty()).then_some(notice)) })
+    }
+}

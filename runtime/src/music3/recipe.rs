@@ -1,0 +1,103 @@
+//! Recipes: all that it takes to make a song again, as JSON.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::request::{Request, Settings};
+use super::windows::MAX_FRAMES;
+
+pub(crate) const FORMAT: u32 = 1;
+
+/// Why a song ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The model drew its stop code.
+    End,
+    /// The song reached the longest duration allowed, and fades out.
+    Duration,
+}
+
+/// One take's text, settings, seeds and codes, and what it was made with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Recipe {
+    /// The version of this format.
+    pub m3_recipe: u32,
+    /// The version of m3 that wrote it.
+    pub made_by: String,
+    pub caption: String,
+    pub lyrics: String,
+    pub settings: Settings,
+    pub seed: u64,
+    pub noise_seed: u64,
+    pub variant: String,
+    /// The SHA-256 of each of the variant's files, where the package lists it.
+    pub files: BTreeMap<String, Option<String>>,
+    pub backend: String,
+    pub precision: String,
+    /// None while the song is still being composed.
+    pub stop_reason: Option<StopReason>,
+    /// The sample format of the audio file, the peak it was normalised to in dBFS, and its SHA-256. The program that
+    /// writes the file fills them in.
+    pub sample_format: Option<String>,
+    pub normalize_db: Option<f32>,
+    pub audio_sha256: Option<String>,
+    /// The codes of each step. Step 0 is never heard, so there is one more than there are frames.
+    pub codes: Vec<Vec<u32>>,
+}
+
+impl Recipe {
+    /// Reads a recipe of this or any earlier release.
+    pub fn from_json(json: &str) -> Result<Self> {
+        let value: Value = serde_json::from_str(json.trim_start_matches('\u{feff}')).context("it is not valid JSON")?;
+        match value["m3_recipe"].as_u64() {
+            None => bail!("it is not a recipe; give the .json file that m3-run wrote beside a song"),
+            Some(1) => {}
+            Some(format) => bail!("it has recipe format {format}, and this release reads format {FORMAT}; update m3"),
+        }
+        let recipe: Self = serde_json::from_value(value)?;
+        ensure!(recipe.frames() <= MAX_FRAMES, "it has {} frames, and the limit is {MAX_FRAMES}", recipe.frames());
+        recipe.replay().validate().context("its settings are out of range")?;
+        Ok(recipe)
+    }
+
+    /// Indented JSON, with each step's codes on one line.
+    pub fn to_json(&self) -> String {
+        let head = serde_json::to_string_pretty(&Self { codes: Vec::new(), ..self.clone() }).expect("plain data");
+        let steps: Vec<String> = self.codes.iter().map(|codes| format!("\n    {codes:?}")).collect();
+        format!("{}{}\n  ]\n}}\n", head.strip_suffix("]\n}").expect("the codes come last"), steps.join(","))
+    }
+
+    pub fn frames(&self) -> usize {
+        self.codes.len().saturating_sub(1)
+    }
+
+    /// A request for this song again. Its codes are not drawn anew, so it is the same song with any variant or
+    /// rendering settings. If it was unfinished, or is given a longer duration, it goes on as it would have.
+    pub fn replay(&self) -> Request {
+        Request {
+            settings: self.settings.clone(),
+            seed: self.seed,
+            noise_seed: Some(self.noise_seed),
+            known: self.codes.clone(),
+            known_to_end: self.stop_reason == Some(StopReason::End),
+            ..Request::new(&self.caption, &self.lyrics)
+        }
+    }
+
+    /// A request that keeps this song's first `frames` and goes on with another seed, to the stop code.
+    /// It keeps the noise seed, so that the kept part sounds the same up to its last windows.
+    pub fn continue_from(&self, frames: usize, seed: u64) -> Result<Request> {
+        ensure!(frames <= self.frames(), "--prefix-frames is {frames}, but the recipe has only {}", self.frames());
+        let mut request = Request { seed, known_to_end: false, ..self.replay() };
+        request.known.truncate(frames + 1);
+        request.settings.duration = None;
+        Ok(request)
+    }
+}

@@ -1,0 +1,147 @@
+//! What to make.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::windows::{HOP_FRAMES, WINDOW_FRAMES};
+
+/// The most takes of one request.
+pub const MAX_TAKES: usize = 16;
+const MAX_SECONDS: f64 = 360.0;
+
+/// How a song is sampled and rendered. The defaults are the reference pipeline's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Cuts the song after this many seconds. With none, it runs to its stop code, for at most 360.
+    pub duration: Option<f64>,
+    /// Holds the stop code back until the audio lasts this many seconds. It wins over `duration`.
+    pub min_duration: Option<f64>,
+    /// The strength of guidance on the codes.
+    pub ar_guidance: f32,
+    /// The candidates for each code.
+    pub top_k: u32,
+    /// The Euler steps of each window.
+    pub steps: usize,
+    /// The strength of guidance on the latents.
+    pub guidance: f32,
+    /// Above 1, moves steps towards the noisy end, which a short schedule needs.
+    pub shift: f64,
+    /// The frames from one window to the next. A longer hop means fewer windows, which overlap less.
+    pub hop_frames: usize,
+    /// Runs the DiT's unconditional row only every this many steps, and reuses the difference between.
+    pub uncond_interval: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            duration: None,
+            min_duration: None,
+            ar_guidance: 1.5,
+            top_k: 50,
+            steps: 30,
+            guidance: 1.7,
+            shift: 1.0,
+            hop_frames: HOP_FRAMES,
+            uncond_interval: 1,
+        }
+    }
+}
+
+/// A trade of rendering time against faithfulness to the reference. None changes the codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Preset {
+    Reference,
+    Fast,
+    Draft,
+}
+
+impl Settings {
+    /// Sets `steps`, `shift`, `uncond_interval` and `hop_frames`.
+    pub fn apply(&mut self, preset: Preset) {
+        (self.steps, self.shift, self.uncond_interval, self.hop_frames) = match preset {
+            Preset::Reference => (30, 1.0, 1, HOP_FRAMES),
+            Preset::Fast => (16, 2.0, 2, HOP_FRAMES),
+            Preset::Draft => (8, 3.0, 3, 150),
+        };
+    }
+}
+
+/// One song, or several takes of it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Request {
+    /// A description of the music.
+    pub caption: String,
+    /// The words, under section tags such as `[verse]`.
+    pub lyrics: String,
+    pub settings: Settings,
+    /// Decides the codes. Take `k`, from 0, uses `seed + k`.
+    pub seed: u64,
+    /// Decides the noise that rendering starts from. With none, each take uses its own seed.
+    pub noise_seed: Option<u64>,
+    /// Songs to make in one pass over the weights, from 1 to 16. Each equals a request of its own with its seed.
+    pub takes: usize,
+    /// The opening frames that all takes share with the first.
+    pub prefix_frames: usize,
+    /// Codes from a recipe, for each step that is already decided.
+    pub(crate) known: Vec<Vec<u32>>,
+    /// Whether the stop code followed them.
+    pub(crate) known_to_end: bool,
+}
+
+impl Request {
+    /// One take, with seed 0 and the default settings.
+    pub fn new(caption: impl Into<String>, lyrics: impl Into<String>) -> Self {
+        Self {
+            caption: caption.into(),
+            lyrics: lyrics.into(),
+            settings: Settings::default(),
+            seed: 0,
+            noise_seed: None,
+            takes: 1,
+            prefix_frames: 0,
+            known: Vec::new(),
+            known_to_end: false,
+        }
+    }
+
+    /// Checks every number against its limits. An error names the command line's option for it.
+    pub fn validate(&self) -> Result<()> {
+        fn within<T: PartialOrd + Display>(option: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+            ensure!(
+                range.contains(&value),
+                "--{option} is {value}; give a value from {} to {}",
+                range.start(),
+                range.end()
+            );
+            Ok(())
+        }
+        let settings = &self.settings;
+        within("duration", settings.duration.unwrap_or(MAX_SECONDS), 0.04..=MAX_SECONDS)?;
+        within("min-duration", settings.min_duration.unwrap_or(0.0), 0.0..=MAX_SECONDS)?;
+        within("ar-guidance", settings.ar_guidance, 0.0..=100.0)?;
+        within("top-k", settings.top_k, 1..=1_000_000)?;
+        within("steps", settings.steps, 1..=1000)?;
+        within("guidance", settings.guidance, 0.0..=100.0)?;
+        within("shift", settings.shift, 0.1..=100.0)?;
+        within("hop-frames", settings.hop_frames, 1..=WINDOW_FRAMES)?;
+        within("uncond-interval", settings.uncond_interval, 1..=1000)?;
+        within("takes", self.takes, 1..=MAX_TAKES)?;
+        within("prefix-frames", self.prefix_frames, 0..=super::windows::MAX_FRAMES)
+    }
+
+    pub(crate) fn seed_of(&self, take: usize) -> u64 {
+        self.seed.wrapping_add(take as u64)
+    }
+
+    pub(crate) fn noise_seed_of(&self, take: usize) -> u64 {
+        self.noise_seed.unwrap_or(self.seed_of(take))
+    }
+}

@@ -1,0 +1,250 @@
+//! Where the composer's messages meet the renderer: it collects each take's frames, renders each window as soon as
+//! its frames exist, and tells the caller.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+use anyhow::Result;
+use m3_kernels::random;
+use m3_quant::Configs;
+
+use super::compose::Message;
+use super::event::{Event, Song, Stage, Times, timed};
+use super::job::Job;
+use super::recipe::{Recipe, StopReason};
+use super::render::{Handover, Session};
+use super::trace::Trace;
+use super::windows::{WINDOW_FRAMES, Window};
+use crate::audio::master::Master;
+
+/// A semantic pattern of up to this many frames, repeated for [`STUCK_SECONDS`], is a loop and not music.
+const STUCK_PERIOD: usize = 4;
+const STUCK_SECONDS: f64 = 10.0;
+
+/// Hears events. An error stops the run, and is returned from it.
+pub type Listener<'a> = dyn FnMut(Event) -> Result<()> + 'a;
+
+struct Take {
+    /// Holds the codes, and the ending once there is one.
+    recipe: Recipe,
+    /// The mixed states from the next window's first frame on.
+    frames: VecDeque<Arc<[f32]>>,
+    next_window: usize,
+    handover: Handover,
+    master: Master,
+    song: Option<Song>,
+}
+
+pub struct Studio<'a> {
+    job: &'a Job<'a>,
+    channels: usize,
+    listener: &'a mut Listener<'a>,
+    takes: Vec<Take>,
+    started: Instant,
+    pub times: Times,
+    trace: Option<Trace>,
+    traced_audio: Vec<f32>,
+}
+
+impl<'a> Studio<'a> {
+    /// `recipe` makes a take's recipe, with no codes yet.
+    pub fn new(job: &'a Job, configs: &Configs, recipe: impl Fn(usize) -> Recipe, listener: &'a mut Listener) -> Self {
+        let take = |index| Take {
+            recipe: recipe(index),
+            frames: VecDeque::new(),
+            next_window: 0,
+            handover: Handover::default(),
+            master: Master::new(job.geometry.sample_rate()),
+            song: None,
+        };
+        Self {
+            job,
+            channels: configs.transformer.in_channels,
+            listener,
+            takes: (0..job.request.takes).map(take).collect(),
+            started: Instant::now(),
+            times: Times::default(),
+            trace: job.probe.trace.then(Trace::default),
+            traced_audio: Vec::new(),
+        }
+    }
+
+    pub fn tell(&mut self, event: Event) -> Result<()> {
+        (self.listener)(event)
+    }
+
+    pub fn accept(&mut self, message: Message) -> Result<()> {
+        match message {
+            Message::Progress { stage, done, total } => self.tell(Event::Progress { stage, done, total }),
+            Message::Step { takes, codes, mixed } => {
+                for take in &mut self.takes[takes] {
+                    // Step 0 only moves the model past the prompt.
+                    take.frames.extend((!take.recipe.codes.is_empty()).then(|| mixed.clone()));
+                    take.recipe.codes.push(codes.clone());
+                }
+                self.tell_composed()
+            }
+            Message::Ended { takes, reason } => {
+                for take in takes {
+                    self.takes[take].recipe.stop_reason = Some(reason);
+                    (self.listener)(Event::Recipe { take, recipe: &self.takes[take].recipe })?;
+                }
+                self.tell_composed()
+            }
+            Message::Seam { name, shape, values } => {
+                self.trace.iter_mut().for_each(|trace| trace.append_floats(name, &shape, &values));
+                Ok(())
+            }
+        }
+    }
+
+    fn tell_composed(&mut self) -> Result<()> {
+        let done = self.takes.iter().map(|take| take.recipe.frames()).max().unwrap_or(0);
+        let ended = self.takes.iter().all(|take| take.recipe.stop_reason.is_some());
+        self.tell(Event::Progress {
+            stage: Stage::Compose,
+            done,
+            total: if ended { done } else { self.job.steps() - 1 },
+        })
+    }
+
+    /// Tells of `done` units of the current window, each window having `units`.
+    fn tell_rendered(&mut self, stage: Stage, done: usize, units: usize) -> Result<()> {
+        let capped = self.job.request.settings.duration.is_some();
+        let windows = self.takes.iter().map(|Take { recipe, .. }| {
+            self.job.geometry.count(if recipe.stop_reason.is_none() && capped {
+                self.job.steps() - 1
+            } else {
+                recipe.frames()
+            })
+        });
+        let total = windows.sum::<usize>() * units;
+        let done = self.takes.iter().map(|take| take.next_window).sum::<usize>() * units + done;
+        self.tell(Event::Progress { stage, done, total })
+    }
+
+    /// The first take with a window to render. A window waits for one frame more than it needs, which shows that it
+    /// is not the last.
+    fn next_window(&self) -> Option<(usize, Window)> {
+        let is_ready = |take: &Take| {
+            take.song.is_none() && (take.recipe.stop_reason.is_some() || take.frames.len() > WINDOW_FRAMES)
+        };
+        let (index, take) = self.takes.iter().enumerate().find(|(_, take)| is_ready(take))?;
+        Some((index, self.job.geometry.window(take.next_window, take.recipe.frames())))
+    }
+
+    /// Renders every window that is ready, and between steps takes in what a composer on another thread has sent.
+    pub fn render(&mut self, session: &mut Session, inbox: Option<&Receiver<Result<Message>>>) -> Result<()> {
+        while let Some((take, window)) = self.next_window() {
+            let recipe = &self.takes[take].recipe;
+            // Inside a shared opening, a later take's own seed would not replay it.
+            if recipe.stop_reason.is_none() && (take == 0 || recipe.codes.len() >= self.job.shared_steps()) {
+                (self.listener)(Event::Recipe { take, recipe })?;
+            }
+            let latents = self.denoise(session, take, &window, inbox)?;
+            let audio = timed(&mut self.times.vocoder_s, || session.decode(&window, &latents))?;
+            self.tell_rendered(Stage::Vocoder, 1, 1)?;
+            self.deliver(take, &window, audio)?;
+        }
+        Ok(())
+    }
+
+    fn denoise(
+        &mut self,
+        session: &mut Session,
+        take: usize,
+        window: &Window,
+        inbox: Option<&Receiver<Result<Message>>>,
+    ) -> Result<Vec<f32>> {
+        let (start, steps) = (Instant::now(), self.job.request.settings.steps);
+        let Take { frames, handover, recipe, .. } = &mut self.takes[take];
+        let frames = frames.make_contiguous()[..window.frames.len()].concat();
+        let noise = match self.job.probe.force {
+            Some(trace) => trace.noise(window.index, window.latents, self.channels)?,
+            None => Vec::from_iter(
+                (0..window.latents * self.channels)
+                    .map(|at| random::normal(recipe.noise_seed, window.index as u32, at)),
+            ),
+        };
+
+        let (mut handover, mut done) = (std::mem::take(handover), 0);
+        self.tell_rendered(Stage::Flow, done, steps)?;
+        let latents = session.denoise(window, &frames, &noise, &mut handover, &mut || {
+            inbox.into_iter().flat_map(Receiver::try_iter).try_for_each(|message| self.accept(message?))?;
+            done += 1;
+            self.tell_rendered(Stage::Flow, done, steps)
+        })?;
+        self.takes[take].handover = handover;
+        self.times.flow_s += start.elapsed().as_secs_f64();
+
+        if let Some(trace) = &mut self.trace {
+            trace.set_signal(&format!("noise.{}", window.index), self.channels, &noise);
+            trace.set_signal(&format!("latents.{}", window.index), self.channels, &latents);
+        }
+        Ok(latents)
+    }
+
+    fn deliver(&mut self, index: usize, window: &Window, audio: Vec<f32>) -> Result<()> {
+        if self.trace.is_some() {
+            self.traced_audio.extend(&audio);
+        }
+        let take = &mut self.takes[index];
+        take.next_window += 1;
+        take.frames.drain(..if window.is_last { take.frames.len() } else { self.job.request.settings.hop_frames });
+        let mut samples = take.master.push(audio);
+        if window.is_last {
+            samples.extend(take.master.finish(take.recipe.stop_reason == Some(StopReason::Duration)));
+        }
+        if self.times.first_audio_s == 0.0 && !samples.is_empty() {
+            self.times.first_audio_s = self.started.elapsed().as_secs_f64();
+        }
+        (self.listener)(Event::Audio { take: index, samples: &samples })?;
+
+        if window.is_last {
+            let mut warnings = take.master.warnings();
+            warnings.extend(stuck(&take.recipe.codes, self.job.geometry.frame_rate()));
+            let song = take.song.insert(Song { recipe: take.recipe.clone(), samples: take.master.samples(), warnings });
+            (self.listener)(Event::Finished { take: index, song })?;
+        }
+        Ok(())
+    }
+
+    /// The songs, and the trace if one was asked for.
+    pub fn finish(mut self) -> (Vec<Song>, Times, Option<Trace>) {
+        if let Some(trace) = &mut self.trace {
+            self.job.prompt.ids.iter().for_each(|ids| trace.append_integers("prompt_ids", ids));
+            self.takes[0].recipe.codes.iter().for_each(|codes| trace.append_integers("codes", codes));
+            trace.set_signal("audio", 2, &self.traced_audio);
+        }
+        let times = Times { wall_s: self.started.elapsed().as_secs_f64(), ..self.times };
+        (self.takes.into_iter().filter_map(|take| take.song).collect(), times, self.trace)
+    }
+}
+
+/// A warning, if the semantic codes go round in a short loop.
+fn stuck(codes: &[Vec<u32>], frame_rate: f64) -> Option<String> {
+    let frames = (STUCK_SECONDS * frame_rate) as usize;
+    let loops = |run: &[Vec<u32>], period: usize| run.iter().zip(&run[period..]).all(|(a, b)| a[0] == b[0]);
+    let start = codes
+        .windows(frames.max(2 * STUCK_PERIOD))
+        .position(|run| (1..=STUCK_PERIOD).any(|period| loops(run, period)))?;
+    Some(format!("the song is stuck on repeated codes from {:.0} s; try another --seed", start as f64 / frame_rate))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::stuck;
+
+    #[test]
+    fn a_long_loop_is_found_and_a_short_one_is_not() {
+        let song = |repeats: u32| {
+            Vec::from_iter(
+                (0..600).map(|at| vec![if (100..100 + repeats).contains(&at) { at % 3 } else { at + 3 }, at]),
+            )
+        };
+        assert!(stuck(&song(260), 25.0).unwrap().contains("from 4 s"));
+        assert_eq!(stuck(&song(240), 25.0), None);
+    }
+}

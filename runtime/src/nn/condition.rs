@@ -1,0 +1,69 @@
+//! The condition encoder, in its two halves: a fixed mix of each frame's hidden states, which the composer applies
+//! so that one vector a frame is kept and not eight; and a convolution along a window of those vectors.
+
+use anyhow::Result;
+use m3_kernels::ops::{Blend, Conv};
+use m3_kernels::{Filter, Program, View};
+use m3_quant::config::ConditionEncoder;
+
+use super::Loader;
+use super::dac::taps_before_inputs;
+
+const TAPS: usize = 3;
+
+pub struct Mix {
+    weights: View,
+}
+
+impl Mix {
+    pub fn load(model: &Loader, config: &ConditionEncoder) -> Result<Self> {
+        let logits = model.tensor("layer_weight_logits", &[config.num_condition_layers])?.to_f32();
+        let scale = model.tensor("layer_scale", &[1])?.to_f32()[0];
+        let highest = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total: f32 = logits.iter().map(|logit| (logit - highest).exp()).sum();
+        let weights: Vec<f32> = logits.iter().map(|logit| scale * (logit - highest).exp() / total).collect();
+        Ok(Self { weights: model.device.upload(&weights, weights.len())? })
+    }
+
+    /// `states` are the language model's, then the depth decoder's, each `[frames, hidden]`.
+    pub fn forward(&self, program: &mut Program, states: Vec<View>, output: &View) {
+        program.push(Blend { terms: states, weights: self.weights.clone(), output: output.clone() });
+    }
+}
+
+pub struct Encoder {
+    filter: Filter,
+    bias: View,
+}
+
+impl Encoder {
+    pub fn load(model: &Loader, config: &ConditionEncoder) -> Result<Self> {
+        let (outputs, inputs) = (config.out_dim, config.condition_hidden_dim);
+        let weight = model.tensor("proj.weight", &[outputs, inputs, TAPS])?;
+        let filter = model.device.filter([outputs, TAPS, inputs], || {
+            let values = taps_before_inputs(&weight.to_f32(), inputs, TAPS);
+            weight.release();
+            values
+        })?;
+        Ok(Self { filter, bias: model.vector("proj.bias", &[outputs])? })
+    }
+
+    /// From mixed frames `[frames, hidden]` to `[frames, out_dim]`, still at the frame rate.
+    pub fn forward(&self, program: &mut Program, frames: &View, output: &View) {
+        program.push(Conv {
+            input: frames.clone(),
+            snake: None,
+            filter: self.filter.clone(),
+            bias: self.bias.clone(),
+            origin: -(TAPS as isize / 2),
+            dilation: 1,
+            residual: None,
+            output: output.clone(),
+        });
+    }
+}
+
+/// The frame that a latent takes its condition from: PyTorch's nearest-neighbour rule, with its f32 rounding.
+pub fn nearest_frame(latent: usize, latents: usize, frames: usize) -> usize {
+    ((latent as f32 * (frames as f32 / latents as f32)) as usize).min(frames - 1)
+}

@@ -1,0 +1,68 @@
+//! The depth decoder: a small causal transformer that runs across the codebooks of one frame.
+//!
+//! Its token 0 is the language model's state and its token `k` is the embedding of code `k - 1`. The output at token
+//! `k`, from 1, predicts code `k`.
+
+use anyhow::Result;
+use m3_kernels::ops::{Linear, Lookup, Norm, Projection};
+use m3_kernels::{Program, Table, View};
+use m3_quant::config::DepthDecoder;
+
+use super::Loader;
+use super::stack::{Block, Context, Stack};
+
+/// In no config: the reference fixes it.
+const EPS: f32 = 1e-6;
+
+pub struct Depth {
+    pub stack: Stack,
+    pub norm: Norm,
+    /// For codebooks 1 and up.
+    pub heads: Vec<Projection>,
+    projection: Projection,
+    positions: View,
+    embeddings: Table,
+}
+
+impl Depth {
+    pub fn load(model: &Loader, config: &DepthDecoder) -> Result<Self> {
+        let DepthDecoder { hidden_size: hidden, intermediate_size: inner, audio_vocab_size: codes, .. } = *config;
+        let block = |index: usize| {
+            let layer = model.at("layers").at(index);
+            let square = |name| layer.at("attn").linear(name, hidden, hidden);
+            Ok(Block {
+                attention_norm: layer.rms_norm("input_layernorm", hidden, EPS)?,
+                qkv: [square("to_q")?, square("to_k")?, square("to_v")?],
+                qk_norm: None,
+                attention_out: square("to_out")?,
+                mlp_norm: layer.rms_norm("post_attention_layernorm", hidden, EPS)?,
+                gate_up: [layer.linear("gate_proj", inner, hidden)?, layer.linear("up_proj", inner, hidden)?],
+                down: layer.linear("down_proj", hidden, inner)?,
+            })
+        };
+        let blocks = (0..config.num_layers).map(block).collect::<Result<_>>()?;
+        let (residuals, positions) = (config.num_codebooks - 1, config.max_position_embeddings);
+        let head = |index: usize| model.linear(&format!("audio_heads.{index}"), codes, hidden);
+        Ok(Self {
+            stack: Stack { blocks, head_dim: hidden / config.num_attention_heads, causal: true },
+            norm: model.rms_norm("norm", hidden, EPS)?,
+            heads: (0..residuals).map(head).collect::<Result<_>>()?,
+            projection: model.linear("projection", hidden, hidden)?,
+            positions: model.vector("pos_embedding.weight", &[positions, hidden])?.reshape(positions, hidden),
+            embeddings: model.device.table(model.tensor("audio_embeddings.weight", &[residuals * codes, hidden])?)?,
+        })
+    }
+
+    /// The embeddings of a column of codes of `codebook`, which is 1 or more.
+    pub fn lookup(&self, codebook: usize, codes: View) -> Lookup {
+        let first_row = (codebook - 1) * self.embeddings.rows / self.heads.len();
+        Lookup { table: self.embeddings.clone(), first_row, indices: codes }
+    }
+
+    /// Runs each sequence's tokens from position `first`, leaving the outputs before the final norm in `x`.
+    pub fn forward(&self, program: &mut Program, tokens: &View, first: usize, x: &View, context: &Context) {
+        let positions = self.positions.slice_rows(first..first + tokens.rows / context.spans.rows);
+        program.push(Linear::new(tokens, [&self.projection], x).plus(&positions));
+        self.stack.forward(program, x, context);
+    }
+}
