@@ -1,1 +1,42 @@
-//! Source layouts, spec rules and the package writer.
+//! Source layouts -> canonical tensors -> spec rules -> package.
+//!
+//! [`convert`] turns any known checkpoint into a package, [`open`] loads a package for the runtime, and [`verify`] and
+//! [`inspect`] check and describe what is on disk. [`synthetic`] makes checkpoints of untrained weights.
+//!
+//! ```
+//! # fn main() -> anyhow::Result<()> {
+//! # let scratch = tempfile::tempdir()?;
+//! # let (checkpoint, package) = (scratch.path().join("checkpoint"), scratch.path().join("package"));
+//! use m3_convert::{Options, synthetic};
+//!
+//! synthetic::write_checkpoint(&checkpoint, &synthetic::tiny_configs(), &synthetic::tiny_tokenizer(), 0)?;
+//! let mut options = Options::new([checkpoint], &package);
+//! options.spec = "q4_0".into();
+//! options.slim_head = true;
+//! m3_convert::convert(&options, |_| {})?;
+//! assert_eq!(m3_convert::open(&package, None)?.name(), "q4_0-slim");
+//! # Ok(())
+//! # }
+//! ```
+
+mod architecture;
+mod container;
+mod conversion;
+mod encode;
+mod files;
+mod lora;
+mod options;
+mod package;
+mod plan;
+mod rows;
+mod sidecars;
+mod source;
+mod spec;
+pub mod synthetic;
+mod tokenizer;
+
+pub use conversion::{Report, convert, dry_run};
+pub use options::{Event, KeepType, Lora, Options, VariantName};
+pub use package::open::{open, variants};
+pub use plan::{Plan, PlannedTensor};
+pub use spec::shipped_specs;

@@ -1,14 +1,11 @@
 //! Files that appear whole or not at all: written under a temporary name, then renamed.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
-
-const PREFIX: &str = ".m3-";
-const SUFFIX: &str = ".partial";
 
 /// An unbuffered file that takes its name on [`commit`](Self::commit), and is deleted if dropped before.
 pub struct AtomicFile {
@@ -22,22 +19,16 @@ impl AtomicFile {
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         // Opened by us, so that it gets the permissions of an ordinary file and not those of a secret.
         let open = |path: &Path| File::options().read(true).write(true).create_new(true).open(path);
-        let temporary = tempfile::Builder::new().prefix(PREFIX).suffix(SUFFIX).make_in(folder, open);
+        let temporary = tempfile::Builder::new().prefix(".m3-").suffix(".partial").make_in(folder, open);
         let temporary = temporary.with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self { temporary, path: path.to_owned() })
     }
 
     /// Flushes the file to disk and renames it, replacing any file of that name.
     pub fn commit(self) -> Result<()> {
-        let path = self.path.clone();
-        self.commit_as(&path)
-    }
-
-    /// Like [`commit`](Self::commit), under another name in the same folder.
-    pub fn commit_as(self, path: &Path) -> Result<()> {
-        let cannot_write = || format!("cannot write {}", path.display());
+        let cannot_write = || format!("cannot write {}", self.path.display());
         self.temporary.as_file().sync_all().with_context(cannot_write)?;
-        self.temporary.persist(path).map_err(|failure| failure.error).with_context(cannot_write)?;
+        self.temporary.persist(&self.path).map_err(|failure| failure.error).with_context(cannot_write)?;
         Ok(())
     }
 }
@@ -63,14 +54,4 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     let mut file = AtomicFile::create(path)?;
     file.write_all(contents.as_ref()).with_context(|| format!("cannot write {}", path.display()))?;
     file.commit()
-}
-
-/// Deletes the temporary files that a killed process left in `folder`. No other process may be writing there.
-pub fn remove_leftovers(folder: &Path) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX)) {
-            // One that stays only wastes space.
-            let _ = fs::remove_file(entry.path());
-        }
-    }
 }

@@ -9,6 +9,7 @@ mod component;
 pub mod config;
 mod dtype;
 mod fit;
+pub mod gguf;
 mod lanes;
 pub mod package;
 mod tensor;

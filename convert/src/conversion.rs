@@ -1,0 +1,153 @@
+//! A conversion from start to finish: read and check everything, write each file aside, then publish them together.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::encode::{self, Receipt};
+use crate::files;
+use crate::lora::Adapter;
+use crate::options::{Event, Listener, Options};
+use crate::package::publish::{Outcome, Publisher};
+use crate::package::staging::Staging;
+use crate::plan::{Plan, PlannedFile};
+use crate::source::{Found, Model};
+use crate::spec::Spec;
+
+/// Checks the sources and the options, and says what [`convert`] would write. Writes and downloads nothing.
+pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Plan> {
+    let spec = Spec::load(options)?;
+    Ok(Conversion::prepare(options, &spec, &options.sources, &mut listener)?.plan)
+}
+
+/// Adds a variant to the package in `options.out`. A failure leaves the package as it was.
+pub fn convert(options: &Options, mut listener: impl FnMut(Event)) -> Result<Report> {
+    let listener: Listener = &mut listener;
+    let spec = Spec::load(options)?;
+    let conversion = Conversion::prepare(options, &spec, &options.sources, listener)?;
+    let keys: Result<Vec<_>> = conversion.plan.files.iter().map(|file| conversion.key(file)).collect();
+    let keys = keys?;
+    let staging = Staging::open(&options.out, &keys)?;
+    let report = conversion.run(&staging, &keys, listener);
+    // After a full disk the finished files are worth keeping; after bad input they are not.
+    if !report.as_ref().is_err_and(|error| error.is::<std::io::Error>()) {
+        staging.discard();
+    }
+    report
+}
+
+struct Conversion<'a> {
+    options: &'a Options,
+    model: Model,
+    adapters: Vec<Adapter>,
+    plan: Plan,
+}
+
+impl<'a> Conversion<'a> {
+    fn prepare(options: &'a Options, spec: &Spec, sources: &[PathBuf], listener: Listener) -> Result<Self> {
+        let mut model = Found::search(sources)?.best_model(listener)?;
+        refuse_overlap(&options.out, sources, &model)?;
+        if model.form.slim_head && !options.slim_head {
+            listener(Event::Notice(
+                "the source's head is pruned, so most rows of a full one are zeros; --slim-head saves the space".into(),
+            ));
+        }
+        model.reform(options.slim_head)?;
+        let adapters: Result<Vec<_>> = options.loras.iter().map(|lora| Adapter::load(lora, &model)).collect();
+        let plan = Plan::new(options, spec, &model.configs, &model.tokenizer.json, listener)?;
+        Ok(Self { options, adapters: adapters?, model, plan })
+    }
+
+    /// Names everything that a file's bytes depend on, so that an interrupted conversion's files can be trusted.
+    fn key(&self, file: &PlannedFile) -> Result<String> {
+        let mut inputs = format!("{} {}", env!("CARGO_PKG_VERSION"), files::sha256(&file.header));
+        for path in self.model.files[&file.component].iter().chain(self.adapters.iter().map(|adapter| &adapter.path)) {
+            let metadata = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+            let modified = metadata.modified()?.duration_since(UNIX_EPOCH).ok();
+            inputs += &format!(" {:?} {} {modified:?}", path.canonicalize()?, metadata.len());
+        }
+        inputs.extend(self.adapters.iter().map(Adapter::settings));
+        Ok(files::sha256(inputs))
+    }
+
+    fn run(&self, staging: &Staging, keys: &[String], listener: Listener) -> Result<Report> {
+        let out = &self.options.out;
+        let publisher = Publisher::new(out, &self.plan.variant, &self.model, listener)?;
+        let finished: Vec<_> = keys.iter().map(|key| staging.finished(key)).collect();
+        let to_write = self.plan.files.iter().zip(&finished).filter(|(_, receipt)| receipt.is_none());
+        let bytes = to_write.map(|(file, _)| file.len).sum();
+        files::ensure_space(out, bytes, "give another --out")?;
+        listener(Event::Begin { task: "Converting", bytes });
+
+        let mut staged = Vec::new();
+        for ((file, key), finished) in self.plan.files.iter().zip(keys).zip(finished) {
+            let path = staging.path(key);
+            let receipt = if let Some(receipt) = finished {
+                listener(Event::Notice(format!("resuming: {} was finished before the interruption", file.name)));
+                receipt
+            } else {
+                let tensors = &self.model.tensors[&file.component];
+                let receipt = encode::write_file(&path, file, tensors, &self.adapters, listener)
+                    .with_context(|| format!("converting {}", self.model.files[&file.component][0].display()))?;
+                staging.record(key, &receipt)?;
+                receipt
+            };
+            staged.push((file, path, receipt));
+        }
+        let outcomes = publisher.publish(&staged, staging, listener)?;
+        let files = staged.into_iter().zip(outcomes).map(|((file, _, receipt), outcome)| (file.len, receipt, outcome));
+        let adapters = self.adapters.iter().map(|adapter| (adapter.path.clone(), adapter.len())).collect();
+        Ok(Report { variant: self.plan.variant.to_string(), out: out.clone(), files: files.collect(), adapters })
+    }
+}
+
+/// A package's files could replace a source's own (`config.json`, `tokenizer/`, GGUFs), so they must not share a folder.
+fn refuse_overlap(out: &Path, sources: &[PathBuf], model: &Model) -> Result<()> {
+    let Ok(real_out) = out.canonicalize() else { return Ok(()) };
+    ensure!(real_out.is_dir(), "--out {} is a file; give a folder", out.display());
+    let read = model.files.values().flatten().flat_map(|file| [file.clone(), file.canonicalize().unwrap_or_default()]);
+    let folders = read.map(|file| files::folder_of(&file).to_owned());
+    let overlaps =
+        folders.chain(sources.iter().cloned()).any(|folder| folder.canonicalize().is_ok_and(|real| real == real_out));
+    ensure!(!overlaps, "--out {} holds the source; give another folder, so that nothing is overwritten", out.display());
+    Ok(())
+}
+
+/// What a conversion wrote. Displays as the summary that `m3-convert` prints.
+#[derive(Debug)]
+pub struct Report {
+    variant: String,
+    out: PathBuf,
+    files: Vec<(u64, Receipt, Outcome)>,
+    /// Each with the number of tensors that it changed.
+    adapters: Vec<(PathBuf, usize)>,
+}
+
+impl Report {
+    /// The name under which [`open`](crate::open) finds the variant.
+    pub fn variant(&self) -> &str {
+        &self.variant
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (len, Receipt { energy, .. }, outcome) in &self.files {
+            let ratio = energy.error / energy.signal;
+            let error = match ratio > 0.0 {
+                true => format!("error {:.3}% RMS ({:.1} dB)", 100.0 * ratio.sqrt(), -10.0 * ratio.log10()),
+                false => "exact".into(),
+            };
+            let reused = if outcome.is_reused { ", reused" } else { "" };
+            writeln!(f, "{:<34} {:>9}  {error}{reused}", outcome.name, files::size(*len))?;
+        }
+        for (index, (path, tensors)) in self.adapters.iter().enumerate() {
+            let norm = self.files.iter().map(|(_, receipt, _)| receipt.energy.deltas[index]).sum::<f64>().sqrt();
+            writeln!(f, "LoRA {}: merged into {tensors} tensor(s), delta norm {norm:.6}", path.display())?;
+        }
+        let total = files::size(self.files.iter().map(|(len, ..)| len).sum());
+        writeln!(f, "Variant {} ({total}) is in {}", self.variant, self.out.display())
+    }
+}

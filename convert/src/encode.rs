@@ -1,0 +1,172 @@
+//! Writes one GGUF in one pass: while a batch of rows is hashed and written, all other threads encode the next.
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use m3_quant::atomic::AtomicFile;
+use m3_quant::gguf::ALIGNMENT;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::files;
+use crate::lora::Adapter;
+use crate::options::{Event, Listener};
+use crate::plan::{PlannedFile, PlannedTensor};
+use crate::rows::Run;
+use crate::source::Tensors;
+
+/// Values in a piece: few enough to stay in a core's cache through decoding, merging, encoding and measuring.
+const PIECE: usize = 1 << 16;
+
+/// Pieces in a batch. Two batches are in memory at once, 128 MB of f32 at most.
+const BATCH: usize = 256;
+
+/// Sums of squares, from which the errors and norms in the report come.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Energy {
+    /// Of the values in tensors narrower than f32, and of the errors in storing them.
+    pub signal: f64,
+    pub error: f64,
+    /// Of each adapter's delta.
+    pub deltas: Vec<f64>,
+}
+
+impl Energy {
+    fn add(&mut self, other: &Self) {
+        self.signal += other.signal;
+        self.error += other.error;
+        self.deltas.resize(other.deltas.len(), 0.0);
+        self.deltas.iter_mut().zip(&other.deltas).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+/// What is known of a finished file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Receipt {
+    pub sha256: String,
+    pub energy: Energy,
+}
+
+/// Some rows of one tensor.
+struct Piece<'a> {
+    tensor: &'a PlannedTensor,
+    first_row: usize,
+    run: Run,
+}
+
+/// A thread's buffers.
+#[derive(Default)]
+struct Scratch {
+    values: Vec<f32>,
+    other: Vec<f32>,
+}
+
+pub fn write_file(
+    path: &Path,
+    plan: &PlannedFile,
+    tensors: &Tensors,
+    adapters: &[Adapter],
+    listener: Listener,
+) -> Result<Receipt> {
+    let cannot_write = || format!("cannot write {}", plan.name);
+    let mut file = BufWriter::with_capacity(1 << 20, AtomicFile::create(path)?);
+    let (mut hasher, mut energy) = (Sha256::new(), Energy::default());
+    let mut pieces = plan.tensors.iter().flat_map(|tensor| pieces(tensor, tensors[&tensor.name].runs()));
+    let mut ready = vec![plan.header.clone()];
+    while !ready.is_empty() {
+        let batch: Vec<Piece> = pieces.by_ref().take(BATCH).collect();
+        let write = || {
+            ready.iter().try_for_each(|bytes| {
+                hasher.update(bytes);
+                file.write_all(bytes)
+            })
+        };
+        let encode =
+            || batch.par_iter().map_init(Scratch::default, |scratch, piece| piece.encode(adapters, scratch)).collect();
+        let (written, encoded): (_, Vec<_>) = rayon::join(write, encode);
+        written.with_context(cannot_write)?;
+        listener(Event::Advance {
+            file: plan.name.clone(),
+            bytes: ready.drain(..).map(|bytes| bytes.len() as u64).sum(),
+        });
+        for (piece, result) in batch.iter().zip(encoded) {
+            let (bytes, more) = result.with_context(|| format!("{} of the {}", piece.tensor.name, plan.component))?;
+            piece.run.release();
+            energy.add(&more);
+            ready.push(bytes);
+        }
+    }
+    file.into_inner().map_err(|failure| failure.into_error()).with_context(cannot_write)?.commit()?;
+    Ok(Receipt { sha256: files::hex(&hasher.finalize()), energy })
+}
+
+fn pieces<'a>(tensor: &'a PlannedTensor, runs: &'a [Run]) -> impl Iterator<Item = Piece<'a>> {
+    let step = PIECE.div_ceil(tensor.shape[1..].iter().product());
+    let runs = runs
+        .iter()
+        .flat_map(move |run| (0..run.rows()).step_by(step).map(move |row| run.slice(row..run.rows().min(row + step))));
+    runs.scan(0, move |next_row, run| {
+        let first_row = std::mem::replace(next_row, *next_row + run.rows());
+        Some(Piece { tensor, first_row, run })
+    })
+}
+
+impl Piece<'_> {
+    fn encode(&self, adapters: &[Adapter], Scratch { values, other }: &mut Scratch) -> Result<(Vec<u8>, Energy)> {
+        let PlannedTensor { component, name, shape, dtype, .. } = self.tensor;
+        let (rows, width) = (self.first_row..self.first_row + self.run.rows(), shape[1..].iter().product::<usize>());
+        values.resize(rows.len() * width, 0.0);
+        other.resize(values.len(), 0.0);
+        self.run.decode(values);
+
+        let mut energy = Energy { deltas: vec![0.0; adapters.len()], ..Energy::default() };
+        for (adapter, sum) in adapters.iter().zip(&mut energy.deltas) {
+            if let Some(delta) = adapter.delta(*component, name) {
+                delta.compute(rows.clone(), other);
+                *sum = sum_of_squares(other);
+                values.iter_mut().zip(&*other).for_each(|(value, delta)| *value += delta);
+            }
+        }
+        let signal = sum_of_squares(values);
+        ensure!(signal.is_finite(), "it holds NaN or infinity, so the source is damaged; download it again");
+
+        let mut bytes = match &self.run {
+            // Quantizing twice would only add error.
+            Run::Stored(stored) if stored.dtype() == *dtype && energy.deltas.iter().all(|&sum| sum == 0.0) => {
+                stored.bytes().to_vec()
+            }
+            _ => {
+                let mut bytes = vec![0; dtype.row_bytes(values.len())];
+                dtype.quantize(values, None, &mut bytes);
+                bytes
+            }
+        };
+        if *dtype != m3_quant::DType::F32 {
+            dtype.dequantize(&bytes, other);
+            other.iter_mut().zip(&*values).for_each(|(decoded, value)| *decoded -= value);
+            (energy.signal, energy.error) = (signal, sum_of_squares(other));
+            // Rounding loses far less than this; values too small for any scale lose everything, and harmlessly.
+            let fits = energy.error <= 0.1 * signal || energy.error < 1.0;
+            ensure!(fits, "its values are too large for {dtype}; add --keep-type '{name}=f32'");
+        }
+        if rows.end == shape[0] {
+            let len = self.tensor.bytes();
+            bytes.resize(bytes.len() + len.next_multiple_of(ALIGNMENT) - len, 0);
+        }
+        Ok((bytes, energy))
+    }
+}
+
+/// Finite exactly when all the values are.
+pub fn sum_of_squares(values: &[f32]) -> f64 {
+    let (chunks, rest) = values.as_chunks::<16>();
+    let mut sums = [0.0f32; 16];
+    for chunk in chunks {
+        sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += value * value);
+    }
+    let in_f64 = |values: &[f32]| values.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>();
+    let sum = sums.into_iter().map(f64::from).sum::<f64>() + in_f64(rest);
+    if sum.is_finite() { sum } else { in_f64(values) }
+}

@@ -1,0 +1,139 @@
+//! Small file chores: safe names, bounded reads, hashes, sizes and free space.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+/// The largest config, index, spec or tokenizer read. The released tokenizer has 11 MB.
+const LARGEST_TEXT: u64 = 256 << 20;
+
+/// `folder/name`, for a `/`-separated name that came out of a file and so must not lead anywhere else.
+pub fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
+    let is_plain = |part: &str| {
+        !part.trim_end_matches(['.', ' ']).is_empty() && !part.contains(|c: char| c.is_control() || "\\:".contains(c))
+    };
+    ensure!(name.split('/').all(is_plain), "the file name {name:?} does not stay inside its folder");
+    Ok(name.split('/').fold(folder.to_owned(), |path, part| path.join(part)))
+}
+
+pub fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}
+
+/// The folder that holds a file, never empty.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// The entries of a folder, sorted.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = paths.with_context(|| format!("cannot list {}", folder.display()))?;
+    paths.sort();
+    Ok(paths)
+}
+
+pub fn create_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot create the folder {}", folder.display()))
+}
+
+/// Fails with the cure if `content` only stands in for a file that was never fetched.
+pub fn refuse_placeholder(content: &[u8]) -> Result<()> {
+    ensure!(!content.is_empty(), "it is empty; download it again");
+    ensure!(
+        !content.starts_with(b"version https://git-lfs"),
+        "it is a Git LFS pointer, not the file itself; run `git lfs pull` in that repository"
+    );
+    let start = content[..content.len().min(14)].to_ascii_lowercase();
+    ensure!(
+        !start.starts_with(b"<!doctype html") && !start.starts_with(b"<html"),
+        "it is a web page, not the file itself; download it again from its direct link"
+    );
+    Ok(())
+}
+
+/// UTF-8 text, less any byte order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let read = || -> Result<String> {
+        let metadata = path.metadata()?;
+        ensure!(metadata.is_file(), "it is not a file");
+        ensure!(metadata.len() <= LARGEST_TEXT, "it is over the limit of {}", size(LARGEST_TEXT));
+        let text = fs::read_to_string(path)?;
+        refuse_placeholder(text.as_bytes())?;
+        Ok(text.trim_start_matches('\u{feff}').into())
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn read_json(path: &Path) -> Result<Value> {
+    serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not valid JSON", path.display()))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+/// Hands a file to `consume` a piece at a time.
+pub fn stream(path: &Path, mut consume: impl FnMut(&[u8])) -> Result<()> {
+    let mut read = || -> Result<()> {
+        ensure!(path.metadata()?.is_file(), "it is not a file");
+        let (mut file, mut buffer) = (File::open(path)?, vec![0; 1 << 20]);
+        loop {
+            match file.read(&mut buffer)? {
+                0 => return Ok(()),
+                len => consume(&buffer[..len]),
+            }
+        }
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn sha256_of_file(path: &Path) -> Result<String> {
+    let mut hasher = Sha256::new();
+    stream(path, |piece| hasher.update(piece))?;
+    Ok(hex(&hasher.finalize()))
+}
+
+/// In decimal units, as the hub shows sizes.
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        1_000_000_000.. => format!("{:.2} GB", bytes as f64 / 1e9),
+        1_000_000.. => format!("{:.1} MB", bytes as f64 / 1e6),
+        1_000.. => format!("{:.1} kB", bytes as f64 / 1e3),
+        _ => format!("{bytes} B"),
+    }
+}
+
+/// Fails if the disk that holds, or will hold, `folder` is known to have less than `needed` bytes free.
+pub fn ensure_space(folder: &Path, needed: u64, cure: &str) -> Result<()> {
+    let absolute = std::path::absolute(folder).unwrap_or_default();
+    if let Some(free) = absolute.ancestors().find(|path| path.exists()).and_then(|path| fs4::available_space(path).ok())
+    {
+        let (folder, wanted, left) = (folder.display(), size(needed), size(free));
+        ensure!(needed <= free, "{folder} needs {wanted}, but its disk has {left} free; make room, or {cure}");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_cannot_leave_their_folder() {
+        for name in
+            ["", "..", "../x", "a/../../x", "/etc/x", "a//b", "./a", r"..\x", "C:x", r"\\host\x", ".. /x", "a\nb"]
+        {
+            assert!(inside(Path::new("folder"), name).is_err(), "{name:?}");
+        }
+        assert_eq!(inside(Path::new("folder"), "config/a..b é.json").unwrap(), Path::new("folder/config/a..b é.json"));
+    }
+}

@@ -1,0 +1,126 @@
+//! What a caller asks of a conversion, and what it hears back on the way.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Error, ensure};
+use m3_quant::DType;
+
+/// The options of `m3-convert`. The work runs on rayon's current thread pool.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Folders, files and hub ids. With none, the released model on the hub.
+    pub sources: Vec<PathBuf>,
+    pub out: PathBuf,
+    /// A shipped spec's name, or the path of a spec file.
+    pub spec: String,
+    /// Keep only the rows of the language model's head that can be sampled.
+    pub slim_head: bool,
+    pub lm_type: Option<DType>,
+    pub depth_type: Option<DType>,
+    pub dit_type: Option<DType>,
+    /// Rules that come before all of the spec's.
+    pub keep_types: Vec<KeepType>,
+    pub loras: Vec<Lora>,
+    /// By default the spec's name, plus `-slim` with a slim head.
+    pub name: Option<VariantName>,
+}
+
+impl Options {
+    /// A q8_0 conversion with a full head.
+    pub fn new(sources: impl IntoIterator<Item = impl Into<PathBuf>>, out: impl Into<PathBuf>) -> Self {
+        Self {
+            sources: sources.into_iter().map(Into::into).collect(),
+            out: out.into(),
+            spec: "q8_0".into(),
+            slim_head: false,
+            lm_type: None,
+            depth_type: None,
+            dit_type: None,
+            keep_types: Vec::new(),
+            loras: Vec::new(),
+            name: None,
+        }
+    }
+}
+
+/// Progress, and things that the user should be told.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    Notice(String),
+    /// A long task begins, with this many bytes to get through.
+    Begin {
+        task: &'static str,
+        bytes: u64,
+    },
+    /// So many more bytes of the task are done, the last of them in `file`.
+    Advance {
+        file: String,
+        bytes: u64,
+    },
+}
+
+pub(crate) type Listener<'a> = &'a mut dyn FnMut(Event);
+
+/// `GLOB=TYPE`: store the tensors whose name, or `component/name`, matches the glob as that type.
+#[derive(Clone, Debug)]
+pub struct KeepType {
+    pub(crate) glob: String,
+    pub(crate) dtype: DType,
+}
+
+impl FromStr for KeepType {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let (glob, dtype) = text.rsplit_once('=').context("expected GLOB=TYPE, such as '*.down_proj.weight=q8_0'")?;
+        Ok(Self { glob: glob.into(), dtype: dtype.parse()? })
+    }
+}
+
+/// `FILE[:STRENGTH]`: an adapter to merge into the weights.
+#[derive(Clone, Debug)]
+pub struct Lora {
+    pub(crate) path: PathBuf,
+    pub(crate) strength: f32,
+}
+
+impl FromStr for Lora {
+    type Err = Error;
+
+    /// Colons are common in paths, so one only begins a strength if a number follows it.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let split = text.rsplit_once(':').filter(|_| !Path::new(text).exists());
+        let (path, strength) =
+            split.and_then(|(path, number)| Some((path, number.parse().ok()?))).unwrap_or((text, 1.0));
+        ensure!(f32::is_finite(strength), "the strength must be a finite number");
+        Ok(Self { path: path.into(), strength })
+    }
+}
+
+/// A variant's name, which is also the stem of a file name on any system.
+#[derive(Clone, Debug)]
+pub struct VariantName(String);
+
+impl FromStr for VariantName {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        ensure!(
+            name.len() <= 100
+                && name.starts_with(char::is_alphanumeric)
+                && name.chars().all(|c| c.is_alphanumeric() || "._+-".contains(c)),
+            "`{name}` cannot name a variant: use up to 100 letters, digits and `._+-`, from a letter or digit"
+        );
+        Ok(Self(name.into()))
+    }
+}
+
+impl fmt::Display for VariantName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}

@@ -1,0 +1,233 @@
+//! From the files that a user has to one checked model, whatever their layouts.
+
+mod configs;
+mod discover;
+mod int8;
+mod layout;
+pub mod names;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use m3_quant::{Component, Configs, Tensor};
+
+pub use self::discover::Found;
+pub use self::layout::{Layout, Source, Tensors};
+use crate::architecture::{self, EMBEDDING, Form, HEAD};
+use crate::options::{Event, Listener};
+use crate::rows::{Rows, Run};
+use crate::tokenizer::Tokenizer;
+
+/// The source of each component, in the order of [`Component::ALL`].
+pub type Selection<'a> = [&'a Source; Component::ALL.len()];
+
+impl Found {
+    /// The sources of a component, best first: named files, then anything but our own output, then the most precise.
+    pub fn ranked(&self, component: Component) -> Vec<&Source> {
+        let mut offers: Vec<_> =
+            self.sources.iter().filter(|(source, _)| source.components.contains_key(&component)).collect();
+        offers.sort_by_cached_key(|(source, is_named)| {
+            let is_stray = component == Component::LanguageModel && !source.could_be_music();
+            (!is_named, is_stray, source.layout == Layout::M3, Reverse(source.precision()), source.layout)
+        });
+        offers.into_iter().map(|(source, _)| source).collect()
+    }
+
+    /// Picks a source for each component with `pick`, which is given at least one, best first.
+    pub fn select_by<'a>(
+        &'a self,
+        mut pick: impl FnMut(Component, &[&'a Source]) -> &'a Source,
+    ) -> Result<Selection<'a>> {
+        let offers = Component::ALL.map(|component| (component, self.ranked(component)));
+        let missing: Vec<_> =
+            offers.iter().filter(|(_, offers)| offers.is_empty()).map(|(component, _)| component.name()).collect();
+        if !missing.is_empty() {
+            let reasons: String =
+                self.broken.iter().chain(&self.foreign).take(5).map(|error| format!("\n  {error:#}")).collect();
+            let cure = "; give a diffusers folder, or Comfy-Org's text encoder, DiT and DAV files together";
+            bail!(
+                "found no usable {}{}",
+                missing.join(", "),
+                if reasons.is_empty() { cure.into() } else { format!(":{reasons}") }
+            );
+        }
+        Ok(offers.map(|(component, offers)| pick(component, &offers)))
+    }
+
+    /// The model made of the best source of each component.
+    pub fn best_model(&self, listener: Listener) -> Result<Model> {
+        let selection = self.select_by(|component, offers| {
+            if let [best, others @ ..] = offers
+                && !others.is_empty()
+            {
+                let label = |source: &&Source| format!("{} ({})", source.container.path.display(), source.main_type());
+                let others: Vec<_> = others.iter().map(label).collect();
+                listener(Event::Notice(format!("{component}: taking {}, not {}", label(best), others.join(" or "))));
+            }
+            offers[0]
+        })?;
+        for error in &self.broken {
+            listener(Event::Notice(format!("skipped a file: {error:#}")));
+        }
+        Model::assemble(selection, &self.tokenizers, listener)
+    }
+}
+
+impl Source {
+    /// Any Qwen3 has the language model's tensor names, and a ComfyUI folder often holds one. Such files have no head,
+    /// or no room for semantic codes after Qwen's own tokens.
+    fn could_be_music(&self) -> bool {
+        const QWEN3_VOCAB_SIZE: usize = 151_936;
+        self.components[&Component::LanguageModel].get(HEAD).is_some_and(|head| head.len() != QWEN3_VOCAB_SIZE)
+    }
+}
+
+/// Exactly the tensors that the configs imply, in some [`Form`].
+pub struct Model {
+    pub configs: Configs,
+    pub tokenizer: Tokenizer,
+    pub form: Form,
+    pub tensors: BTreeMap<Component, Tensors>,
+    /// The files that each component is read from.
+    pub files: BTreeMap<Component, Vec<PathBuf>>,
+}
+
+impl Model {
+    /// `spare_tokenizers` are tried if the language model comes without one.
+    pub fn assemble(selection: Selection, spare_tokenizers: &[PathBuf], listener: Listener) -> Result<Self> {
+        let source = |component: Component| selection[component as usize];
+        let language_model = source(Component::LanguageModel);
+        let tokenizer = match language_model.tokenizer()? {
+            Some(tokenizer) => tokenizer,
+            None => spare_tokenizer(spare_tokenizers)
+                .with_context(|| format!("{} has no tokenizer with it", language_model.container.path.display()))?,
+        };
+        let configs = Configs::from_json(|component| source(component).config(component, &tokenizer, listener))?;
+        let lm = &configs.language_model;
+        ensure!(
+            tokenizer.first_code + lm.semantic_vocab_size <= lm.vocab_size,
+            "{}: {} tokens and {} semantic codes do not fit in its vocab_size of {}, so it is not Music 3's language model",
+            language_model.container.path.display(),
+            tokenizer.first_code,
+            lm.semantic_vocab_size,
+            lm.vocab_size
+        );
+
+        let mut tensors: BTreeMap<_, _> =
+            Component::ALL.map(|component| (component, source(component).components[&component].clone())).into();
+        if let Some(codes) = language_model.pruned_codes {
+            let embedding = tensors.get_mut(&Component::LanguageModel).and_then(|tensors| tensors.get_mut(EMBEDDING));
+            let embedding = embedding.expect("a pruned source has an embedding");
+            let (path, text_rows) = (language_model.container.path.display(), embedding.len() - codes);
+            ensure!(
+                text_rows == tokenizer.first_code,
+                "{path} embeds {text_rows} tokens, but its tokenizer has {}",
+                tokenizer.first_code
+            );
+            *embedding = embedding.clone().padded(lm.vocab_size);
+        }
+        let form = Form {
+            slim_head: tensors[&Component::LanguageModel]
+                .get(HEAD)
+                .is_some_and(|head| head.len() == lm.semantic_vocab_size + 1),
+            folded_vocoder: tensors[&Component::Vocoder].contains_key("conv_in.weight"),
+        };
+        for (&component, tensors) in &mut tensors {
+            conform(tensors, architecture::tensors(&configs, component, form))
+                .with_context(|| format!("in {}", source(component).container.path.display()))?;
+        }
+        let files = Component::ALL.map(|component| (component, source(component).container.files.clone())).into();
+        Ok(Self { configs, tokenizer, form, tensors, files })
+    }
+
+    /// The head's rows for the semantic codes, and then its row for stop.
+    pub fn slim_head(&self) -> Result<Rows> {
+        let head = &self.tensors[&Component::LanguageModel][HEAD];
+        if self.form.slim_head {
+            return Ok(head.clone());
+        }
+        let Tokenizer { stop, first_code, .. } = self.tokenizer;
+        let codes = first_code..first_code + self.configs.language_model.semantic_vocab_size;
+        head.slice(codes).then(head.slice(stop..stop + 1))
+    }
+
+    /// Brings the tensors to the form of our packages: the vocoder unfolded, and the head as asked.
+    pub fn reform(&mut self, slim_head: bool) -> Result<()> {
+        if slim_head != self.form.slim_head {
+            let mut head = self.slim_head()?;
+            if !slim_head {
+                let (codes, stop) = (head.slice(0..head.len() - 1), head.slice(head.len() - 1..head.len()));
+                let tokens = head.slice(0..0).padded(self.tokenizer.stop).then(stop)?.padded(self.tokenizer.first_code);
+                head = tokens.then(codes)?.padded(self.configs.language_model.vocab_size);
+            }
+            self.tensors.entry(Component::LanguageModel).or_default().insert(HEAD.into(), head);
+        }
+        if self.form.folded_vocoder {
+            let vocoder = self.tensors.entry(Component::Vocoder).or_default();
+            for (name, weight) in vocoder.clone() {
+                if name.ends_with(".weight") && name != "dec_in_proj.weight" {
+                    let (gains, directions) = unfold(&weight);
+                    vocoder.remove(&name);
+                    vocoder.extend([(format!("{name}_g"), gains), (format!("{name}_v"), directions)]);
+                }
+            }
+        }
+        self.form = Form { slim_head, folded_vocoder: false };
+        Ok(())
+    }
+}
+
+/// The first of `paths` that is Music 3's tokenizer.
+fn spare_tokenizer(paths: &[PathBuf]) -> Result<Tokenizer> {
+    let mut failure = anyhow!("download tokenizer/tokenizer.json too, or name that file as another source");
+    for path in paths {
+        match Tokenizer::read(path) {
+            Ok(tokenizer) => return Ok(tokenizer),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+/// Checks that the tensors are exactly the `expected` ones, and restores dimensions of 1 that a GGUF dropped.
+fn conform(tensors: &mut Tensors, expected: Vec<(String, Vec<usize>)>) -> Result<()> {
+    let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
+    let mut checked = Tensors::new();
+    for (name, shape) in expected {
+        let rows = tensors.remove(&name);
+        let rows =
+            rows.with_context(|| format!("the tensor {name} is missing; if there are shards, one may be too"))?;
+        let rows = match rows.stored() {
+            _ if rows.shape() == shape => rows,
+            Some(tensor) if !tensor.dtype().is_quantized() && squeezed(rows.shape()) == squeezed(&shape) => {
+                tensor.reshape(&shape).into()
+            }
+            _ => bail!("{name} has shape {:?}, but the config implies {shape:?}", rows.shape()),
+        };
+        checked.insert(name, rows);
+    }
+    if let Some(name) = tensors.keys().next() {
+        bail!("the config has no place for the tensor {name}");
+    }
+    *tensors = checked;
+    Ok(())
+}
+
+/// A `g` and a `v` whose weight norm, `g * v / |v|` for each row, is `weight`.
+fn unfold(weight: &Rows) -> (Rows, Rows) {
+    let (mut gains, mut directions) = (Vec::new(), Vec::new());
+    let mut values = vec![0.0; weight.width()];
+    for run in weight.runs() {
+        for row in (0..run.rows()).map(|row| run.slice(row..row + 1)) {
+            row.decode(&mut values);
+            let norm = values.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>().sqrt();
+            gains.push(norm as f32);
+            // A row of zeros has no direction, and as `v` would give 0 / 0.
+            let any_direction = || Run::Stored(Tensor::from_f32(&[1, values.len()], &vec![1.0; values.len()]));
+            directions.push(if norm < 1e-18 { any_direction() } else { row });
+        }
+    }
+    (Tensor::from_f32(&[weight.len(), 1, 1], &gains).into(), Rows::new(&weight.shape()[1..], directions))
+}

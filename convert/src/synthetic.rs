@@ -1,0 +1,158 @@
+//! Checkpoints of seeded, untrained weights, for demos, tests and benchmarks.
+//!
+//! Every value is an exact function of its place, simple enough to repeat in another language:
+//!
+//! ```text
+//! key   = FNV-1a 64 of the UTF-8 text "{seed}/{component}/{name}"
+//! u     = (top 24 bits of output number `index`, from 0, of SplitMix64 seeded with key) / 2^24
+//! value = f32(centre + width * (u - 0.5))                  computed in f64; centre and width are from `range`
+//! ```
+//!
+//! The head's stop row is then multiplied by 0.1 in f32, so that songs run to the duration asked for. Like the
+//! released ones, the language model and the depth decoder are stored as bf16, and the rest as f32.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use m3_quant::config::{ConditionEncoder, DepthDecoder, LanguageModel, Transformer, Vocoder};
+use m3_quant::{Component, Configs, DType, Tensor, atomic};
+use safetensors::tensor::TensorView;
+
+use crate::architecture::{self, Form, HEAD};
+pub use crate::sidecars::released_configs;
+use crate::spec::Spec;
+use crate::tokenizer::{self, CONTROL_TOKENS, END_OF_TEXT, Tokenizer};
+use crate::{Options, PlannedTensor, files, plan, sidecars};
+
+/// A model of under a megabyte, for [`tiny_tokenizer`]. Its frame rate and sampling rate are the released model's.
+pub fn tiny_configs() -> Configs {
+    let released = released_configs();
+    Configs {
+        language_model: LanguageModel {
+            vocab_size: 400,
+            semantic_vocab_size: 128,
+            hidden_size: 64,
+            intermediate_size: 128,
+            num_hidden_layers: 2,
+            num_attention_heads: 4,
+            num_key_value_heads: 2,
+            head_dim: 32,
+            ..released.language_model
+        },
+        depth_decoder: DepthDecoder {
+            hidden_size: 64,
+            num_layers: 2,
+            num_attention_heads: 2,
+            intermediate_size: 96,
+            audio_vocab_size: 64,
+            ..released.depth_decoder
+        },
+        condition_encoder: ConditionEncoder { condition_hidden_dim: 64, out_dim: 32, ..released.condition_encoder },
+        transformer: Transformer {
+            condition_dim: 32,
+            num_layers: 2,
+            num_attention_heads: 2,
+            attention_head_dim: 32,
+            ff_inner_dim: 128,
+            rotary_dim: 16,
+            ..released.transformer
+        },
+        vocoder: Vocoder { decoder_input_dim: 32, decoder_hidden_dim: 64, ..released.vocoder },
+    }
+}
+
+/// A `tokenizer.json` of 266 tokens: each byte at its own value, then the special tokens that a prompt needs.
+pub fn tiny_tokenizer() -> String {
+    // Byte-level BPE spells a byte that does not print as the next unused character from U+0100.
+    let mut spare = '\u{100}'..;
+    let spell = |byte| match byte {
+        b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF => char::from(byte).to_string(),
+        _ => spare.next().into_iter().collect(),
+    };
+    let bytes: Vec<String> = (0..=255).map(spell).collect();
+    let special = [END_OF_TEXT].into_iter().chain(CONTROL_TOKENS.map(|(token, _)| token));
+    let tokens: Vec<&str> = bytes.iter().map(String::as_str).chain(special).collect();
+    tokenizer::build(&tokens, &[]).expect("the vocabulary is well formed")
+}
+
+/// Every tensor that `configs` implies, with the type that a spec (a shipped name or a file) gives it.
+pub fn tensors(configs: &Configs, spec: &str, slim_head: bool) -> Result<Vec<PlannedTensor>> {
+    configs.validate()?;
+    let spec = Spec::load(&Options { spec: spec.into(), ..Options::new([""; 0], "") })?;
+    plan::assign_types(configs, &spec, slim_head, &mut |_| {})
+}
+
+/// Writes a checkpoint in the diffusers layout. Each component is built in memory, so keep it small.
+pub fn write_checkpoint(dir: &Path, configs: &Configs, tokenizer_json: &str, seed: u64) -> Result<()> {
+    configs.validate()?;
+    let stop = Tokenizer::parse(tokenizer_json.into())?.stop;
+    ensure!(stop < configs.language_model.vocab_size, "the tokenizer has more tokens than vocab_size");
+    let write = |folder: &str, name: &str, contents: &[u8]| {
+        files::create_folder(&dir.join(folder))?;
+        atomic::write(&dir.join(folder).join(name), contents)
+    };
+    for component in Component::ALL {
+        let (dtype, stored) = match component {
+            Component::LanguageModel | Component::DepthDecoder => (DType::BF16, safetensors::Dtype::BF16),
+            _ => (DType::F32, safetensors::Dtype::F32),
+        };
+        let mut tensors = Vec::new();
+        for (name, shape) in architecture::tensors(configs, component, Form::default()) {
+            let mut values = draw(seed, component, &name, &shape);
+            if name == HEAD {
+                values[stop * shape[1]..][..shape[1]].iter_mut().for_each(|value| *value *= 0.1);
+            }
+            tensors.push((name, Tensor::encode(dtype, &shape, &values)));
+        }
+        let mut views = Vec::new();
+        for (name, tensor) in &tensors {
+            views.push((name, TensorView::new(stored, tensor.shape().to_vec(), tensor.bytes())?));
+        }
+        let stem = if component == Component::LanguageModel { "model" } else { "diffusion_pytorch_model" };
+        let contents = safetensors::serialize(views, Some([("format".into(), "pt".into())].into()))?;
+        write(component.name(), &format!("{stem}.safetensors"), &contents)?;
+        write(component.name(), "config.json", sidecars::render(configs, component).as_bytes())?;
+    }
+    write("tokenizer", "tokenizer.json", tokenizer_json.as_bytes())?;
+    write("tokenizer", "tokenizer_config.json", sidecars::TOKENIZER_CONFIG.as_bytes())
+}
+
+fn draw(seed: u64, component: Component, name: &str, shape: &[usize]) -> Vec<f32> {
+    let fnv = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3);
+    let mut state = format!("{seed}/{component}/{name}").bytes().fold(0xCBF2_9CE4_8422_2325, fnv);
+    let (centre, width) = range(name, shape);
+    let next = || {
+        state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        let mixed = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+        let uniform = ((mixed ^ mixed >> 31) >> 40) as f64 / f64::from(1 << 24);
+        (centre + width * (uniform - 0.5)) as f32
+    };
+    std::iter::repeat_with(next).take(shape.iter().product()).collect()
+}
+
+/// The centre and width of a tensor's values. They keep activations near unit scale and the waveform clear of
+/// clipping, and put norms and biases far enough from neutral that skipping one shows.
+fn range(name: &str, shape: &[usize]) -> (f64, f64) {
+    let has = |part| name.contains(part);
+    let with_deviation = |deviation: f64| (0.0, deviation * 12f64.sqrt());
+    if name.ends_with("weight_g") {
+        let gain = if has("conv_out") {
+            0.1
+        } else if has("conv2") {
+            0.3
+        } else {
+            0.9
+        };
+        (gain, gain / 2.0)
+    } else if name.ends_with("alpha") || name.ends_with("layer_scale") || has("norm") && name.ends_with("weight") {
+        (1.0, 1.0)
+    } else if name.ends_with("bias") {
+        with_deviation(0.05)
+    } else if ["embed_tokens", "embedding", "time_proj", "logits"].into_iter().any(has) {
+        with_deviation(1.0)
+    } else {
+        let gain = if has("head") { 3.0 } else { 1.0 };
+        with_deviation(gain / (shape[1..].iter().product::<usize>() as f64).sqrt())
+    }
+}

@@ -1,0 +1,95 @@
+//! The command line of `m3-convert`.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Parser, value_parser};
+use m3_convert::{KeepType, Lora, Options, VariantName};
+use m3_quant::DType;
+
+const EXAMPLES: &str = "Examples:
+  m3-convert ComfyUI/models --spec ar-q8 --dry-run    what would be written, from files that you have
+  m3-convert --type q4_0 --slim-head                  download the released model and convert it";
+
+/// Repacks MiniMax Music 3 checkpoints into quantized component GGUFs.
+#[derive(Parser)]
+#[command(name = "m3-convert", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+pub struct Args {
+    /// Folders, files or a hub id: diffusers, Comfy-Org, the original release, or GGUFs [default: MiniMaxAI/MiniMax-Music3]
+    #[arg(value_name = "SOURCE")]
+    sources: Vec<PathBuf>,
+
+    /// The package's folder, which may hold other variants
+    #[arg(long, value_name = "DIR", default_value_os_t = m3_quant::package::default_dir())]
+    out: PathBuf,
+
+    /// Use the shipped spec of this type [default: q8_0]
+    #[arg(long = "type", value_name = "T", value_parser = types(), ignore_case = true, conflicts_with = "spec")]
+    dtype: Option<DType>,
+
+    #[arg(long, value_name = "NAME_OR_FILE", help = spec_help())]
+    spec: Option<String>,
+
+    /// Keep only the 16,385 rows of the language model's head that can be sampled; no song changes
+    #[arg(long)]
+    slim_head: bool,
+
+    /// The language model's type, whatever the spec says
+    #[arg(long, value_name = "T", value_parser = types(), ignore_case = true, hide_possible_values = true)]
+    lm_type: Option<DType>,
+
+    /// The depth decoder's type, whatever the spec says
+    #[arg(long, value_name = "T", value_parser = types(), ignore_case = true, hide_possible_values = true)]
+    depth_type: Option<DType>,
+
+    /// The DiT's type, whatever the spec says
+    #[arg(long, value_name = "T", value_parser = types(), ignore_case = true, hide_possible_values = true)]
+    dit_type: Option<DType>,
+
+    /// Store the tensors whose name, or component/name, matches GLOB as T; repeatable, and the first match wins
+    #[arg(long, value_name = "GLOB=T")]
+    keep_type: Vec<KeepType>,
+
+    /// Merge an adapter before quantizing; repeatable
+    #[arg(long, value_name = "FILE[:STRENGTH]")]
+    lora: Vec<Lora>,
+
+    /// The variant's name [default: the spec's, plus -slim with --slim-head]
+    #[arg(long, value_name = "VARIANT")]
+    name: Option<VariantName>,
+
+    /// Threads to use; the output does not depend on it [default: all cores]
+    #[arg(long, value_name = "N", global = true, value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// Check the source, and print each tensor group's type and rule, the sizes and the GPU memory; write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+fn types() -> impl TypedValueParser<Value = DType> {
+    let names = m3_convert::shipped_specs().filter(|name| name.parse::<DType>().is_ok());
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<DType>())
+}
+
+fn spec_help() -> String {
+    let names: Vec<_> = m3_convert::shipped_specs().filter(|name| name.parse::<DType>().is_err()).collect();
+    format!("Your own spec file, or a shipped spec: any type, {}", names.join(", "))
+}
+
+impl Args {
+    pub fn options(self) -> Options {
+        let mut options = Options::new(self.sources, self.out);
+        if let Some(spec) = self.spec.or(self.dtype.map(|dtype| dtype.to_string())) {
+            options.spec = spec;
+        }
+        options.slim_head = self.slim_head;
+        options.lm_type = self.lm_type;
+        options.depth_type = self.depth_type;
+        options.dit_type = self.dit_type;
+        options.keep_types = self.keep_type;
+        options.loras = self.lora;
+        options.name = self.name;
+        options
+    }
+}
