@@ -1,0 +1,129 @@
+//! The simulated processor: runs a grid block by block, and a block warp by warp from barrier to barrier.
+
+mod global;
+mod memory;
+mod shared;
+mod warp;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::KernelCounters;
+use crate::fault::{Result, fail};
+use global::Global;
+pub use memory::{Clock, Memory, Order};
+pub use shared::PendingCopy;
+use shared::Shared;
+pub use warp::{ALL_LANES, Lanes, Slot, Warp, lanes_in};
+
+/// These fill the first slots of every register file.
+pub const SPECIAL_REGISTERS: [&str; 13] = [
+    "%tid.x", "%tid.y", "%tid.z", "%ntid.x", "%ntid.y", "%ntid.z", "%nctaid.x", "%nctaid.y", "%nctaid.z", "%laneid",
+    "%ctaid.x", "%ctaid.y", "%ctaid.z",
+];
+
+/// Runs an instruction in the lanes of a mask.
+pub type Operation = Box<dyn Fn(&mut Warp, &mut Block, u32) -> Result + Send + Sync>;
+
+pub enum Action {
+    Lanes(Operation),
+    /// Waits for all 32 lanes.
+    Collective(Operation),
+    Branch(usize),
+    Barrier,
+    Exit,
+}
+
+pub struct Step {
+    /// A predicate, and whether it is negated.
+    pub guard: Option<(Slot, bool)>,
+    pub action: Action,
+    pub line: usize,
+}
+
+pub struct Kernel {
+    pub name: String,
+    /// Where each parameter lies in the argument buffer.
+    pub parameters: Vec<Range<usize>>,
+    pub static_shared: u32,
+    pub max_threads: u32,
+    pub slots: usize,
+    pub constants: Vec<(u64, Slot)>,
+    pub steps: Vec<Step>,
+}
+
+/// A kernel with its arguments.
+#[derive(Clone)]
+pub struct Launch {
+    pub kernel: Arc<Kernel>,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub arguments: Vec<u8>,
+    /// Whether it may start before the kernel ahead of it ends.
+    pub overlapped: bool,
+}
+
+/// What the warps of a block have in common.
+pub struct Block<'a> {
+    pub parameters: &'a [u8],
+    pub shared: Shared,
+    pub global: Global<'a>,
+    /// Whether any thread of the grid has run `griddepcontrol.wait`.
+    pub waited: bool,
+    instructions: u64,
+}
+
+impl Launch {
+    pub fn threads(&self) -> u32 {
+        self.block.iter().product()
+    }
+
+    pub fn blocks(&self) -> u64 {
+        self.grid.iter().map(|&size| u64::from(size)).product()
+    }
+
+    pub fn run(&self, memory: &mut Memory, order: &Order, counters: &mut KernelCounters) -> Result {
+        let mut warps: Vec<Warp> = (0..self.threads().div_ceil(32)).map(|index| Warp::new(self, index)).collect();
+        let mut block = Block {
+            parameters: &self.arguments,
+            shared: Shared::new(self.shared_bytes),
+            global: Global::new(memory, order),
+            waited: false,
+            instructions: 0,
+        };
+        let [width, height, _] = self.grid.map(u64::from);
+        for index in 0..self.blocks() {
+            let id = [index % width, index / width % height, index / width / height].map(|part| part as u32);
+            self.run_block(id, &mut warps, &mut block).map_err(|fault| fault.at(format_args!("block {id:?}")))?;
+        }
+        if self.overlapped && !block.waited {
+            fail!(LaunchFailed, "an overlapped launch never ran griddepcontrol.wait, so it orders nothing after it");
+        }
+        counters.instructions += block.instructions;
+        block.global.add_counts(counters);
+        block.shared.add_counts(counters);
+        Ok(())
+    }
+
+    fn run_block(&self, id: [u32; 3], warps: &mut [Warp], block: &mut Block) -> Result {
+        warps.iter_mut().for_each(|warp| warp.restart(self, id));
+        block.shared.begin_block();
+        block.global.begin_block();
+        loop {
+            let mut barrier = None;
+            for warp in warps.iter_mut() {
+                block.global.begin_warp();
+                let Some(reached) = warp.run(&self.kernel, block)? else { continue };
+                if *barrier.get_or_insert(reached) != reached {
+                    fail!(LaunchFailed, "warps wait at different barriers");
+                }
+            }
+            if barrier.is_none() {
+                return Ok(());
+            }
+            block.shared.barrier();
+            block.global.barrier();
+        }
+    }
+}

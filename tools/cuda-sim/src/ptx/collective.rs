@@ -1,0 +1,125 @@
+//! Instructions that a whole warp runs together: tensor-core products, matrix loads, shuffles and votes.
+//!
+//! A register of packed halves is an 8x8 matrix: lane `4r + c` holds elements `2c` and `2c + 1` of row `r`.
+
+use std::array::from_fn;
+
+use super::decode::{Form, Place};
+use super::lanewise::{on_registers, operation, widen};
+use crate::fault::Result;
+use crate::machine::{ALL_LANES, Operation, Slot, Warp};
+
+pub fn decode(form: &Form) -> Result<Operation> {
+    match form.words[..] {
+        ["mma", "sync", "aligned", "m16n8k8", "row", "col", "f32", "f16", "f16", "f32"] => multiply::<1>(form),
+        ["mma", "sync", "aligned", "m16n8k16", "row", "col", "f32", "f16", "f16", "f32"] => multiply::<2>(form),
+        ["ldmatrix", "sync", "aligned", ref rest @ .., "shared", "b16"] => {
+            let known = rest.iter().all(|word| ["m8n8", "x1", "x2", "x4", "trans"].contains(word));
+            if known { load_matrices(form, rest.contains(&"trans")) } else { form.unsupported() }
+        }
+        ["shfl", "sync", "bfly", "b32"] => shuffle(form, |lane, b, _| lane ^ b),
+        ["shfl", "sync", "down", "b32"] => shuffle(form, |lane, b, _| lane + b),
+        ["shfl", "sync", "idx", "b32"] => shuffle(form, |lane, b, segment| lane & segment | b & !segment),
+        ["vote", "sync", "ballot", "b32"] => {
+            let [d, predicate, _] = form.scalars()?;
+            Ok(on_registers(move |warp, mask| warp.set(d, &[warp.lanes_where(predicate); 32], mask)))
+        }
+        ["bar", "warp", "sync"] => Ok(operation(|warp, block, _| {
+            block.shared.synchronize_warp(warp.index);
+            Ok(())
+        })),
+        _ => form.unsupported(),
+    }
+}
+
+/// `D = A B + C` for a 16 by `8 K` matrix A. Its registers go down, then across; those of B hold it transposed.
+fn multiply<const K: usize>(form: &Form) -> Result<Operation> {
+    let [d, a, b, c] = &form.places[..] else { return form.unsupported() };
+    let (Ok(d), Ok(b), Ok(c)) =
+        (<[Slot; 4]>::try_from(d.slots()), <[Slot; K]>::try_from(b.slots()), <[Slot; 4]>::try_from(c.slots()))
+    else {
+        return form.unsupported();
+    };
+    let Ok(a) = <[[Slot; 2]; K]>::try_from(a.slots().as_chunks::<2>().0) else { return form.unsupported() };
+    Ok(on_registers(
+        #[inline(always)]
+        move |warp, _| {
+            let mut sums = [accumulator(warp, c[0], c[1]), accumulator(warp, c[2], c[3])];
+            for step in 0..K {
+                let transposed = widen(warp.get(b[step]));
+                let b: [[f32; 8]; 8] = from_fn(|k| [0, 2, 4, 6, 1, 3, 5, 7].map(|n| transposed[8 * n + k]));
+                for (half, sums) in sums.iter_mut().enumerate() {
+                    add_product(sums, &widen(warp.get(a[step][half])), &b);
+                }
+            }
+            for (index, slot) in d.into_iter().enumerate() {
+                let lanes = from_fn(|lane| sums[index / 2][lane / 4][index % 2 * 4 + lane % 4].to_bits());
+                warp.set(slot, &lanes, ALL_LANES);
+            }
+        },
+    ))
+}
+
+/// Eight rows of sums, each with its even columns first, as the two registers hold them.
+#[inline(always)]
+fn accumulator(warp: &Warp, even: Slot, odd: Slot) -> [[f32; 8]; 8] {
+    let (even, odd) = (warp.get(even).as_chunks::<4>().0, warp.get(odd).as_chunks::<4>().0);
+    from_fn(|row| bytemuck::cast([even[row], odd[row]]))
+}
+
+#[inline(always)]
+fn add_product(sums: &mut [[f32; 8]; 8], a: &[f32; 64], b: &[[f32; 8]; 8]) {
+    for (k, b) in b.iter().enumerate() {
+        for (row, sums) in sums.iter_mut().enumerate() {
+            // Hidden from the optimiser, which would otherwise vectorise across rows and spend its time shuffling.
+            let factor = std::hint::black_box(a)[8 * row + k];
+            for (sum, b) in sums.iter_mut().zip(b) {
+                *sum = factor.mul_add(*b, *sum);
+            }
+        }
+    }
+}
+
+/// Lanes `8m` to `8m + 7` give the addresses of matrix `m`'s rows.
+fn load_matrices(form: &Form, transposed: bool) -> Result<Operation> {
+    let [matrices, Place::Address(base, offset)] = &form.places[..] else { return form.unsupported() };
+    let (matrices, base, offset) = (matrices.slots().to_vec(), *base, *offset);
+    let suppliers = ALL_LANES >> (32 - 8 * matrices.len());
+    Ok(operation(
+        #[inline(always)]
+        move |warp, block, _| {
+            let rows = block.shared.load::<16>(warp.index, &warp.addresses(base, offset), suppliers)?;
+            for (slot, rows) in matrices.iter().zip(rows.as_chunks::<8>().0) {
+                let matrix: [[u16; 8]; 8] = bytemuck::cast(*rows);
+                let matrix = if transposed { from_fn(|row| from_fn(|column| matrix[column][row])) } else { matrix };
+                warp.set(*slot, &bytemuck::cast(matrix), ALL_LANES);
+            }
+            Ok(())
+        },
+    ))
+}
+
+/// `source` gets the lane, the lane operand and the segment mask. Past its segment's end, a lane keeps its own value.
+fn shuffle(form: &Form, source: impl Fn(u32, u32, u32) -> u32 + Send + Sync + 'static) -> Result<Operation> {
+    let [results, a, b, c, _] = &form.places[..] else { return form.unsupported() };
+    let (d, in_range) = (results.slots()[0], results.slots().get(1).copied());
+    let [a, b, c] = [a, b, c].map(|place| place.slots()[0]);
+    Ok(on_registers(
+        #[inline(always)]
+        move |warp, mask| {
+            let (a, b, c) = (warp.get(a), warp.get(b), warp.get(c));
+            let (mut values, mut valid) = ([0; 32], [0; 32]);
+            for i in 0..32 {
+                let (lane, segment) = (i as u32, c[i] >> 8 & 31);
+                let from = source(lane, b[i] & 31, segment);
+                let inside = from <= lane & segment | c[i] & 31 & !segment;
+                values[i] = a[(if inside { from } else { lane }) as usize & 31];
+                valid[i] = if inside { u32::MAX } else { 0 };
+            }
+            warp.set(d, &values, mask);
+            if let Some(predicate) = in_range {
+                warp.set(predicate, &valid, mask);
+            }
+        },
+    ))
+}

@@ -1,0 +1,228 @@
+//! Loads, stores, asynchronous copies, atomics and the instructions that order them.
+
+use std::array::from_fn;
+
+use super::decode::{Form, Place};
+use super::lanewise::operation;
+use super::parse::type_bits;
+use crate::fault::{Result, fail};
+use crate::machine::{Block, Operation, PendingCopy, Slot, Warp, lanes_in};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Space {
+    Parameter,
+    Shared,
+    Global,
+    /// Global memory through the cache that is not coherent with writes.
+    ReadOnly,
+}
+
+/// What a load or store moves in each lane.
+struct Transfer {
+    space: Space,
+    base: Slot,
+    offset: i64,
+    registers: Vec<Slot>,
+    element_bytes: usize,
+    signed: bool,
+}
+
+pub fn decode(form: &Form) -> Result<Operation> {
+    let action = |f: fn(&mut Warp, &mut Block, u32)| {
+        Ok(operation(move |warp, block, mask| {
+            f(warp, block, mask);
+            Ok(())
+        }))
+    };
+    match form.words[..] {
+        ["ld" | "st", ..] => load_or_store(form),
+        ["cp", "async", "ca" | "cg", "shared", "global"] => copy_async(form),
+        ["cp", "async", "commit_group"] => action(|warp, _, _| warp.committed += 1),
+        ["cp", "async", "wait_group"] => {
+            let allowed = form.literal(0)? as u32;
+            Ok(operation(move |warp, block, _| {
+                while let Some(copy) = warp.copies.pop_front() {
+                    if copy.group + allowed >= warp.committed {
+                        warp.copies.push_front(copy);
+                        break;
+                    }
+                    block.shared.finish_copy(warp.index, &copy);
+                }
+                Ok(())
+            }))
+        }
+        ["atom", "global" | "shared", "add", "u32"] => atomic(form, |old, operand| old.wrapping_add(operand)),
+        ["atom", "global", "inc", "u32"] => atomic(form, |old, limit| if old >= limit { 0 } else { old + 1 }),
+        ["membar", "gl"] | ["fence", "acq_rel" | "sc", "gpu"] => action(|_, block, _| block.global.fence()),
+        ["griddepcontrol", "wait"] => action(|warp, block, mask| {
+            warp.early &= !mask;
+            block.waited = true;
+        }),
+        ["griddepcontrol", "launch_dependents"] => action(|_, _, _| {}),
+        ["prefetch", "global", "L2"] => {
+            let [Place::Address(base, offset)] = form.places[..] else { return form.unsupported() };
+            Ok(operation(move |warp, block, mask| block.global.prefetch(&warp.addresses(base, offset), mask)))
+        }
+        _ => form.unsupported(),
+    }
+}
+
+fn load_or_store(form: &Form) -> Result<Operation> {
+    let [verb, ref modifiers @ .., kind] = form.words[..] else { return form.unsupported() };
+    let mut space = Space::Global;
+    for modifier in modifiers {
+        match *modifier {
+            "param" => space = Space::Parameter,
+            "shared" | "shared::cta" => space = Space::Shared,
+            "nc" => space = Space::ReadOnly,
+            "global" | "v2" | "v4" | "cg" | "L1::no_allocate" => {}
+            _ => return form.unsupported(),
+        }
+    }
+    let (("ld", [data, Place::Address(base, offset)]) | ("st", [Place::Address(base, offset), data])) =
+        (verb, &form.places[..])
+    else {
+        return form.unsupported();
+    };
+    let Some(bits) = type_bits(kind) else { return form.unsupported() };
+    let halves = |slot: &Slot| [Slot { wide: false, ..*slot }, slot.high()];
+    let registers = if bits == 64 { data.slots().iter().flat_map(halves).collect() } else { data.slots().to_vec() };
+    let (element_bytes, signed) = (bits.min(32) as usize / 8, kind.starts_with('s'));
+    let transfer = Transfer { space, base: *base, offset: *offset, registers, element_bytes, signed };
+    Ok(match (verb, transfer.registers.len() * element_bytes) {
+        ("ld", 1) => transfer.load::<1>(),
+        ("ld", 2) => transfer.load::<2>(),
+        ("ld", 4) => transfer.load::<4>(),
+        ("ld", 8) => transfer.load::<8>(),
+        ("ld", 16) => transfer.load::<16>(),
+        ("st", 2) => transfer.store::<2>(),
+        ("st", 4) => transfer.store::<4>(),
+        ("st", 8) => transfer.store::<8>(),
+        ("st", 16) => transfer.store::<16>(),
+        _ => return form.unsupported(),
+    })
+}
+
+impl Transfer {
+    fn load<const N: usize>(self) -> Operation {
+        operation(
+            #[inline(always)]
+            move |warp, block, mask| {
+                let addresses = warp.addresses(self.base, self.offset);
+                let data: [[u8; N]; 32] = match self.space {
+                    Space::Parameter => read_parameters(block.parameters, &addresses, mask)?,
+                    Space::Shared => block.shared.load(warp.index, &addresses, mask)?,
+                    space => block.global.load(&addresses, mask, warp.early & mask != 0, space == Space::ReadOnly)?,
+                };
+                for (index, slot) in self.registers.iter().enumerate() {
+                    let at = index * self.element_bytes;
+                    let lanes: [u32; 32] = match (self.element_bytes, self.signed) {
+                        (1, false) => from_fn(|i| data[i][at].into()),
+                        (1, true) => from_fn(|i| data[i][at] as i8 as u32),
+                        (2, false) => from_fn(|i| u16::from_le_bytes(bytes_at(&data[i], at)).into()),
+                        (2, true) => from_fn(|i| i16::from_le_bytes(bytes_at(&data[i], at)) as u32),
+                        _ => from_fn(|i| u32::from_le_bytes(bytes_at(&data[i], at))),
+                    };
+                    warp.set(*slot, &lanes, mask);
+                    if slot.wide {
+                        let upper = lanes.map(|low| if self.signed { (low as i32 >> 31) as u32 } else { 0 });
+                        warp.set(slot.high(), &upper, mask);
+                    }
+                }
+                Ok(())
+            },
+        )
+    }
+
+    fn store<const N: usize>(self) -> Operation {
+        operation(
+            #[inline(always)]
+            move |warp, block, mask| {
+                let mut data = [[0; N]; 32];
+                for (index, slot) in self.registers.iter().enumerate() {
+                    for (bytes, value) in data.iter_mut().zip(warp.get(*slot)) {
+                        match self.element_bytes {
+                            1 => bytes[index] = *value as u8,
+                            2 => bytes[2 * index..][..2].copy_from_slice(&(*value as u16).to_le_bytes()),
+                            _ => bytes[4 * index..][..4].copy_from_slice(&value.to_le_bytes()),
+                        }
+                    }
+                }
+                let addresses = warp.addresses(self.base, self.offset);
+                match self.space {
+                    Space::Shared => block.shared.store(warp.index, &addresses, mask, &data),
+                    _ => block.global.store(&addresses, mask, warp.early & mask != 0, &data),
+                }
+            },
+        )
+    }
+}
+
+#[inline(always)]
+fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    bytes[at..at + N].try_into().expect("N bytes")
+}
+
+#[inline(always)]
+fn read_parameters<const N: usize>(parameters: &[u8], addresses: &[u64; 32], mask: u32) -> Result<[[u8; N]; 32]> {
+    let read = |address: u64| match parameters.get(address as usize..).and_then(<[u8]>::first_chunk) {
+        Some(bytes) => Ok(*bytes),
+        None => fail!(IllegalAddress, "read past the kernel's parameters"),
+    };
+    let mut data = [read(addresses[mask.trailing_zeros() as usize])?; 32];
+    if addresses.iter().fold(0, |differ, address| differ | address ^ addresses[0]) != 0 {
+        for lane in lanes_in(mask) {
+            data[lane] = read(addresses[lane])?;
+        }
+    }
+    Ok(data)
+}
+
+/// A 16-byte `cp.async`. The source is read now and the target is written at the wait, the two extremes allowed.
+fn copy_async(form: &Form) -> Result<Operation> {
+    let [Place::Address(target, target_offset), Place::Address(source, source_offset), _, ref rest @ ..] =
+        form.places[..]
+    else {
+        return form.unsupported();
+    };
+    if form.literal(2)? != 16 {
+        return form.unsupported();
+    }
+    let source_bytes = rest.first().map(|place| place.slots()[0]);
+    Ok(operation(
+        #[inline(always)]
+        move |warp, block, mask| {
+            let sizes = source_bytes.map_or([16; 32], |slot| *warp.get(slot));
+            if lanes_in(mask).any(|lane| sizes[lane] != 0 && sizes[lane] != 16) {
+                fail!(LaunchFailed, "the simulator copies all 16 bytes or none");
+            }
+            let reading = lanes_in(mask).filter(|lane| sizes[*lane] == 16).fold(0, |set, lane| set | 1 << lane);
+            let sources = warp.addresses(source, source_offset);
+            let data = block.global.load(&sources, reading, warp.early & mask != 0, false)?;
+            let targets = warp.addresses(target, target_offset);
+            block.shared.begin_copy(warp.index, &targets, mask)?;
+            warp.copies.push_back(PendingCopy { group: warp.committed, targets, mask, data });
+            Ok(())
+        },
+    ))
+}
+
+fn atomic(form: &Form, update: fn(u32, u32) -> u32) -> Result<Operation> {
+    let [Place::One(d), Place::Address(base, offset), Place::One(operand)] = form.places[..] else {
+        return form.unsupported();
+    };
+    let shared = form.words[1] == "shared";
+    Ok(operation(move |warp, block, mask| {
+        let (addresses, mut values) = (warp.addresses(base, offset), *warp.get(operand));
+        for lane in lanes_in(mask) {
+            let update = |old| update(old, values[lane]);
+            values[lane] = if shared {
+                block.shared.atomic(warp.index, lane, addresses[lane], update)?
+            } else {
+                block.global.atomic(addresses[lane], warp.early & mask != 0, update)?
+            };
+        }
+        warp.set(d, &values, mask);
+        Ok(())
+    }))
+}

@@ -1,0 +1,69 @@
+//! What the simulator counts: a profiler that needs no clock.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// One device's counters.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// Bytes allocated now.
+    pub allocated_bytes: u64,
+    /// The most bytes that were allocated at once.
+    pub peak_bytes: u64,
+    /// Calls that asked for memory.
+    pub allocations: u64,
+    /// Calls that made the host wait for the device: synchronisations, read-backs and frees.
+    pub host_waits: u64,
+    /// Kernels run, alone or from a graph.
+    pub launches: u64,
+    /// Graphs replayed.
+    pub graph_launches: u64,
+    /// Counters by kernel name.
+    pub kernels: BTreeMap<String, KernelCounters>,
+    /// Each distinct launch, in order of first appearance.
+    pub grids: Vec<LaunchRecord>,
+    /// Every broken rule.
+    pub faults: Vec<String>,
+}
+
+impl Report {
+    /// [`KernelCounters::weight_bytes_read`] over all kernels.
+    pub fn weight_bytes_read(&self) -> u64 {
+        self.kernels.values().map(|kernel| kernel.weight_bytes_read).sum()
+    }
+}
+
+/// Totals over a kernel's launches. Bytes are the 32-byte sectors that each warp's requests touch, with no cache.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct KernelCounters {
+    /// Times run.
+    pub launches: u64,
+    /// Instructions, counted once a warp.
+    pub instructions: u64,
+    /// Global memory read.
+    pub bytes_read: u64,
+    /// The part of `bytes_read` that took the read-only path (`ld.global.nc`), which our kernels keep for weights.
+    pub weight_bytes_read: u64,
+    /// Global memory written.
+    pub bytes_written: u64,
+    /// Shared-memory requests, counted once a warp.
+    pub shared_requests: u64,
+    /// Extra passes that those requests took because lanes met in a bank.
+    pub bank_conflicts: u64,
+}
+
+/// The shape of a launch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaunchRecord {
+    /// The kernel's name.
+    pub kernel: String,
+    /// Blocks in the grid.
+    pub blocks: u64,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Shared bytes in a block, static and dynamic.
+    pub shared_bytes: u32,
+    /// Whether it may start before the kernel ahead of it ends (programmatic dependent launch).
+    pub overlapped: bool,
+}
