@@ -98,6 +98,6 @@ fn status(call: impl FnOnce() -> Result) -> u32 {
     let stub = || Err(Fault::new(Status::StubLibrary, "CUDA driver is a stub library".into()));
     let Err(fault) = (if DRIVER.config.stub { stub() } else { call() }) else { return 0 };
     // A call from a thread's last destructors finds no message to set.
-    let _ = LAST_MESSAGE.try_with(|last| last.replace(CString::new(fault.message).unwrap_or_default()));
+    let _ = LAST_MESSAGE.try_with(|last| last.replace(CString::new(&*fault.message).unwrap_or_default()));
     fault.status as u32
 }

@@ -1,0 +1,71 @@
+// The arguments of the attention kernels, and what they do to a new token's heads.
+#pragma once
+#include "common.cuh"
+
+// Halves in the cache, and prepared queries, are divided by this. It is ops::CACHE_HEADROOM.
+constexpr float CACHE_HEADROOM = 16.0f;
+
+struct Span {
+    u32 shared_start, shared_len, own_start, own_len;
+
+    DEVICE u32 past() const { return shared_len + own_len; }
+    DEVICE u32 cell(u32 position) const { return position + (position < shared_len ? shared_start : own_start - shared_len); }
+};
+
+DEVICE void store_cached(float* at, float value) { *at = value; }
+DEVICE void store_cached(u16* at, float value) { *at = to_half(value * (1.0f / CACHE_HEADROOM)); }
+
+struct Attention {
+    Rows<const float> qkv;
+    Rows<const float> rope;
+    const float* norms[2];  // of queries, of keys
+    const Span* spans;
+    u8* cache;  // [keys, values][cache_heads][cells][dim]
+    Output output;
+    u16* queries;   // [rows][heads][dim], prepared for flash attention
+    float* shares;  // each split's part of the result
+    u32* arrivals;  // of splits; zero between launches
+    float eps[2];
+    float scale;  // log2(e) / sqrt(dim)
+    u32 heads, cache_heads, dim, rotary, cells, tokens, causal;
+    u32 stores_tokens;  // whether `attend` also fills the cache
+    u32 unused;
+
+    // `head` counts the heads of keys, then those of values.
+    template <class T>
+    DEVICE T* cached(u32 head) const {
+        return (T*)cache + u64(head) * cells * dim;
+    }
+
+    // A warp normalises and rotates one head of a row of `qkv`, and calls `emit(index, value)` for each value.
+    template <class Emit>
+    DEVICE void prepare_head(u32 row, u32 head, u32 position, Emit emit) const {
+        const float* raw = qkv[row] + head * dim;
+        const bool is_key = head >= heads, is_value = head >= heads + cache_heads;
+        const float* norm = is_value ? nullptr : norms[is_key];
+        float gain = 1.0f;
+        if (norm) {
+            float squares = 0.0f;
+            _Pragma("unroll 4") for (u32 i = lane_id(); i < dim; i += 32) squares = fmaf(raw[i], raw[i], squares);
+            gain = rsqrtf(lanes_sum(squares) / dim + eps[is_key]);
+        }
+        const auto normalised = [&](u32 i) { return norm ? raw[i] * gain * norm[i] : raw[i]; };
+        const u32 half = is_value ? 0 : rotary / 2;
+        // Loads first: `emit` stores, and the compiler would not move a load above it.
+        float values[8];
+        UNROLL for (int step = 0; step < 8; step++) {
+            const u32 i = 32 * step + lane_id();
+            if (32 * step >= dim) break;
+            values[step] = normalised(i);
+            if (i < 2 * half) {
+                const u32 angle = i < half ? i : i - half;
+                const float other = i < half ? -normalised(i + half) : normalised(angle);
+                values[step] = fmaf(values[step], rope[position][angle], other * rope[position][half + angle]);
+            }
+        }
+        UNROLL for (int step = 0; step < 8; step++) {
+            if (32 * step >= dim) break;
+            emit(32 * step + lane_id(), values[step]);
+        }
+    }
+};

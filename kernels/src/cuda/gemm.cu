@@ -1,0 +1,136 @@
+// Matrix products for many rows, bound by the tensor cores.
+//
+// A block of four warps takes 128 rows of weights against 8 GROUPS rows of input. The input streams through three
+// stages of shared memory. Each warp has two bands to itself (under SwiGLU, one of each matrix), so weights go straight
+// to registers, one tile ahead, and are decoded once. Every shape sums in the same order, and so gives the same bits.
+#include "linear.cuh"
+
+constexpr int THREADS = 128, STAGES = 3;
+
+// 64 halves of each row, as eight pieces. Odd rows swap neighbouring pieces, which keeps readers in different banks.
+template <int GROUPS>
+using Stage = uint4[8 * GROUPS][8];
+
+// The input buffer has spare rows at its end, so the last block needs no guard.
+template <int GROUPS>
+DEVICE void fill_stage(const Linear& op, Stage<GROUPS>& stage, u32 tile) {
+    if (tile < op.input_tiles) {
+        const u32 row = threadIdx.x / 8, piece = threadIdx.x % 8;
+        const u8* source = op.input[blockIdx.x * 8 * GROUPS + row] + (128 * tile + 16 * piece);
+        UNROLL for (int first = 0; first < 8 * GROUPS; first += THREADS / 8) {
+            if (first + THREADS / 8 <= 8 * GROUPS || first + row < 8 * GROUPS) {
+                copy_async(&stage[first + row][piece ^ row % 2], source + first * op.input.stride);
+            }
+        }
+    }
+    commit_copies();
+}
+
+template <class T, int GROUPS>
+DEVICE void accumulate(const Linear& op, const u8* const (&bands)[2], u32 band_tiles, Stage<GROUPS> (&stages)[STAGES],
+                       float (&sums)[2][GROUPS][4]) {
+    const u32 lane = lane_id();
+    T tiles[2];
+    typename T::Header headers[2];
+    const auto fetch = [&](u32 tile) {
+        UNROLL for (int band = 0; band < 2; band++) {
+            headers[band].load(bands[band], band_tiles, tile, lane);
+            tiles[band].load(bands[band] + tile * T::BYTES, lane);
+        }
+    };
+    fetch(0);
+    ROLLED for (u32 tile = 0, stage = 0; tile < op.input_tiles; tile++, stage = stage == STAGES - 1 ? 0 : stage + 1) {
+        await_copies<STAGES - 2>();
+        fill_stage<GROUPS>(op, stages[stage == 0 ? STAGES - 1 : stage - 1], tile + STAGES - 1);
+        u32 operands[2][4][4];
+        UNROLL for (int band = 0; band < 2; band++) tiles[band].decode(headers[band], lane, operands[band]);
+        fetch(min(tile + 1, op.input_tiles - 1));
+        UNROLL for (int half = 0; half < 2; half++) {
+            const uint4* column = &stages[stage][lane / 4][(lane % 4 * 2 + half) ^ lane / 4 % 2];
+            UNROLL for (int group = 0; group < GROUPS; group++) {
+                const uint4 x = column[64 * group];
+                UNROLL for (int band = 0; band < 2; band++) mma(sums[band][group], operands[band][2 * half], x.x, x.y);
+                UNROLL for (int band = 0; band < 2; band++) mma(sums[band][group], operands[band][2 * half + 1], x.z, x.w);
+            }
+        }
+    }
+}
+
+// A lane holds outputs `first` and `first + 8` of each band, for two rows of each group. All loads come before any
+// store, so that they can be in flight together although the residual may be the output.
+template <int GROUPS>
+DEVICE void finish(const Linear& op, const Projection& projection, u32 first, float (&sums)[2][GROUPS][4]) {
+    const bool gated = op.activation == SWIGLU;
+    const u32 first_row = blockIdx.x * 8 * GROUPS + lane_id() % 4 * 2, column = projection.first_column + first;
+    const auto each_row = [&](auto body) {
+        UNROLL for (int group = 0; group < GROUPS; group++) {
+            UNROLL for (int odd = 0; odd < 2; odd++) {
+                float* values[4] = {&sums[0][group][odd], &sums[0][group][odd + 2], &sums[1][group][odd], &sums[1][group][odd + 2]};
+                body(first_row + 8 * group + odd, values);
+            }
+        }
+    };
+    float bias[4];
+    bool wanted[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+        const bool second = gated && i >= 2;
+        bias[i] = second ? bias_of(op.projections[1], first + 8 * (i - 2)) : bias_of(projection, first + 8 * i);
+        wanted[i] = !second && first + 8 * i < projection.outputs;
+    }
+
+    each_row([&](u32 row, float* (&values)[4]) {
+        const float scale = op.row_scale(min(row, op.rows - 1));
+        UNROLL for (int i = 0; i < 4; i++) *values[i] = fmaf(*values[i], scale, bias[i]);
+    });
+    if (gated) {
+        each_row([&](u32 row, float* (&values)[4]) {
+            UNROLL for (int i = 0; i < 2; i++) {
+                const float value = silu(*values[i]) * *values[i + 2];
+                if (wanted[i] && row < op.rows) op.output.store(row, column + 8 * i, value);
+            }
+        });
+        return;
+    }
+    if (op.residual.data) {
+        // Rows come in steps of 1 and 7, which saves a division for each.
+        const u32 period = op.residual_rows, leap = 7 % period;
+        u32 at = first_row % period;
+        each_row([&](u32 row, float* (&values)[4]) {
+            const float* added = op.residual[at] + column;
+            UNROLL for (int i = 0; i < 4; i++) *values[i] += wanted[i] && row < op.rows ? added[8 * i] : 0.0f;
+            at += (row - first_row) % 2 ? leap : 1;
+            at -= at >= period ? period : 0;
+        });
+    }
+    each_row([&](u32 row, float* (&values)[4]) {
+        float* output = op.output.values[row] + column;
+        UNROLL for (int i = 0; i < 4; i++) {
+            if (wanted[i] && row < op.rows) output[8 * i] = *values[i];
+        }
+    });
+}
+
+template <int GROUPS>
+DEVICE void gemm(const Linear& op) {
+    __shared__ Stage<GROUPS> stages[STAGES];
+    UNROLL for (int tile = 0; tile < STAGES - 1; tile++) fill_stage<GROUPS>(op, stages[tile], tile);
+
+    const bool gated = op.activation == SWIGLU;
+    const Projection& projection = op.projections[op.projection_of_block()];
+    const u32 band = (4 * (blockIdx.y - projection.first_block) + warp_id()) * (gated ? 1 : 2);
+    const u32 last = projection.bands - 1;
+    const u8* const bands[2] = {
+        projection.weights.band(min(band, last)),
+        gated ? op.projections[1].weights.band(min(band, last)) : projection.weights.band(min(band + 1, last)),
+    };
+    float sums[2][GROUPS][4] = {};
+    with_fast_type(projection.weights.type, [&](auto tile) {
+        accumulate<decltype(tile), GROUPS>(op, bands, projection.weights.tiles, stages, sums);
+    });
+    finish<GROUPS>(op, projection, 16 * band + lane_id() / 4, sums);
+}
+
+// A window's 1,380 rows make 11, 16 and 20 blocks of these, so one of them suits most counts of multiprocessors.
+KERNEL(THREADS, 2) gemm_128(ARGUMENTS Linear op) { gemm<16>(op); }
+KERNEL(THREADS, 2) gemm_88(ARGUMENTS Linear op) { gemm<11>(op); }
+KERNEL(THREADS, 2) gemm_72(ARGUMENTS Linear op) { gemm<9>(op); }

@@ -1,0 +1,38 @@
+// The arguments of every matrix product.
+#pragma once
+#include "weights.cuh"
+
+enum Activation : u32 { NONE, SILU, SWIGLU };
+
+struct Projection {
+    Weights weights;
+    const float* bias;
+    u32 outputs;
+    u32 bands;
+    u32 first_column;  // of the op's output
+    u32 first_block;   // along the grid's y; beyond the grid if the projection has no blocks of its own
+};
+
+struct Linear {
+    Projection projections[3];
+    // Aligned, and padded with zeros to the width of the matrices: halves, or floats in the exact precision.
+    Rows<const u8> input;
+    // What each row of halves was divided by. Null for an input that was handed over.
+    const float* row_scales;
+    Rows<const float> residual;
+    Output output;
+    u32 rows;
+    u32 residual_rows;
+    u32 input_tiles;  // that are not all padding
+    Activation activation;
+
+    DEVICE u32 projection_of_block() const {
+        return (blockIdx.y >= projections[1].first_block) + (blockIdx.y >= projections[2].first_block);
+    }
+
+    DEVICE float row_scale(u32 row) const { return row_scales ? row_scales[row] : HANDOVER_HEADROOM; }
+};
+
+DEVICE float bias_of(const Projection& projection, u32 output) {
+    return projection.bias && output < projection.outputs ? projection.bias[output] : 0.0f;
+}

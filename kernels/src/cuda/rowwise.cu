@@ -1,0 +1,143 @@
+// The small ops, bound by latency. The grid's x is the row; where a row needs several blocks, they lie along y.
+#include "weights.cuh"
+
+constexpr int MAX_TERMS = 16;
+
+DEVICE u32 column_id() { return blockIdx.y * blockDim.x + threadIdx.x; }
+
+struct Normalize {
+    Rows<const float> input;
+    Rows<u8> output;
+    const float* weight;  // null for no norm
+    const float* bias;    // null but for a layer norm
+    float* row_scales;    // if not null, the output is halves, divided by a power of two that is stored here
+    float eps;
+    u32 width;
+    u32 padded_width;  // of the output, which is filled up with zeros
+    u32 unused;
+};
+
+// Gives every thread the block's sum of `sum`, and its maxima of `a` and `b`.
+DEVICE void reduce(float (&scratch)[3][32], float& sum, float& a, float& b) {
+    sum = lanes_sum(sum), a = lanes_max(a), b = lanes_max(b);
+    if (blockDim.x == 32) return;
+    if (lane_id() == 0) scratch[0][warp_id()] = sum, scratch[1][warp_id()] = a, scratch[2][warp_id()] = b;
+    __syncthreads();
+    const bool filled = lane_id() < blockDim.x / 32;
+    sum = lanes_sum(filled ? scratch[0][lane_id()] : 0.0f);
+    a = lanes_max(filled ? scratch[1][lane_id()] : 0.0f);
+    b = lanes_max(filled ? scratch[2][lane_id()] : 0.0f);
+}
+
+// Normalises a row, or stages it for a matrix product, or both.
+KERNEL(1024) normalize(ARGUMENTS Normalize op) {
+    __shared__ float scratch[2][3][32];
+    take_turn();
+    const float* input = op.input[blockIdx.x];
+    float mean = 0.0f;
+    // Calls `body(column, centred value, weight, bias)`, with four columns' loads in flight at a time.
+    const auto each_column = [&](u32 width, auto body) {
+        ROLLED for (u32 first = threadIdx.x; first < width; first += 4 * blockDim.x) {
+            float x[4], weight[4], bias[4];
+            UNROLL for (int i = 0; i < 4; i++) {
+                const u32 column = first + i * blockDim.x;
+                x[i] = column < op.width ? input[column] : mean;
+                weight[i] = column < op.width && op.weight ? op.weight[column] : 1.0f;
+                bias[i] = column < op.width && op.bias ? op.bias[column] : 0.0f;
+            }
+            UNROLL for (int i = 0; i < 4; i++) body(first + i * blockDim.x, x[i] - mean, weight[i], bias[i]);
+        }
+    };
+
+    float squares = 0.0f, peak = 0.0f, peak_bias = 0.0f;
+    if (op.bias) {
+        float sum = 0.0f, ignored[2] = {};
+        each_column(op.width, [&](u32, float x, float, float) { sum += x; });
+        reduce(scratch[0], sum, ignored[0], ignored[1]);
+        mean = sum / op.width;
+    }
+    each_column(op.width, [&](u32, float x, float weight, float bias) {
+        squares = fmaf(x, x, squares), peak = fmaxf(peak, fabsf(x * weight)), peak_bias = fmaxf(peak_bias, fabsf(bias));
+    });
+    reduce(scratch[1], squares, peak, peak_bias);
+    const float gain = op.weight ? rsqrtf(squares / op.width + op.eps) : 1.0f;
+
+    // Brings the largest value that the row can hold to just under 2^15. A power of two rounds nothing.
+    const u32 exponent = max(__float_as_uint(fmaf(peak, gain, peak_bias)) >> 23 & 255, 30u) - 14;
+    const float shrink = __uint_as_float((254 - exponent) << 23);
+    if (op.row_scales && threadIdx.x == 0) op.row_scales[blockIdx.x] = __uint_as_float(exponent << 23);
+    u8* output = op.output[blockIdx.x];
+    each_column(op.padded_width, [&](u32 column, float x, float weight, float bias) {
+        if (column >= op.padded_width) return;
+        const float value = fmaf(x * gain, weight, bias);
+        if (op.row_scales) ((u16*)output)[column] = to_half(value * shrink);
+        else ((float*)output)[column] = value;
+    });
+}
+
+struct Lookup {
+    Weights table;
+    Rows<const u32> indices;
+    u32 first_row, last_row;
+};
+
+struct Embed {
+    Lookup lookups[MAX_TERMS];
+    Rows<float> output;
+    float scale;
+    u32 terms, width, unused;
+};
+
+// A thread takes 16 columns: one lane's share of a tile.
+KERNEL(64) embed(ARGUMENTS Embed op) {
+    take_turn();
+    const u32 first = 16 * column_id();
+    if (first >= op.width) return;
+    float sums[16] = {};
+    ROLLED for (u32 term = 0; term < op.terms; term++) {
+        const Lookup& lookup = op.lookups[term];
+        const u32 row = lookup.first_row + min(*lookup.indices[blockIdx.x], lookup.last_row - lookup.first_row);
+        float values[2][16];
+        read_exact(lookup.table, row / 16, first / 64, row % 8 * 4 + first / 16 % 4, values);
+        UNROLL for (int i = 0; i < 16; i++) sums[i] += row & 8 ? values[1][i] : values[0][i];
+    }
+    UNROLL for (int i = 0; i < 16; i++) {
+        if (first + i < op.width) op.output[blockIdx.x][first + i] = op.scale * sums[i];
+    }
+}
+
+struct Blend {
+    Rows<const float> terms[MAX_TERMS];
+    Rows<float> output;
+    const float* weights;
+    u32 count, width;
+};
+
+KERNEL(256) blend(ARGUMENTS Blend op) {
+    take_turn();
+    for (u32 column = column_id(); column < op.width; column += gridDim.y * blockDim.x) {
+        float sum = 0.0f;
+        _Pragma("unroll 4") for (u32 term = 0; term < op.count; term++) sum += op.weights[term] * op.terms[term][blockIdx.x][column];
+        op.output[blockIdx.x][column] = sum;
+    }
+}
+
+struct Copy {
+    Rows<const u32> input;
+    Rows<u32> output;
+    Rows<const u32> steps;  // if not null, row r goes to slot steps[r] % slots of its row of the output
+    u32 slots, width;
+};
+
+KERNEL(256) copy(ARGUMENTS Copy op) {
+    take_turn();
+    u32* output = op.output[blockIdx.x] + (op.steps.data ? u64(*op.steps[blockIdx.x] % op.slots) * op.width : 0);
+    for (u32 column = column_id(); column < op.width; column += gridDim.y * blockDim.x) {
+        output[column] = op.input[blockIdx.x][column];
+    }
+}
+
+KERNEL(32) increment(ARGUMENTS Rows<u32> counters) {
+    take_turn();
+    if (threadIdx.x == 0) ++*counters[blockIdx.x];
+}
