@@ -8,6 +8,7 @@
 
 mod backend;
 pub mod cpu;
+pub mod cuda;
 mod device;
 pub mod host;
 pub mod ops;

@@ -7,7 +7,7 @@ mod conv;
 mod gemm;
 mod linear;
 mod math;
-mod packed;
+pub(crate) mod packed;
 mod qgemm;
 mod rowwise;
 mod sample;

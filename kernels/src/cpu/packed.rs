@@ -37,7 +37,7 @@ pub enum Scales {
 }
 
 /// One run of a ggml block: its integers, and a K-quant's two small scales.
-pub struct Run([u8; RUN], [u8; 2]);
+pub struct Run(pub [u8; RUN], pub [u8; 2]);
 
 pub trait Format: 'static {
     const BITS: usize;
@@ -62,22 +62,22 @@ pub trait Format: 'static {
     }
 }
 
-/// Calls a function that is generic over `<S, F: Format>` with the format of a quantized type.
+/// Calls a function that is generic over `<S, F: Format>`, or over `F` alone, with the format of a quantized type.
 macro_rules! with_format {
-    ($dtype:expr, $function:ident::<$simd:ty>($($argument:expr),*)) => {{
+    ($dtype:expr, $function:ident $(::<$simd:ty>)? ($($argument:expr),*)) => {{
         use $crate::cpu::packed::*;
         match $dtype {
-            m3_quant::DType::Q8_0 => $function::<$simd, Q8_0>($($argument),*),
-            m3_quant::DType::Q6K => $function::<$simd, Q6K>($($argument),*),
-            m3_quant::DType::Q5K => $function::<$simd, Q5K>($($argument),*),
-            m3_quant::DType::Q5_0 => $function::<$simd, Q5_0>($($argument),*),
-            m3_quant::DType::Q4K => $function::<$simd, Q4K>($($argument),*),
-            m3_quant::DType::Q4_0 => $function::<$simd, Q4_0>($($argument),*),
+            m3_quant::DType::Q8_0 => $function::<$($simd,)? Q8_0>($($argument),*),
+            m3_quant::DType::Q6K => $function::<$($simd,)? Q6K>($($argument),*),
+            m3_quant::DType::Q5K => $function::<$($simd,)? Q5K>($($argument),*),
+            m3_quant::DType::Q5_0 => $function::<$($simd,)? Q5_0>($($argument),*),
+            m3_quant::DType::Q4K => $function::<$($simd,)? Q4K>($($argument),*),
+            m3_quant::DType::Q4_0 => $function::<$($simd,)? Q4_0>($($argument),*),
             float => unreachable!("{float} has no blocks"),
         }
     }};
 }
-pub(super) use with_format;
+pub(crate) use with_format;
 
 macro_rules! format_of {
     ($name:ident, $bits:literal, $scales:ident $(, d at $d_at:literal)?, |$block:ident, $run:pat_param| $body:expr) => {

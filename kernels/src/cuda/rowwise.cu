@@ -89,7 +89,7 @@ struct Embed {
 };
 
 // A thread takes 16 columns: one lane's share of a tile.
-KERNEL(64) embed(ARGUMENTS Embed op) {
+KERNEL(32) embed(ARGUMENTS Embed op) {
     take_turn();
     const u32 first = 16 * column_id();
     if (first >= op.width) return;

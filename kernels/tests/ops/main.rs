@@ -1,6 +1,7 @@
 //! The op suite, on every back end.
 
 mod cpu;
+mod cuda;
 
 use m3_kernels::Device;
 use m3_kernels::suite::{Scope, cases};

@@ -28,7 +28,7 @@ pub struct Config {
 }
 
 impl Default for Config {
-    /// An H100 under the oldest driver that we support.
+    /// An H100 under the oldest driver that can overlap the launches of a graph.
     fn default() -> Self {
         Config {
             arch: 90,
@@ -36,7 +36,7 @@ impl Default for Config {
             memory: 80 << 30,
             fail_alloc: None,
             dry: false,
-            driver: 12000,
+            driver: 12030,
             devices: 1,
             stub: false,
             report: None,

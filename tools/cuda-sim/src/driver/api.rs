@@ -64,8 +64,14 @@ export! {
             Ok(device.config.memory - device.report.allocated_bytes)
         })
     }
-    fn cuMemAlloc_v2(out: *mut u64, bytes: usize) => out { on_device(|device| device.allocate(bytes)) }
-    fn cuMemFree_v2(pointer: u64) { on_device(|device| device.free(pointer)) }
+    fn cuMemAlloc_v2(out: *mut u64, bytes: usize) => out {
+        on_device(|device| device.forbid_in_capture("cuMemAlloc").and_then(|()| device.allocate(bytes)))
+    }
+    fn cuMemAllocAsync(out: *mut u64, bytes: usize, stream: u64) => out {
+        on_device(|device| device.enqueue(stream, "cuMemAllocAsync").and_then(|_| device.allocate(bytes)))
+    }
+    fn cuMemFree_v2(pointer: u64) { on_device(|device| device.free(pointer, None)) }
+    fn cuMemFreeAsync(pointer: u64, stream: u64) { on_device(|device| device.free(pointer, Some(stream))) }
     fn cuMemsetD8Async(pointer: u64, value: u8, bytes: usize, stream: u64) {
         on_device(|device| {
             let order = device.enqueue_transfer(stream)?;

@@ -91,16 +91,16 @@ impl Device {
     pub fn attribute(&self, attribute: u32) -> Result<u32> {
         Ok(match attribute {
             16 => self.config.sms,
-            38 => 50 << 20, // L2 cache size
             75 => self.config.arch / 10,
             76 => self.config.arch % 10,
             97 => self.config.shared_limit(),
+            // Memory pools. Real Turing cards have them too, but some virtual ones do not, and this tests that path.
+            115 => (self.config.arch >= 80).into(),
             _ => fail!(InvalidValue, "device attribute {attribute} is not simulated"),
         })
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Result<u64> {
-        self.forbid_in_capture("cuMemAlloc")?;
         if bytes == 0 {
             fail!(InvalidValue, "cuMemAlloc of no bytes");
         }
@@ -115,9 +115,15 @@ impl Device {
         Ok(self.memory.allocate(bytes))
     }
 
-    pub fn free(&mut self, pointer: u64) -> Result {
-        self.forbid_in_capture("cuMemFree")?;
-        self.report.host_waits += 1;
+    /// Frees in a stream's order, or with none, once the device is idle.
+    pub fn free(&mut self, pointer: u64, stream: Option<u64>) -> Result {
+        if let Some(stream) = stream {
+            let order = self.enqueue(stream, "cuMemFreeAsync")?;
+            self.memory.write(pointer, &[], &order)?;
+        } else {
+            self.forbid_in_capture("cuMemFree")?;
+            self.report.host_waits += 1;
+        }
         self.report.allocated_bytes -= self.memory.free(pointer)? as u64;
         Ok(())
     }

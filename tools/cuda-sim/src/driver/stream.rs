@@ -3,6 +3,7 @@
 use std::thread::ThreadId;
 use std::time::Instant;
 
+use super::DRIVER;
 use super::device::Device;
 use crate::LaunchRecord;
 use crate::fault::{Result, fail};
@@ -67,6 +68,9 @@ impl Device {
     pub fn launch(&mut self, stream: u64, function: u64, launch: Launch) -> Result {
         self.validate(function, &launch)?;
         match &mut self.streams.get(stream)?.capture {
+            Some(_) if launch.overlapped && DRIVER.config.driver < 12030 => {
+                fail!(CaptureUnsupported, "capturing a programmatic dependent launch needs a CUDA 12.3 driver")
+            }
             Some(capture) => capture.launches.push((function, launch)),
             None => self.execute(stream, &launch, false)?,
         }

@@ -203,12 +203,12 @@ impl<'a> Global<'a> {
         Ok(old)
     }
 
-    pub fn prefetch(&mut self, addresses: &[u64; 32], mask: u32) -> Result {
-        for lane in lanes_in(mask) {
-            let index = self.find(addresses[lane])?;
-            self.open[index].allocation.range(addresses[lane], 1)?;
+    pub fn prefetch(&mut self, address: u64, bytes: u32) -> Result {
+        if !address.is_multiple_of(16) || !bytes.is_multiple_of(16) {
+            fail!(MisalignedAddress, "misaligned prefetch of {bytes} bytes at {address:#x}");
         }
-        Ok(())
+        let index = self.find(address)?;
+        self.open[index].allocation.range(address, bytes as usize).map(drop)
     }
 }
 

@@ -59,9 +59,12 @@ pub fn decode(form: &Form) -> Result<Operation> {
             block.waited = true;
         }),
         ["griddepcontrol", "launch_dependents"] => action(|_, _, _| {}),
-        ["prefetch", "global", "L2"] => {
-            let [Place::Address(base, offset)] = form.places[..] else { return form.unsupported() };
-            Ok(operation(move |warp, block, mask| block.global.prefetch(&warp.addresses(base, offset), mask)))
+        ["cp", "async", "bulk", "prefetch", "L2", "global"] => {
+            let [Place::Address(base, offset), Place::One(bytes)] = form.places[..] else { return form.unsupported() };
+            Ok(operation(move |warp, block, mask| {
+                let addresses = warp.addresses(base, offset);
+                lanes_in(mask).try_for_each(|lane| block.global.prefetch(addresses[lane], warp.get(bytes)[lane]))
+            }))
         }
         _ => form.unsupported(),
     }

@@ -1,0 +1,151 @@
+//! One card: what it can do, its context, and the kernels loaded on it.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Result, ensure};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use super::driver::{self, check, fetch};
+use super::kernel::Kernel;
+
+/// Turing, the first with the tensor-core instructions that we use.
+const OLDEST_ARCH: i32 = 75;
+
+/// A driver's handle, which any thread may use.
+#[derive(Clone, Copy)]
+pub struct Shared<T>(pub T);
+
+// SAFETY: the driver API is thread-safe, and its handles belong to a context, not to a thread.
+unsafe impl<T> Send for Shared<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Shared<*mut T> {}
+
+/// Locks a mutex whose contents stay valid through a panic.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct MemoryInfo {
+    pub free: u64,
+    pub total: u64,
+}
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<&'static str, Shared<sys::CUmodule>>,
+    functions: HashMap<&'static str, Shared<sys::CUfunction>>,
+}
+
+pub struct Card {
+    device: sys::CUdevice,
+    context: Shared<sys::CUcontext>,
+    name: String,
+    driver: i32,
+    /// Compute capability times ten.
+    arch: i32,
+    pub multiprocessors: usize,
+    /// Whether it has stream-ordered allocation, which packs allocations closely and frees without stalling.
+    pub has_pools: bool,
+    loaded: Mutex<Loaded>,
+    /// The fastest of several kernels, by a description of the problem.
+    pub fastest: Mutex<HashMap<String, usize>>,
+}
+
+impl Card {
+    pub fn open(ordinal: usize) -> Result<Arc<Card>> {
+        let driver = driver::start()?;
+        let doing = "opening the card";
+        // SAFETY: the driver is started, each call fills its result, and the name's buffer keeps a final NUL.
+        unsafe {
+            let count = fetch(doing, |count| sys::cuDeviceGetCount(count))?;
+            ensure!(ordinal < count as usize, "there is no CUDA device {ordinal}: the driver finds {count}, numbered from 0");
+            let device = fetch(doing, |device| sys::cuDeviceGet(device, ordinal as i32))?;
+            let attribute = |which| fetch(doing, |value| sys::cuDeviceGetAttribute(value, which, device));
+            let mut name = [0; 256];
+            check(sys::cuDeviceGetName(name.as_mut_ptr(), 255, device), doing)?;
+            let name = CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned();
+            let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            let arch = 10 * major + minor;
+            ensure!(
+                arch >= OLDEST_ARCH,
+                "{name} has compute capability {major}.{minor}, and m3 needs 7.5 (GeForce RTX 20, Tesla T4) or later; \
+                 use a newer card, or --backend cpu"
+            );
+            Ok(Arc::new(Card {
+                multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                has_pools: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
+                context: Shared(fetch(doing, |context| sys::cuDevicePrimaryCtxRetain(context, device))?),
+                device,
+                name,
+                driver,
+                arch,
+                loaded: Mutex::default(),
+                fastest: Mutex::default(),
+            }))
+        }
+    }
+
+    /// Makes this card the one that the thread's calls go to. A thread may use several, so every call begins with this.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained while `self` lives.
+        check(unsafe { sys::cuCtxSetCurrent(self.context.0) }, "selecting the card")
+    }
+
+    /// Whether it has programmatic dependent launch, and a driver that keeps it in a graph (CUDA 12.3).
+    pub fn can_overlap(&self) -> bool {
+        self.arch >= 90 && self.driver >= 12030
+    }
+
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        self.bind()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both pointers are to locals.
+        check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }, "asking for the free memory")?;
+        Ok(MemoryInfo { free: free as u64, total: total as u64 })
+    }
+
+    /// Loads a kernel when it is first needed. The driver compiles its module then, and keeps the result on disk.
+    pub fn function(&self, kernel: Kernel) -> Result<Shared<sys::CUfunction>> {
+        let mut loaded = lock(&self.loaded);
+        if let Some(function) = loaded.functions.get(kernel.name) {
+            return Ok(*function);
+        }
+        self.bind()?;
+        let doing = format!("loading the kernel {}", kernel.name);
+        if !loaded.modules.contains_key(kernel.module.name) {
+            let ptx = CString::new(kernel.module.ptx(self.arch))?;
+            // SAFETY: the image is PTX that ends with a NUL.
+            let module = unsafe { fetch(&doing, |module| sys::cuModuleLoadData(module, ptx.as_ptr().cast())) }?;
+            loaded.modules.insert(kernel.module.name, Shared(module));
+        }
+        let (module, name) = (loaded.modules[kernel.module.name], CString::new(kernel.name)?);
+        // SAFETY: the module stays loaded while `self` lives.
+        let function = unsafe { fetch(&doing, |function| sys::cuModuleGetFunction(function, module.0, name.as_ptr())) }?;
+        loaded.functions.insert(kernel.name, Shared(function));
+        Ok(Shared(function))
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { name, arch, multiprocessors, .. } = self;
+        write!(formatter, "{name} (sm_{arch}, {multiprocessors} SMs, CUDA {} driver)", driver::version_name(self.driver))
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        let _ = self.bind();
+        // SAFETY: every stream holds its card and waits for its work when dropped, so no kernel is running.
+        unsafe {
+            for module in lock(&self.loaded).modules.values() {
+                let _ = sys::cuModuleUnload(module.0);
+            }
+            let _ = sys::cuDevicePrimaryCtxRelease_v2(self.device);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Measures a card's limits with the kernels of `probe.cu`.
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+
+use super::card::Card;
+use super::kernel::{Module, module};
+use super::stream::{Memory, Priority, Stream};
+
+static PROBE: Module = module!("probe", 75, 80);
+
+const THREADS: usize = 256;
+/// Many times any card's L2 cache.
+const STREAMED_BYTES: u64 = 1 << 30;
+/// A warp makes eight 16x8x16 products a round.
+const FLOPS_PER_ROUND: usize = 8 * 2 * 16 * 8 * 16;
+
+/// What a card can do at best.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Reading device memory.
+    pub bytes_per_second: f64,
+    /// `mma.sync` on halves with f32 sums, a multiply-add counting as two.
+    pub flops_per_second: f64,
+}
+
+/// `Probe` in `probe.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Arguments {
+    data: u64,
+    rounds: u32,
+    never: u32,
+}
+
+/// Measures an idle card, in well under a second. The work shrinks with its free memory and its multiprocessors.
+pub fn measure_limits(ordinal: usize) -> Result<Limits> {
+    let card = Card::open(ordinal)?;
+    let stream = Stream::new(card.clone(), Priority::Normal)?;
+    let time = |name, blocks: usize, data: &Memory, rounds: usize| {
+        let arguments = Arguments { data: data.address(), rounds: rounds as u32, never: u32::MAX };
+        stream.time(&PROBE.kernel(name).call([blocks, 1, 1], THREADS, &arguments).load(&card)?, 8)
+    };
+
+    let (rounds, block_bytes) = (8, 8 * 64 * THREADS as u64);
+    let blocks = (STREAMED_BYTES.min(card.memory()?.free / 2) / block_bytes).max(1);
+    let data = Memory::new(&stream, blocks * block_bytes)?;
+    data.clear()?;
+    let bytes_per_second = (blocks * block_bytes) as f64 / time("read_memory", blocks as usize, &data, rounds)?;
+
+    let (rounds, blocks) = (1 << 12, 2 * card.multiprocessors);
+    let flops = blocks * THREADS / 32 * rounds * FLOPS_PER_ROUND;
+    Ok(Limits { bytes_per_second, flops_per_second: flops as f64 / time("multiply", blocks, &data, rounds)? })
+}

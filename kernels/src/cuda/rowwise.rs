@@ -1,0 +1,185 @@
+//! Launches the small ops, from `rowwise.cu` and `sample.cu`. Each struct mirrors its namesake there.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::kernel::{Module, Rows, module};
+use super::plan::Planner;
+use super::value_bytes;
+use super::weights::{Layout, Weights};
+use crate::ops::{self, MAX_TERMS, Norm, TopK};
+use crate::{Cache, View};
+
+static ROWWISE: Module = module!("rowwise", 75, 80, 90);
+static SAMPLE: Module = module!("sample", 75, 80, 90);
+
+/// Whole warps for `items`, up to `limit` threads.
+fn threads_for(items: usize, limit: usize) -> usize {
+    items.next_multiple_of(32).min(limit)
+}
+
+/// Launches a kernel whose threads stride along each row.
+fn each_word(planner: &mut Planner, name: &'static str, rows: usize, width: usize, arguments: &impl Pod) {
+    let threads = threads_for(width, 256);
+    planner.push(ROWWISE.kernel(name).call([rows, width.div_ceil(threads).min(1024), 1], threads, arguments));
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Normalize {
+    input: Rows,
+    output: Rows,
+    weight: u64,
+    bias: u64,
+    row_scales: u64,
+    eps: f32,
+    width: u32,
+    padded_width: u32,
+    unused: u32,
+}
+
+/// Writes `norm(input)` to `output`, whose stride is in bytes: as scaled halves if there are `row_scales`.
+pub fn stage(planner: &mut Planner, input: &View, norm: Option<&Norm>, output: Rows, width: usize, row_scales: u64) {
+    let (weight, bias, eps) = match norm {
+        None => (None, None, 0.0),
+        Some(Norm::Rms { weight, eps }) => (Some(weight), None, *eps),
+        Some(Norm::Layer { weight, bias, eps }) => (Some(weight), Some(bias), *eps),
+    };
+    let arguments = Normalize {
+        input: planner.rows(input),
+        output,
+        weight: planner.address(weight),
+        bias: planner.address(bias),
+        row_scales,
+        eps,
+        width: input.cols as u32,
+        padded_width: width as u32,
+        unused: 0,
+    };
+    let threads = threads_for(input.cols.div_ceil(4), 1024);
+    planner.push(ROWWISE.kernel("normalize").call([input.rows, 1, 1], threads, &arguments));
+}
+
+pub fn normalize(planner: &mut Planner, op: &ops::Normalize) {
+    let Rows { address, stride } = planner.rows(&op.output);
+    stage(planner, &op.input, Some(&op.norm), Rows { address, stride: 4 * stride }, op.input.cols, 0);
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Lookup {
+    table: Weights,
+    indices: Rows,
+    first_row: u32,
+    last_row: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Embed {
+    lookups: [Lookup; MAX_TERMS],
+    output: Rows,
+    scale: f32,
+    terms: u32,
+    width: u32,
+    unused: u32,
+}
+
+pub fn embed(planner: &mut Planner, op: &ops::Embed) {
+    let (output, terms, width) = (planner.rows(&op.output), op.lookups.len() as u32, op.output.cols);
+    let mut arguments = Embed { output, scale: op.scale, terms, width: width as u32, ..Zeroable::zeroed() };
+    for (slot, ops::Lookup { table, first_row, indices }) in arguments.lookups.iter_mut().zip(&op.lookups) {
+        *slot = Lookup {
+            table: Layout::new(table.dtype, table.rows, table.width).at(planner.resource(&table.handle)),
+            indices: planner.rows(indices),
+            first_row: *first_row as u32,
+            last_row: table.rows as u32 - 1,
+        };
+    }
+    planner.push(ROWWISE.kernel("embed").call([op.output.rows, width.div_ceil(16 * 32), 1], 32, &arguments));
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Blend {
+    terms: [Rows; MAX_TERMS],
+    output: Rows,
+    weights: u64,
+    count: u32,
+    width: u32,
+}
+
+pub fn blend(planner: &mut Planner, op: &ops::Blend) {
+    let arguments = Blend {
+        terms: std::array::from_fn(|index| planner.rows(op.terms.get(index))),
+        output: planner.rows(&op.output),
+        weights: planner.address(&op.weights),
+        count: op.terms.len() as u32,
+        width: op.output.cols as u32,
+    };
+    each_word(planner, "blend", op.output.rows, op.output.cols, &arguments);
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Copy {
+    input: Rows,
+    output: Rows,
+    steps: Rows,
+    slots: u32,
+    width: u32,
+}
+
+pub fn record(planner: &mut Planner, ops::Record { input, steps, ring }: &ops::Record) {
+    let arguments = Copy {
+        input: planner.rows(input),
+        output: planner.rows(ring),
+        steps: planner.rows(steps),
+        slots: (ring.cols / input.cols) as u32,
+        width: input.cols as u32,
+    };
+    each_word(planner, "copy", input.rows, input.cols, &arguments);
+}
+
+pub fn copy_cache(planner: &mut Planner, op: &ops::CopyCache) {
+    // Each head's keys, and its values, are one row of words.
+    let cell_words = op.from.head_dim * value_bytes(planner.precision) / 4;
+    let rows = |cache: &Cache, first: usize| Rows {
+        address: planner.resource(&cache.handle) + (4 * first * cell_words) as u64,
+        stride: (cache.cells * cell_words) as u64,
+    };
+    let (input, output, width) = (rows(&op.from, op.from_cell), rows(&op.to, op.to_cell), op.cells * cell_words);
+    let arguments = Copy { input, output, width: width as u32, ..Zeroable::zeroed() };
+    each_word(planner, "copy", 2 * op.from.heads, width, &arguments);
+}
+
+pub fn increment(planner: &mut Planner, op: &ops::Increment) {
+    each_word(planner, "increment", op.counters.rows, 1, &planner.rows(&op.counters));
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Sample {
+    logits: Rows,
+    forced: Rows,
+    codes: Rows,
+    samplers: u64,
+    count: u32,
+    ranks_guided: u32,
+    has_stop: u32,
+    codebook: u32,
+}
+
+pub fn sample(planner: &mut Planner, op: &ops::Sample) {
+    let arguments = Sample {
+        logits: planner.rows(&op.logits),
+        forced: planner.rows(&op.forced),
+        codes: planner.rows(&op.codes),
+        samplers: planner.address(&op.samplers),
+        count: op.logits.cols as u32,
+        ranks_guided: (op.top_k == TopK::Guided).into(),
+        has_stop: op.has_stop.into(),
+        codebook: op.codebook,
+    };
+    let threads = threads_for(op.logits.cols.div_ceil(4), 1024);
+    planner.push(SAMPLE.kernel("sample").call([op.samplers.rows, 1, 1], threads, &arguments));
+}
