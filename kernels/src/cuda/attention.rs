@@ -60,7 +60,8 @@ pub fn plan(planner: &mut Planner, op: &Attention) {
         causal: op.causal.into(),
         ..Zeroable::zeroed()
     };
-    for (index, Norm::Rms { weight, eps } | Norm::Layer { weight, eps, .. }) in op.qk_norm.iter().flatten().enumerate() {
+    for (index, Norm::Rms { weight, eps } | Norm::Layer { weight, eps, .. }) in op.qk_norm.iter().flatten().enumerate()
+    {
         (arguments.norms[index], arguments.eps[index]) = (planner.address(weight), *eps);
     }
     // Each with the tokens that a block takes. Heads of 256 belong to the depth decoder, which sees eight positions.

@@ -61,7 +61,10 @@ impl Card {
         // SAFETY: the driver is started, each call fills its result, and the name's buffer keeps a final NUL.
         unsafe {
             let count = fetch(doing, |count| sys::cuDeviceGetCount(count))?;
-            ensure!(ordinal < count as usize, "there is no CUDA device {ordinal}: the driver finds {count}, numbered from 0");
+            ensure!(
+                ordinal < count as usize,
+                "there is no CUDA device {ordinal}: the driver finds {count}, numbered from 0"
+            );
             let device = fetch(doing, |device| sys::cuDeviceGet(device, ordinal as i32))?;
             let attribute = |which| fetch(doing, |value| sys::cuDeviceGetAttribute(value, which, device));
             let mut name = [0; 256];
@@ -124,7 +127,8 @@ impl Card {
         }
         let (module, name) = (loaded.modules[kernel.module.name], CString::new(kernel.name)?);
         // SAFETY: the module stays loaded while `self` lives.
-        let function = unsafe { fetch(&doing, |function| sys::cuModuleGetFunction(function, module.0, name.as_ptr())) }?;
+        let function =
+            unsafe { fetch(&doing, |function| sys::cuModuleGetFunction(function, module.0, name.as_ptr())) }?;
         loaded.functions.insert(kernel.name, Shared(function));
         Ok(Shared(function))
     }
@@ -133,7 +137,11 @@ impl Card {
 impl fmt::Display for Card {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self { name, arch, multiprocessors, .. } = self;
-        write!(formatter, "{name} (sm_{arch}, {multiprocessors} SMs, CUDA {} driver)", driver::version_name(self.driver))
+        write!(
+            formatter,
+            "{name} (sm_{arch}, {multiprocessors} SMs, CUDA {} driver)",
+            driver::version_name(self.driver)
+        )
     }
 }
 

@@ -75,7 +75,9 @@ fn explain(status: CUresult) -> Result<()> {
             "the libcuda that was loaded is the CUDA toolkit's stub, not the driver; take its `stubs` folder off \
              LD_LIBRARY_PATH"
         }
-        CUresult::CUDA_ERROR_NO_DEVICE => "the NVIDIA driver finds no card; check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+        CUresult::CUDA_ERROR_NO_DEVICE => {
+            "the NVIDIA driver finds no card; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        }
         CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
             "the NVIDIA kernel module and libcuda are of different versions; restart the machine after a driver update"
         }

@@ -112,7 +112,9 @@ impl Backend for Cuda {
         let precision = self.options.precision;
         let bytes = match *resource {
             Resource::Buffer { words } => 4 * words,
-            Resource::Matrix { dtype, outputs, inputs } => Layout::new(held_as(dtype, precision), outputs, inputs).bytes(),
+            Resource::Matrix { dtype, outputs, inputs } => {
+                Layout::new(held_as(dtype, precision), outputs, inputs).bytes()
+            }
             Resource::Table { dtype, rows, width } => Layout::new(dtype, rows, width).bytes(),
             Resource::Filter { outputs, taps, inputs } => conv::Layout::new(outputs, taps, inputs).bytes(),
             Resource::Cache { cells, heads, head_dim } => 2 * heads * cells * head_dim * value_bytes(precision),

@@ -88,7 +88,8 @@ impl Stream {
                 Ok(graph) => graph,
                 Err(error) => return submitted.and(Err(error)),
             };
-            let executable = submitted.and_then(|()| fetch(doing, |out| sys::cuGraphInstantiateWithFlags(out, graph, 0)));
+            let executable =
+                submitted.and_then(|()| fetch(doing, |out| sys::cuGraphInstantiateWithFlags(out, graph, 0)));
             let _ = sys::cuGraphDestroy(graph);
             executable
         })?;
@@ -127,7 +128,8 @@ impl Drop for Stream {
 fn submit(stream: sys::CUstream, Launch { call, function, overlapped }: &Launch) -> Result<()> {
     // `CU_LAUNCH_PARAM_BUFFER_POINTER`, `_BUFFER_SIZE` and `_END`. Passed so, the argument's size can be checked.
     let size = call.argument.len();
-    let mut extra = [1, call.argument.as_ptr() as usize, 2, &raw const size as usize, 0].map(|word| word as *mut c_void);
+    let mut extra =
+        [1, call.argument.as_ptr() as usize, 2, &raw const size as usize, 0].map(|word| word as *mut c_void);
     // SAFETY: all zeros is a valid attribute, which is ignored.
     let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
     attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -219,7 +221,8 @@ impl Memory {
 
     pub fn clear(&self) -> Result<()> {
         // SAFETY: the range is this allocation.
-        self.stream.with(|stream| check(unsafe { sys::cuMemsetD8Async(self.address, 0, self.bytes, stream) }, "clearing"))
+        self.stream
+            .with(|stream| check(unsafe { sys::cuMemsetD8Async(self.address, 0, self.bytes, stream) }, "clearing"))
     }
 }
 

@@ -71,6 +71,7 @@ impl Layer {
             naive.push((tensor.to_f32(), bias));
             projections.push(Projection { matrix: bench.device.matrix(tensor)?, bias: on_device });
         }
+        let input_has_both_signs = input.iter().any(|value| *value < 0.0);
         let (norm, naive_norm) = self.norm.map(|kind| bench.norm(kind, inputs)).transpose()?.unzip();
 
         let mut expected = Vec::new();
@@ -96,7 +97,8 @@ impl Layer {
 
         let quantized = self.matrices.iter().any(|(dtype, _)| dtype.is_quantized());
         let snr = agree(&expected, &bench.collect(&output)?, bench.bound(if quantized { INT8_DB } else { F16_DB }))?;
-        let rounds = quantized && bench.device.precision() == Precision::Fast;
+        // In a long sum of terms of one sign, unbiased rounding averages out and so cannot be seen.
+        let rounds = quantized && bench.device.precision() == Precision::Fast && input_has_both_signs;
         ensure!(!rounds || snr < 100.0, "{snr:.1} dB is too good: the fast path fell back to full precision");
         Ok(snr)
     }

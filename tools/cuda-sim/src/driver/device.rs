@@ -84,7 +84,10 @@ impl Device {
 
     pub fn take_report(&mut self) -> Report {
         let allocated_bytes = self.report.allocated_bytes;
-        std::mem::replace(&mut self.report, Report { allocated_bytes, peak_bytes: allocated_bytes, ..Report::default() })
+        std::mem::replace(
+            &mut self.report,
+            Report { allocated_bytes, peak_bytes: allocated_bytes, ..Report::default() },
+        )
     }
 
     /// Answers for a `CUdevice_attribute`.
@@ -172,7 +175,8 @@ impl Device {
     /// Holds a launch to the limits of the architecture and the kernel.
     pub fn validate(&mut self, function: u64, launch: &Launch) -> Result {
         let (Launch { kernel, grid, block, .. }, name) = (launch, &launch.kernel.name);
-        let within = |sizes: &[u32; 3], limits: [u32; 3]| sizes.iter().zip(limits).all(|(n, max)| (1..=max).contains(n));
+        let within =
+            |sizes: &[u32; 3], limits: [u32; 3]| sizes.iter().zip(limits).all(|(n, max)| (1..=max).contains(n));
         if !within(grid, [i32::MAX as u32, 65535, 65535]) {
             fail!(InvalidValue, "{name}: grid {grid:?} is beyond the limits");
         }

@@ -144,7 +144,8 @@ impl<'a> Global<'a> {
             let (launch, now) = (self.stamps.launch, self.stamps.now);
             for lane in lanes_in(lanes) {
                 let (at, words) = locate::<N>(allocation, addresses[lane])?;
-                if !allocation.defined && allocation.writers[words.clone()].iter().fold(false, |any, w| any | (*w == 0)) {
+                if !allocation.defined && allocation.writers[words.clone()].iter().fold(false, |any, w| any | (*w == 0))
+                {
                     fail!(LaunchFailed, "read of uninitialised global memory at offset {at}");
                 }
                 if *written {
@@ -165,7 +166,13 @@ impl<'a> Global<'a> {
     }
 
     #[inline(always)]
-    pub fn store<const N: usize>(&mut self, addresses: &[u64; 32], mask: u32, early: bool, data: &[[u8; N]; 32]) -> Result {
+    pub fn store<const N: usize>(
+        &mut self,
+        addresses: &[u64; 32],
+        mask: u32,
+        early: bool,
+        data: &[[u8; N]; 32],
+    ) -> Result {
         let mut left = mask;
         while left != 0 {
             let (index, lanes) = self.request(addresses, left, early, true)?;

@@ -58,7 +58,11 @@ impl Allocation {
     pub fn range(&self, pointer: u64, length: usize) -> Result<Range<usize>> {
         let start = (pointer % (1 << OFFSET_BITS)) as usize;
         if start.saturating_add(length) > self.bytes.len() {
-            fail!(IllegalAddress, "{length} bytes at {start} are out of bounds of an allocation of {}", self.bytes.len());
+            fail!(
+                IllegalAddress,
+                "{length} bytes at {start} are out of bounds of an allocation of {}",
+                self.bytes.len()
+            );
         }
         Ok(start..start + length)
     }
@@ -133,7 +137,13 @@ impl Memory {
         self.allocations.remove(&(pointer >> OFFSET_BITS)).map_or_else(|| missing(pointer), Ok)
     }
 
-    fn open(&mut self, pointer: u64, length: usize, order: &Order, writes: bool) -> Result<(&mut Allocation, Range<usize>)> {
+    fn open(
+        &mut self,
+        pointer: u64,
+        length: usize,
+        order: &Order,
+        writes: bool,
+    ) -> Result<(&mut Allocation, Range<usize>)> {
         let Some(allocation) = self.allocations.get_mut(&(pointer >> OFFSET_BITS)) else { return missing(pointer) };
         let range = allocation.range(pointer, length)?;
         allocation.access(order, writes)?;

@@ -18,8 +18,19 @@ pub use warp::{ALL_LANES, Lanes, Slot, Warp, lanes_in};
 
 /// These fill the first slots of every register file.
 pub const SPECIAL_REGISTERS: [&str; 13] = [
-    "%tid.x", "%tid.y", "%tid.z", "%ntid.x", "%ntid.y", "%ntid.z", "%nctaid.x", "%nctaid.y", "%nctaid.z", "%laneid",
-    "%ctaid.x", "%ctaid.y", "%ctaid.z",
+    "%tid.x",
+    "%tid.y",
+    "%tid.z",
+    "%ntid.x",
+    "%ntid.y",
+    "%ntid.z",
+    "%nctaid.x",
+    "%nctaid.y",
+    "%nctaid.z",
+    "%laneid",
+    "%ctaid.x",
+    "%ctaid.y",
+    "%ctaid.z",
 ];
 
 /// Runs an instruction in the lanes of a mask.

@@ -137,7 +137,8 @@ impl Shared {
                 continue;
             }
             let ((at, words), mark) = (self.locate::<N>(addresses[lane])?, self.mark(warp, lane));
-            if !self.writers[words.clone()].iter().fold(true, |old, writer| old & (writer.wrapping_sub(1) < floor - 1)) {
+            if !self.writers[words.clone()].iter().fold(true, |old, writer| old & (writer.wrapping_sub(1) < floor - 1))
+            {
                 self.check_read(words.clone(), mark)?;
             }
             // The first reader since the barrier stays: warps run in order, so it is the one a later warp can miss.
@@ -150,7 +151,13 @@ impl Shared {
     }
 
     #[inline(always)]
-    pub fn store<const N: usize>(&mut self, warp: usize, addresses: &[u64; 32], mask: u32, data: &[[u8; N]; 32]) -> Result {
+    pub fn store<const N: usize>(
+        &mut self,
+        warp: usize,
+        addresses: &[u64; 32],
+        mask: u32,
+        data: &[[u8; N]; 32],
+    ) -> Result {
         for lane in lanes_in(mask) {
             let ((at, words), mark) = (self.locate::<N>(addresses[lane])?, self.mark(warp, lane));
             self.check_write(words.clone(), mark, N < 4 || self.bytes[at..at + N] == data[lane])?;

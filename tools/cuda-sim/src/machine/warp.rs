@@ -141,12 +141,16 @@ impl Warp {
             let runnable = self.paths.iter().enumerate().filter(|(_, path)| !path.parked);
             let Some((index, _)) = runnable.min_by_key(|(_, path)| path.pc) else {
                 let line = kernel.steps[self.paths[0].pc].line;
-                fail!(LaunchFailed, "line {line}: lanes of warp {} wait for each other in different places", self.index);
+                fail!(
+                    LaunchFailed,
+                    "line {line}: lanes of warp {} wait for each other in different places",
+                    self.index
+                );
             };
             let mut path = self.paths.swap_remove(index);
-            let at_barrier = self.follow(&mut path, kernel, block).map_err(|fault| {
-                fault.at(format_args!("warp {}, line {}", self.index, kernel.steps[path.pc].line))
-            })?;
+            let at_barrier = self
+                .follow(&mut path, kernel, block)
+                .map_err(|fault| fault.at(format_args!("warp {}, line {}", self.index, kernel.steps[path.pc].line)))?;
             self.add_path(path);
             if at_barrier {
                 return Ok(Some(path.pc));

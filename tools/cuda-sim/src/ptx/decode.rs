@@ -141,7 +141,15 @@ struct Allocator<'a> {
 impl<'a> Allocator<'a> {
     fn new(entry: &'a Entry, symbols: HashMap<&'a str, u64>) -> Self {
         let (last_use, next) = (short_lives(entry), SPECIAL_REGISTERS.len() as u32);
-        Allocator { entry, symbols, last_use, live: HashMap::new(), free: [vec![], vec![]], constants: HashMap::new(), next }
+        Allocator {
+            entry,
+            symbols,
+            last_use,
+            live: HashMap::new(),
+            free: [vec![], vec![]],
+            constants: HashMap::new(),
+            next,
+        }
     }
 
     fn fresh(&mut self, wide: bool) -> Slot {
