@@ -39,6 +39,20 @@ pub enum SampleFormat {
 }
 
 impl SampleFormat {
+    pub const ALL: [Self; 3] = [Self::S16, Self::S24, Self::F32];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::S16 => "s16",
+            Self::S24 => "s24",
+            Self::F32 => "f32",
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|format| format.name() == name)
+    }
+
     fn bits(self) -> u16 {
         match self {
             Self::S16 => 16,

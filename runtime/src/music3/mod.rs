@@ -3,6 +3,7 @@
 mod compose;
 mod engine;
 mod event;
+pub mod files;
 mod job;
 mod plan;
 mod prompt;

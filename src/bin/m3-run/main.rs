@@ -1,1 +1,64 @@
-fn main() {}
+//! `m3-run`: turns a caption and lyrics into a song.
+
+mod args;
+mod destinations;
+mod progress;
+mod request;
+mod selftest;
+mod song;
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+use self::args::{Cli, Command};
+
+/// An error in the options rather than in the work: exit status 2.
+#[derive(Debug)]
+struct Usage(String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn usage(message: impl fmt::Display) -> anyhow::Error {
+    Usage(format!("{message:#}")).into()
+}
+
+/// A result, on standard output.
+fn print(line: impl fmt::Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
+/// A notice, on standard error. If nobody is listening, the song goes on.
+fn say(line: impl fmt::Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+fn run(cli: Cli) -> Result<()> {
+    match cli.command {
+        None => song::run(&cli.song),
+        Some(Command::Selftest { quick, hardware }) => selftest::run(quick, &hardware),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "m3-run", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    say(format_args!("error: {error:#}"));
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}

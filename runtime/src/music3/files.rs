@@ -1,0 +1,141 @@
+//! Where songs go: an audio file and a recipe beside it, neither ever half written.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use m3_quant::atomic::{self, AtomicFile};
+use sha2::{Digest, Sha256};
+
+use super::recipe::Recipe;
+use crate::audio::{AudioWriter, Format};
+
+/// A recipe of 9,000 frames is under 1 MB.
+const MAX_RECIPE_BYTES: u64 = 16 << 20;
+
+/// Reads a file, or a pipe, that must not be longer than `limit`.
+pub fn read_up_to(source: impl Read, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(limit + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= limit, "it is longer than {limit} bytes; is it the right file?");
+    Ok(bytes)
+}
+
+pub fn read_recipe(path: &Path) -> Result<Recipe> {
+    let read = || Recipe::from_json(&super::text::decode(&read_up_to(File::open(path)?, MAX_RECIPE_BYTES)?)?);
+    read().with_context(|| format!("cannot read the recipe {}", path.display()))
+}
+
+/// Fails now if a file could not be written later.
+pub fn check_writable(path: &Path) -> Result<()> {
+    let is_special = fs::metadata(path).is_ok_and(|metadata| !metadata.is_file());
+    ensure!(!is_special, "{} is not an ordinary file; name a file to write", path.display());
+    AtomicFile::create(path).map(drop).context("choose a folder that exists and can be written to")
+}
+
+/// One take's files, while they are written.
+pub struct SongFiles {
+    /// None for a stream.
+    pub audio: Option<PathBuf>,
+    pub recipe: PathBuf,
+    format: Format,
+    writer: Option<AudioWriter>,
+    /// Whether the recipe's file is an empty one of ours, which only holds the name.
+    reserved: bool,
+    /// The recipe of the song that this one replaces. It is kept until the audio is replaced too.
+    earlier: Option<PathBuf>,
+}
+
+impl SongFiles {
+    /// Files that replace any earlier song of that name.
+    pub fn replacing(audio: &Path, format: Format) -> Result<Self> {
+        let recipe = audio.with_extension("json");
+        check_writable(audio).and_then(|()| check_writable(&recipe))?;
+        let exists = fs::metadata(&recipe).is_ok_and(|metadata| metadata.len() > 0);
+        ensure!(
+            !exists || read_recipe(&recipe).is_ok(),
+            "the song's recipe would replace {}, which is not a recipe; choose another --out",
+            recipe.display()
+        );
+        let earlier = exists.then(|| unused_backup(&recipe));
+        let writer = Some(AudioWriter::create(audio, format)?);
+        Ok(Self { audio: Some(audio.to_owned()), recipe, format, writer, reserved: false, earlier })
+    }
+
+    /// Files under the first of `names` that no song has. The audio goes to `stream` instead, if there is one.
+    pub fn fresh(names: impl IntoIterator<Item = PathBuf>, format: Format, stream: Option<io::Stdout>) -> Result<Self> {
+        for audio in names.into_iter().filter(|audio| audio.symlink_metadata().is_err()) {
+            let recipe = audio.with_extension("json");
+            // Creating the file settles the matter between two runs that start together.
+            match File::create_new(&recipe) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+                result => result.with_context(|| format!("cannot write {}; choose another place with --out", recipe.display()))?,
+            };
+            let mut files = Self { audio: None, recipe, format, writer: None, reserved: true, earlier: None };
+            files.writer = Some(match stream {
+                Some(stream) => AudioWriter::stream(stream, format)?,
+                None => AudioWriter::create(files.audio.insert(audio), format)?,
+            });
+            return Ok(files);
+        }
+        anyhow::bail!("every name is taken; choose one with --out")
+    }
+
+    fn cannot_write(&self) -> String {
+        format!("cannot write {}", self.audio.as_deref().unwrap_or(Path::new("the stream")).display())
+    }
+
+    pub fn write(&mut self, samples: &[f32]) -> Result<()> {
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.write(samples)).with_context(|| self.cannot_write())
+    }
+
+    pub fn save(&mut self, recipe: &Recipe) -> Result<()> {
+        if let Some(earlier) = self.earlier.as_ref().filter(|earlier| !earlier.exists()) {
+            atomic::write(earlier, fs::read(&self.recipe)?)?;
+        }
+        let (sample_format, normalize_db) = (Some(self.format.samples.name().to_owned()), self.format.normalize_db);
+        atomic::write(&self.recipe, Recipe { sample_format, normalize_db, ..recipe.clone() }.to_json())?;
+        self.reserved = false;
+        Ok(())
+    }
+
+    /// Gives the audio its name, and saves the recipe with the audio's hash.
+    pub fn finish(&mut self, recipe: &Recipe) -> Result<()> {
+        self.writer.take().map_or(Ok(()), AudioWriter::finish).with_context(|| self.cannot_write())?;
+        self.save(&Recipe { audio_sha256: self.audio.as_deref().map(sha256).transpose()?, ..recipe.clone() })?;
+        Ok(self.earlier.take().map_or(Ok(()), fs::remove_file)?)
+    }
+
+    /// After a failure, what was saved.
+    pub fn remains(&self) -> Vec<String> {
+        let saved = !self.reserved && self.earlier.as_ref().map_or(self.recipe.exists(), |earlier| earlier.exists());
+        if !saved || self.writer.is_none() {
+            return Vec::new();
+        }
+        let earlier = self.earlier.iter().map(|path| format!("the earlier song's recipe is now {}", path.display()));
+        earlier.chain([format!("the song is saved as a recipe: --replay {} renders it", self.recipe.display())]).collect()
+    }
+}
+
+impl Drop for SongFiles {
+    fn drop(&mut self) {
+        if self.reserved {
+            // An empty file that stays only takes up a name.
+            let _ = fs::remove_file(&self.recipe);
+        }
+    }
+}
+
+fn unused_backup(recipe: &Path) -> PathBuf {
+    let mut names = (1..).map(|number| recipe.with_extension(format!("old{number}.json")));
+    names.find(|name| !name.exists()).expect("the names never run out")
+}
+
+fn sha256(path: &Path) -> Result<String> {
+    let (mut file, mut hasher, mut block) = (File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+    while let count @ 1.. = file.read(&mut block)? {
+        hasher.update(&block[..count]);
+    }
+    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}

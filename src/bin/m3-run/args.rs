@@ -1,0 +1,264 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use m3::{Backend, Options, Precision, Preset};
+use m3_runtime::audio::SampleFormat;
+
+const EXAMPLES: &str = "Examples:
+  m3-run --caption \"Slow indie folk, warm female vocal\" --lyrics-file lyrics.txt --out song.flac
+  m3-run --caption \"Ambient piano\" --instrumental --takes 4 --preset draft --out-dir drafts
+  m3-run --replay drafts/take_03.json --preset reference --out best.wav
+  m3-run --demo";
+
+/// Turns a caption and lyrics into a song with MiniMax-Music3.
+#[derive(Parser)]
+#[command(name = "m3-run", version, after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, allow_negative_numbers = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub song: Song,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check every kernel against a reference, and print a report fit for a bug ticket
+    Selftest {
+        /// Leave out the real model's widths
+        #[arg(long)]
+        quick: bool,
+        #[command(flatten)]
+        hardware: Hardware,
+    },
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Song {
+    #[command(flatten)]
+    pub text: Text,
+    #[command(flatten)]
+    pub model: Model,
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    pub composing: Composing,
+    #[command(flatten)]
+    pub rendering: Rendering,
+    #[command(flatten)]
+    pub hardware: Hardware,
+    #[command(flatten)]
+    pub inspect: Inspect,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Text")]
+pub struct Text {
+    /// The music: genre, mood, tempo, voice, instruments
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "caption_file")]
+    #[arg(required_unless_present_any = ["caption_file", "replay", "resume", "demo"])]
+    pub caption: Option<String>,
+    /// The caption, from a file (- for standard input)
+    #[arg(long, value_name = "FILE")]
+    pub caption_file: Option<PathBuf>,
+    /// The words, under section tags such as [verse] and [chorus]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["lyrics_file", "instrumental"])]
+    #[arg(required_unless_present_any = ["lyrics_file", "instrumental", "replay", "resume", "demo"])]
+    pub lyrics: Option<String>,
+    /// The lyrics, from a file (- for standard input)
+    #[arg(long, value_name = "FILE", conflicts_with = "instrumental")]
+    pub lyrics_file: Option<PathBuf>,
+    /// No words
+    #[arg(long)]
+    pub instrumental: bool,
+    /// Render a song again from its recipe; other options override the recipe's
+    #[arg(long, value_name = "RECIPE", conflicts_with_all = ["resume", "seed", "takes", "prefix_frames"])]
+    pub replay: Option<PathBuf>,
+    /// Keep a recipe's first --prefix-frames frames (or all), and go on with a new seed
+    #[arg(long = "continue", value_name = "RECIPE")]
+    pub resume: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct Model {
+    /// The package folder [default: where m3-convert writes]
+    #[arg(long, value_name = "DIR")]
+    pub model: Option<PathBuf>,
+    /// The variant [default: the last converted]
+    #[arg(long, value_name = "NAME")]
+    pub variant: Option<String>,
+    /// Convert and run a tiny built-in model; needs no files and no network
+    #[arg(long, conflicts_with_all = ["model", "variant"])]
+    pub demo: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct Output {
+    /// A .wav, .flac or .mp3 file, or - to stream WAV [default: song.wav, never replacing a file]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["out_dir", "format"])]
+    pub out: Option<PathBuf>,
+    /// A folder for take_01.wav, take_02.wav, ...
+    #[arg(long, value_name = "DIR")]
+    pub out_dir: Option<PathBuf>,
+    /// The kind of file when there is no --out [default: wav]
+    #[arg(long, value_parser = ["wav", "flac", "mp3"])]
+    pub format: Option<String>,
+    /// The samples of a WAV or FLAC file [default: s16]
+    #[arg(long, value_name = "FORMAT", value_parser = choice(SampleFormat::ALL.map(|format| (format.name(), format))))]
+    pub sample_format: Option<SampleFormat>,
+    /// Scale the song so that its peak is at this level, in dBFS
+    #[arg(long, value_name = "DB", num_args = 0..=1, default_missing_value = "-1", value_parser = peak_level)]
+    pub normalize: Option<f32>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Composing")]
+pub struct Composing {
+    /// Cut the song, with a fade, after this many seconds [default: run to its end, at most 360]
+    #[arg(long, value_name = "S")]
+    pub duration: Option<f64>,
+    /// Do not let the song end before this many seconds
+    #[arg(long, value_name = "S")]
+    pub min_duration: Option<f64>,
+    /// Decides the song [default: drawn, and printed]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// Make this many songs at once, with consecutive seeds (1 to 16)
+    #[arg(long, value_name = "K")]
+    pub takes: Option<usize>,
+    /// The opening frames, 25 a second, that takes share or that --continue keeps
+    #[arg(long, value_name = "N")]
+    pub prefix_frames: Option<usize>,
+    /// How closely the codes follow the text [default: 1.5]
+    #[arg(long, value_name = "X")]
+    pub ar_guidance: Option<f32>,
+    /// The candidates for each code [default: 50]
+    #[arg(long, value_name = "N")]
+    pub top_k: Option<u32>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Rendering")]
+pub struct Rendering {
+    /// Sets --steps, --shift, --uncond-interval and --hop-frames together [default: reference]
+    #[arg(long, value_parser = choice([("reference", Preset::Reference), ("fast", Preset::Fast), ("draft", Preset::Draft)]))]
+    pub preset: Option<Preset>,
+    /// Denoising steps for each window [default: 30]
+    #[arg(long, value_name = "N")]
+    pub steps: Option<usize>,
+    /// Above 1, spend more steps at high noise; for few steps [default: 1]
+    #[arg(long, value_name = "X")]
+    pub shift: Option<f64>,
+    /// How closely the sound follows the codes [default: 1.7]
+    #[arg(long, value_name = "X")]
+    pub guidance: Option<f32>,
+    /// Run the unconditional half of guidance only every N steps [default: 1]
+    #[arg(long, value_name = "N")]
+    pub uncond_interval: Option<usize>,
+    /// Frames from one 200-frame window to the next [default: 100]
+    #[arg(long, value_name = "N")]
+    pub hop_frames: Option<usize>,
+    /// Decides the rendering's noise [default: the take's seed]
+    #[arg(long, value_name = "N")]
+    pub noise_seed: Option<u64>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Hardware")]
+pub struct Hardware {
+    /// auto takes CUDA if a driver is installed; cuda never falls back
+    #[arg(long, default_value = "auto")]
+    #[arg(value_parser = choice([("auto", Backend::Auto), ("cpu", Backend::Cpu), ("cuda", Backend::Cuda)]))]
+    pub backend: Backend,
+    /// exact is the reference's f32 arithmetic, and much slower [default: fast]
+    #[arg(long, value_parser = choice([("fast", Precision::Fast), ("exact", Precision::Exact)]))]
+    pub precision: Option<Precision>,
+    /// CPU threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    pub threads: Option<usize>,
+    /// The GPU to use [default: 0]
+    #[arg(long, value_name = "N")]
+    pub device: Option<usize>,
+    /// A second GPU, to render on while the first composes
+    #[arg(long, value_name = "N")]
+    pub flow_device: Option<usize>,
+    /// The most memory to use on each device, such as 7.5GiB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory_limit: Option<u64>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Looking inside")]
+pub struct Inspect {
+    /// Print the cleaned prompt and its token count, and stop
+    #[arg(long)]
+    pub print_prompt: bool,
+    /// Print the memory plan, and stop
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Write times and peak memory as JSON
+    #[arg(long, value_name = "FILE")]
+    pub metrics: Option<PathBuf>,
+    /// Take the codes, the frame count and the noise from a trace
+    #[arg(long, value_name = "TRACE", conflicts_with_all = ["replay", "resume"])]
+    pub force: Option<PathBuf>,
+    /// Write the values at every seam as safetensors
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["replay", "resume"])]
+    pub trace: Option<PathBuf>,
+}
+
+impl Hardware {
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.backend = self.backend;
+        options.precision = self.precision.unwrap_or_default();
+        options.threads = self.threads;
+        options.device = self.device;
+        options.flow_device = self.flow_device;
+        options.memory_limit = self.memory_limit;
+        options
+    }
+}
+
+/// A parser of names, for a type that knows nothing of clap.
+fn choice<T: Copy + Send + Sync + 'static, const N: usize>(choices: [(&'static str, T); N]) -> impl TypedValueParser<Value = T> {
+    let value = move |name: String| choices.iter().find(|choice| choice.0 == name).expect("a listed name").1;
+    PossibleValuesParser::new(choices.map(|(name, _)| name)).map(value)
+}
+
+fn peak_level(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|db| (-60.0..=0.0).contains(db)).ok_or("give a level from -60 to 0")
+}
+
+/// As in `du`: G and GiB are powers of 1024, and GB of 1000.
+fn size(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scales = ["k", "m", "g", "t"].into_iter().zip(1..).find_map(|(prefix, power)| match unit.strip_prefix(prefix)? {
+        "" | "ib" => Some(1024f64.powi(power)),
+        "b" => Some(1000f64.powi(power)),
+        _ => None,
+    });
+    let bytes = number.trim().parse::<f64>().ok().zip(scales.or(matches!(unit, "" | "b").then_some(1.0)));
+    let bytes = bytes.map(|(number, scale)| number * scale).filter(|bytes| (1000.0..1e18).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or("give a size with its unit, such as 8GiB or 7500MB")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_have_units() {
+        let sizes = ["8GiB", "7.5 gib", "8G", "8GB", "512MiB", "1048576"].map(|text| size(text).unwrap());
+        assert_eq!(sizes, [8 << 30, 15 << 29, 8 << 30, 8_000_000_000, 512 << 20, 1 << 20]);
+        assert!(["8", "-1G", "8,5GB", "GiB", "8GiBs", "1e30"].iter().all(|text| size(text).is_err()));
+    }
+}

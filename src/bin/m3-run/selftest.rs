@@ -1,0 +1,32 @@
+//! `m3-run selftest`.
+
+use anyhow::{Result, ensure};
+use m3::Precision;
+use m3_kernels::suite::{Scope, cases};
+
+use crate::args::Hardware;
+use crate::{print, say};
+
+pub fn run(quick: bool, hardware: &Hardware) -> Result<()> {
+    let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
+    let (mut passed, mut failed) = (0, 0);
+    for precision in hardware.precision.map_or(vec![Precision::Fast, Precision::Exact], |precision| vec![precision]) {
+        let mut options = hardware.options();
+        options.precision = precision;
+        let device = m3::internal::open_device(&options, &mut |notice| say(notice))?;
+        let (version, description) = (env!("CARGO_PKG_VERSION"), device.backend().description());
+        print(format_args!("m3 {version} on {os} {arch}, {description}, precision {precision:?}"))?;
+        for case in cases(if quick { Scope::Quick } else { Scope::Full }) {
+            let outcome = case.run(&device);
+            *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
+            match outcome {
+                Ok(snr) if snr.is_finite() => print(format_args!("  ok   {snr:5.1} dB  {}", case.name))?,
+                Ok(_) => print(format_args!("  ok      equal  {}", case.name))?,
+                Err(error) => print(format_args!("  FAILED         {}: {error:#}", case.name))?,
+            }
+        }
+    }
+    print(format_args!("selftest: {passed} passed, {failed} failed"))?;
+    ensure!(failed == 0, "some kernels give wrong results here; please send this report with a bug ticket");
+    Ok(())
+}

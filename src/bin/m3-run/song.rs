@@ -1,0 +1,156 @@
+//! The main command: options in, songs out, and an account of it on standard error.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use m3::{Cancelled, Event, Precision, Recipe, Report, Request, StopReason};
+use m3_quant::{Weights, atomic};
+use m3_runtime::audio::Format;
+use m3_runtime::music3::files::{SongFiles, read_recipe};
+use m3_runtime::music3::{Engine, Probe, Tokenizer, Trace};
+use serde_json::json;
+
+use crate::args::Song;
+use crate::progress::Progress;
+use crate::{destinations, print, request, say};
+
+const LICENCE_NOTICE: &str = "Made with MiniMax-Music3, under the MiniMax-Music3 Community License.";
+const DEMO_NOTICE: &str = "The demo model is tiny and its weights are untrained: it shows that m3 works here, and it \
+    makes noise, not music. For the real model, run `m3-convert --type q4_0 --slim-head`.";
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+pub fn run(args: &Song) -> Result<()> {
+    let started = Instant::now();
+    let recipe = args.text.replay.as_deref().or(args.text.resume.as_deref()).map(read_recipe).transpose()?;
+    let request = request::build(args, recipe.as_ref())?;
+    let format = destinations::format(args, request.takes, recipe.as_ref())?;
+    let read_trace = |path: &Path| Trace::read(path).with_context(|| format!("cannot read --force {}", path.display()));
+    let force = args.inspect.force.as_deref().map(read_trace).transpose()?;
+
+    let demo = args.model.demo.then(m3::internal::demo_package).transpose()?;
+    let dir = demo.as_ref().map(|demo| demo.path().to_owned()).or(args.model.model.clone());
+    let weights = open_weights(&dir.unwrap_or_else(m3::default_model_dir), args, recipe.as_ref())?;
+    if args.inspect.print_prompt {
+        let prompt = Tokenizer::load(&weights)?.prompt(&request.caption, &request.lyrics)?;
+        prompt.notices.iter().for_each(|notice| say(format_args!("note: {notice}")));
+        return print(format_args!("{}\n\n{} tokens", prompt.text, prompt.ids[0].len()));
+    }
+    let sample_rate = weights.configs().vocoder.sampling_rate as u32;
+    let open_files = || destinations::open(args, request.takes, Format { sample_rate, ..format });
+    let mut files = if args.inspect.dry_run { Vec::new() } else { open_files()? };
+    // Without a handler the run still stops, but leaves its temporary files.
+    let _ = ctrlc::set_handler(interrupt);
+
+    let mut engine = open_engine(weights, args, recipe.as_ref())?;
+    if args.inspect.dry_run {
+        let plan = engine.plan(&request)?;
+        print(&plan)?;
+        return if plan.residency.is_some() { Ok(()) } else { bail!(engine.refusal(&request, &plan)?) };
+    }
+    say(if args.model.demo { DEMO_NOTICE } else { LICENCE_NOTICE });
+    match request.takes as u64 {
+        1 => say(format_args!("seed {}", request.seed)),
+        takes => say(format_args!("seeds {} to {}", request.seed, request.seed.wrapping_add(takes - 1))),
+    }
+
+    let opening_s = started.elapsed().as_secs_f64();
+    let probe = Probe { force: force.as_ref(), trace: args.inspect.trace.is_some() };
+    let report = generate(&mut engine, &request, probe, &mut files).inspect_err(|_| {
+        files.iter().flat_map(SongFiles::remains).for_each(|notice| say(format_args!("note: {notice}")));
+    })?;
+    if let Some((path, trace)) = args.inspect.trace.as_ref().zip(report.trace.as_ref()) {
+        atomic::write(path, trace.to_bytes()?)?;
+    }
+    if let Some(path) = &args.inspect.metrics {
+        atomic::write(path, metrics(&report, opening_s, started)?)?;
+    }
+    say(format_args!("done in {:.1} s", started.elapsed().as_secs_f64()));
+    files.iter().filter_map(|files| files.audio.as_ref()).try_for_each(|path| print(path.display()))
+}
+
+fn interrupt() {
+    if INTERRUPTED.swap(true, Relaxed) {
+        std::process::exit(130);
+    }
+    say("\nstopping after this step; interrupt again to quit at once");
+}
+
+/// A recipe's own variant comes before the folder's default.
+fn open_weights(dir: &Path, args: &Song, recipe: Option<&Recipe>) -> Result<Weights> {
+    let is_present = |name: &&String| m3_convert::variants(dir).is_ok_and(|variants| variants.contains(name));
+    let variant = args.model.variant.as_ref().or(recipe.map(|recipe| &recipe.variant).filter(is_present));
+    let weights = m3_convert::open(dir, variant.map(String::as_str))?;
+    if let Some(recipe) = recipe
+        && weights.files().any(|file| recipe.files.get(&file.name) != Some(&file.sha256))
+    {
+        say(format_args!("note: the recipe was made with other weights (variant {}), so the sound will differ", recipe.variant));
+    }
+    Ok(weights)
+}
+
+fn open_engine(weights: Weights, args: &Song, recipe: Option<&Recipe>) -> Result<Engine> {
+    let mut options = args.hardware.options();
+    if args.hardware.precision.is_none() && recipe.is_some_and(|recipe| recipe.precision == "exact") {
+        options.precision = Precision::Exact;
+    }
+    let devices = m3::internal::open_devices(&options, &mut |notice| say(format_args!("note: {notice}")))?;
+    let second = if devices.two_cards { format!(" and {}", devices.render.backend().description()) } else { String::new() };
+    say(format_args!("variant {} on {}{second}", weights.name(), devices.compose.backend().description()));
+    Engine::new(weights, devices)
+}
+
+fn generate(engine: &mut Engine, request: &Request, probe: Probe, files: &mut [SongFiles]) -> Result<Report> {
+    let (mut progress, sample_rate) = (Progress::default(), engine.weights().configs().vocoder.sampling_rate as f64);
+    engine.generate(request, probe, &mut |event| {
+        match event {
+            Event::Notice(notice) => progress.say(format_args!("note: {notice}")),
+            Event::Progress { .. } if INTERRUPTED.load(Relaxed) => bail!(Cancelled),
+            Event::Progress { stage, done, total } => progress.update(stage, done, total),
+            Event::Recipe { take, recipe } => files[take].save(recipe)?,
+            Event::Audio { take, samples } => files[take].write(samples)?,
+            Event::Finished { take, song } => {
+                files[take].finish(&song.recipe)?;
+                let name = files[take].audio.as_deref().unwrap_or(Path::new("the stream")).display();
+                let why = match (song.recipe.stop_reason, request.settings.duration) {
+                    (Some(StopReason::End), _) => "the model ended the song",
+                    _ if probe.force.is_some() => "the trace ended there, so it fades out",
+                    (_, Some(_)) => "--duration cut the song, so it fades out",
+                    (_, None) => "the limit of 360 s cut the song, so it fades out",
+                };
+                let (seconds, recipe) = (song.samples as f64 / sample_rate, files[take].recipe.display());
+                progress.say(format_args!("{name}: {seconds:.1} s; {why}; recipe in {recipe}"));
+                song.warnings.iter().for_each(|warning| progress.say(format_args!("warning: {name}: {warning}")));
+            }
+            _ => {}
+        }
+        Ok(())
+    })
+}
+
+/// The top level describes the first take.
+fn metrics(report: &Report, opening_s: f64, started: Instant) -> Result<String> {
+    let mut times = report.times;
+    times.load_s += opening_s;
+    times.first_audio_s += opening_s;
+    times.wall_s = started.elapsed().as_secs_f64();
+    let describe = |song: &m3::Song| {
+        let recipe = &song.recipe;
+        json!({"seed": recipe.seed, "frames": recipe.frames(), "samples": song.samples, "stop_reason": recipe.stop_reason})
+    };
+    let first = &report.songs[0];
+    let run = json!({
+        "m3_metrics": 1,
+        "backend": first.recipe.backend,
+        "variant": first.recipe.variant,
+        "precision": first.recipe.precision,
+        "peak_host_bytes": m3_kernels::host::peak_bytes(),
+        "peak_device_bytes": if first.recipe.backend == "cpu" { 0 } else { report.peak_bytes },
+        "takes": Vec::from_iter(report.songs.iter().map(describe)),
+    });
+    let parts = [run, describe(first), serde_json::to_value(times)?];
+    let fields: serde_json::Map<_, _> = parts.iter().filter_map(|part| part.as_object().cloned()).flatten().collect();
+    Ok(serde_json::to_string_pretty(&fields)? + "\n")
+}
