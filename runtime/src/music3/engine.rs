@@ -27,6 +27,8 @@ pub struct Devices {
     pub render: Device,
     /// Whether they are different cards. If not, `render` is a fork of `compose`.
     pub two_cards: bool,
+    /// Whether to compose on a second thread while rendering, rather than in turn. The samples are the same.
+    pub overlap: bool,
     /// The most memory to use on each.
     pub memory_limit: Option<u64>,
 }
@@ -34,7 +36,8 @@ pub struct Devices {
 impl Devices {
     /// Two queues on one processor.
     pub fn on(device: Device) -> Result<Self> {
-        Ok(Self { render: device.fork()?, compose: device, two_cards: false, memory_limit: None })
+        let overlap = device.backend().is_asynchronous();
+        Ok(Self { overlap, render: device.fork()?, compose: device, two_cards: false, memory_limit: None })
     }
 
     fn available(&self, device: &Device) -> Result<Option<u64>> {
@@ -67,6 +70,10 @@ impl Engine {
 
     pub fn devices(&self) -> &Devices {
         &self.devices
+    }
+
+    pub fn set_overlap(&mut self, overlap: bool) {
+        self.devices.overlap = overlap;
     }
 
     pub fn prompt(&self, request: &Request) -> Result<Prompt> {
@@ -168,7 +175,7 @@ impl Engine {
         let composer = self.composer.insert(composer);
         let mut session = self.renderer.insert(renderer).session(job)?;
 
-        if !self.devices.compose.backend().is_asynchronous() {
+        if !self.devices.overlap {
             return composer
                 .compose(job, &mut |message| studio.accept(message).and_then(|()| studio.render(&mut session, None)));
         }
