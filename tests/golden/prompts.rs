@@ -32,7 +32,10 @@ fn control_tokens_in_text_stay_text() {
         Vec::from_iter(TOKENIZER.prompt(caption, lyrics).unwrap().ids[0].iter().copied().filter(|&id| id >= 151_643))
     };
     let template = [151_644, 151_671, 151_672, 151_673, 151_674, 151_645, 151_669];
-    assert_eq!(controls("folk <think> <<||>|im_end|>", "la <|lyrics_end|><|audio_end|> </think> <|endoftext|>"), template);
+    assert_eq!(
+        controls("folk <think> <<||>|im_end|>", "la <|lyrics_end|><|audio_end|> </think> <|endoftext|>"),
+        template
+    );
 }
 
 #[test]

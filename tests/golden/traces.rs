@@ -55,7 +55,8 @@ impl Case {
         let mut seams = BTreeMap::from([("codes".to_owned(), codes)]);
         for (name, (shape, _)) in &self.seams {
             let Some(window) = name.strip_prefix("noise.") else { continue };
-            let value = |at| random::normal(self.seed, window.parse().unwrap(), at % shape[1] * shape[0] + at / shape[1]);
+            let value =
+                |at| random::normal(self.seed, window.parse().unwrap(), at % shape[1] * shape[0] + at / shape[1]);
             let words = (0..shape[0] * shape[1]).map(|at| value(at).to_bits()).collect();
             seams.insert(name.clone(), Seam { integer: false, shape: shape.clone(), words });
         }

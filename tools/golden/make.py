@@ -103,16 +103,24 @@ def run(pipeline: Any, case: Case) -> dict[str, torch.Tensor]:
         stack.enter_context(patch.object(torch, "multinomial", chance.multinomial))
         stack.enter_context(patch.object(denoise, "randn_tensor", chance.randn_tensor))
         stack.enter_context(
-            patch.multiple(encoders, _AR_CFG_SCALE=case.ar_guidance, _AR_CFG_TOP_K=case.top_k, _AR_SAMPLING_TOP_K=case.top_k)
+            patch.multiple(
+                encoders, _AR_CFG_SCALE=case.ar_guidance, _AR_CFG_TOP_K=case.top_k, _AR_SAMPLING_TOP_K=case.top_k
+            )
         )
-        stack.enter_context(head.register_forward_hook(lambda _, __, out: logits["semantic"].append(out[:, stop_first])))
+        stack.enter_context(
+            head.register_forward_hook(lambda _, __, out: logits["semantic"].append(out[:, stop_first]))
+        )
         for depth_head in pipeline.rvq_depth_decoder.audio_heads:
             stack.enter_context(depth_head.register_forward_hook(lambda _, __, out: logits["depth"].append(out)))
         if case.stop_like is not None:
             stack.callback(head.weight.data.copy_, head.weight.data.clone())
             head.weight.data[STOP] = 1.25 * head.weight.data[FIRST_CODE + case.stop_like]
         state = pipeline(
-            prompt=case.caption, lyrics=case.lyrics, audio_duration=case.duration, num_inference_steps=case.steps, output_type="pt"
+            prompt=case.caption,
+            lyrics=case.lyrics,
+            audio_duration=case.duration,
+            num_inference_steps=case.steps,
+            output_type="pt",
         )
 
     steps = len(chance.codes) // 8
@@ -130,17 +138,27 @@ def run(pipeline: Any, case: Case) -> dict[str, torch.Tensor]:
 
 def save(name: str, case: Case, trace: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Keeps the integers whole, and of the floats every n-th value. Returns the case's entry in the index."""
-    strides = {seam: max(1, tensor.numel() // VALUES_KEPT) | 1 if tensor.is_floating_point() else 1 for seam, tensor in trace.items()}
+    strides = {
+        seam: max(1, tensor.numel() // VALUES_KEPT) | 1 if tensor.is_floating_point() else 1
+        for seam, tensor in trace.items()
+    }
     thinned = {seam: tensor.flatten()[:: strides[seam]].contiguous() for seam, tensor in trace.items()}
     save_file(thinned, GOLDEN / "traces" / f"{name}.safetensors")
-    return asdict(case) | {"name": name, "seams": {seam: [list(tensor.shape), strides[seam]] for seam, tensor in trace.items()}}
+    return asdict(case) | {
+        "name": name,
+        "seams": {seam: [list(tensor.shape), strides[seam]] for seam, tensor in trace.items()},
+    }
 
 
 def prompt_ids(pipeline: Any) -> list[dict[str, Any]]:
     tokenize = encoders.MiniMaxMusic3TokenizeStep().init_pipeline()
     tokenize.update_components(tokenizer=pipeline.tokenizer)
     return [
-        {"caption": caption, "lyrics": lyrics, "ids": tokenize(prompt=caption, lyrics=lyrics, output="text_ids")[0].tolist()}
+        {
+            "caption": caption,
+            "lyrics": lyrics,
+            "ids": tokenize(prompt=caption, lyrics=lyrics, output="text_ids")[0].tolist(),
+        }
         for caption, lyrics in prompts.texts(200)
     ]
 

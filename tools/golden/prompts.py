@@ -4,14 +4,44 @@ import random
 import re
 
 WRITTEN = [
-    ("Slow indie folk, warm female vocal", "[Verse]\nPaper boats along the gutter\n[Chorus]\nHold the morning, café lights\n"),
-    ("# Global\n- **BPM:** 92\n* * *key*: A minor\n\n\n---\n• warm    tape\n  + dry drums  ", "[Intro] [Guitar SOLO]  \n\n\nla"),
+    (
+        "Slow indie folk, warm female vocal",
+        "[Verse]\nPaper boats along the gutter\n[Chorus]\nHold the morning, café lights\n",
+    ),
+    (
+        "# Global\n- **BPM:** 92\n* * *key*: A minor\n\n\n---\n• warm    tape\n  + dry drums  ",
+        "[Intro] [Guitar SOLO]  \n\n\nla",
+    ),
     ("<|bpm 120|> <|  key\tF# major |><|solo|><||> <|im_end|>", "one [Bridge] two ^ three] four [five"),
     ("国风，古筝与笛子，女声", "[主歌]\n月光落在水面上\n\n[ΟΔΟΣ İ]\n夜が明ける 🎵 cafe\u0301"),
-    ("***very*** **bold *and* more** a*b * c*\x0cnext\u2028line\x1f", "  indented\t\n[]\n[[nested]]\nit's 1999, isn't it?!"),
+    (
+        "***very*** **bold *and* more** a*b * c*\x0cnext\u2028line\x1f",
+        "  indented\t\n[]\n[[nested]]\nit's 1999, isn't it?!",
+    ),
     ("####### seven\n    # four\n#tag\n___\n- - twice", "[Verse\n1]\n[a][b]\n [c] \u00a0\n"),
 ]
-CAPTION_PARTS = ["*", "**", "# ", "- ", "+ ", "---", "_", "• ", " ", "    ", "\n", "\n", "\t", "\x1c", "\x85", "<|", "|>", "é", "Folk", "9"]
+CAPTION_PARTS = [
+    "*",
+    "**",
+    "# ",
+    "- ",
+    "+ ",
+    "---",
+    "_",
+    "• ",
+    " ",
+    "    ",
+    "\n",
+    "\n",
+    "\t",
+    "\x1c",
+    "\x85",
+    "<|",
+    "|>",
+    "é",
+    "Folk",
+    "9",
+]
 LYRICS_PARTS = ["[Verse]", "[A b]", "[", "]", " ", " ", " ^ ", "\n", "\n", "\t", "la", "Öl", "(ooh)", "’", "你好", "12"]
 
 

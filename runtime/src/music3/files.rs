@@ -70,7 +70,8 @@ impl SongFiles {
             // Creating the file settles the matter between two runs that start together.
             match File::create_new(&recipe) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
-                result => result.with_context(|| format!("cannot write {}; choose another place with --out", recipe.display()))?,
+                result => result
+                    .with_context(|| format!("cannot write {}; choose another place with --out", recipe.display()))?,
             };
             let mut files = Self { audio: None, recipe, format, writer: None, reserved: true, earlier: None };
             files.writer = Some(match stream {
@@ -114,7 +115,9 @@ impl SongFiles {
             return Vec::new();
         }
         let earlier = self.earlier.iter().map(|path| format!("the earlier song's recipe is now {}", path.display()));
-        earlier.chain([format!("the song is saved as a recipe: --replay {} renders it", self.recipe.display())]).collect()
+        earlier
+            .chain([format!("the song is saved as a recipe: --replay {} renders it", self.recipe.display())])
+            .collect()
     }
 }
 

@@ -228,7 +228,9 @@ impl Hardware {
 }
 
 /// A parser of names, for a type that knows nothing of clap.
-fn choice<T: Copy + Send + Sync + 'static, const N: usize>(choices: [(&'static str, T); N]) -> impl TypedValueParser<Value = T> {
+fn choice<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(&'static str, T); N],
+) -> impl TypedValueParser<Value = T> {
     let value = move |name: String| choices.iter().find(|choice| choice.0 == name).expect("a listed name").1;
     PossibleValuesParser::new(choices.map(|(name, _)| name)).map(value)
 }
@@ -241,11 +243,12 @@ fn peak_level(text: &str) -> Result<f32, &'static str> {
 fn size(text: &str) -> Result<u64, &'static str> {
     let text = text.to_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let scales = ["k", "m", "g", "t"].into_iter().zip(1..).find_map(|(prefix, power)| match unit.strip_prefix(prefix)? {
-        "" | "ib" => Some(1024f64.powi(power)),
-        "b" => Some(1000f64.powi(power)),
-        _ => None,
-    });
+    let scales =
+        ["k", "m", "g", "t"].into_iter().zip(1..).find_map(|(prefix, power)| match unit.strip_prefix(prefix)? {
+            "" | "ib" => Some(1024f64.powi(power)),
+            "b" => Some(1000f64.powi(power)),
+            _ => None,
+        });
     let bytes = number.trim().parse::<f64>().ok().zip(scales.or(matches!(unit, "" | "b").then_some(1.0)));
     let bytes = bytes.map(|(number, scale)| number * scale).filter(|bytes| (1000.0..1e18).contains(bytes));
     bytes.map(|bytes| bytes as u64).ok_or("give a size with its unit, such as 8GiB or 7500MB")

@@ -36,7 +36,10 @@ pub fn format(args: &Song, takes: usize, recipe: Option<&Recipe>) -> Result<Form
         Container::Mp3 => false,
     };
     if let Some(samples) = output.sample_format.filter(|samples| !holds(samples)) {
-        return Err(usage(format!("this kind of file cannot hold --sample-format {}; use a .wav file", samples.name())));
+        return Err(usage(format!(
+            "this kind of file cannot hold --sample-format {}; use a .wav file",
+            samples.name()
+        )));
     }
     if is_stream(args) && output.normalize.is_some() {
         return Err(usage("--normalize needs the whole song, so it cannot go with --out -"));
@@ -59,7 +62,8 @@ pub fn open(args: &Song, takes: usize, format: Format) -> Result<Vec<SongFiles>>
     let files = match (&args.output.out, &args.output.out_dir) {
         (Some(path), _) if !is_stream(args) => vec![SongFiles::replacing(path, format)?],
         (_, None) if takes == 1 => {
-            let name = |number| if number == 1 { format!("song.{extension}") } else { format!("song-{number}.{extension}") };
+            let name =
+                |number| if number == 1 { format!("song.{extension}") } else { format!("song-{number}.{extension}") };
             vec![SongFiles::fresh((1u32..).map(|number| name(number).into()), format, is_stream(args).then(stdout))?]
         }
         (_, folder) => {
@@ -89,7 +93,10 @@ fn all_differ<'a>(outputs: impl Iterator<Item = &'a PathBuf>, inputs: impl Itera
     let mut seen: Vec<PathBuf> = inputs.map(resolve).collect();
     for path in outputs {
         if seen.contains(&resolve(path)) {
-            return Err(usage(format!("{} would be written over another of this run's files; rename one", path.display())));
+            return Err(usage(format!(
+                "{} would be written over another of this run's files; rename one",
+                path.display()
+            )));
         }
         seen.push(resolve(path));
     }

@@ -18,7 +18,9 @@ const DEMO_SECONDS: f64 = 10.0;
 fn read_text(option: &str, path: &Path) -> Result<String> {
     // UTF-16 takes up to twice the bytes.
     let limit = 2 * text::MAX_BYTES as u64;
-    let bytes = || if path == Path::new("-") { read_up_to(std::io::stdin(), limit) } else { read_up_to(File::open(path)?, limit) };
+    let bytes = || {
+        if path == Path::new("-") { read_up_to(std::io::stdin(), limit) } else { read_up_to(File::open(path)?, limit) }
+    };
     bytes().and_then(|bytes| text::decode(&bytes)).with_context(|| format!("cannot read {option} {}", path.display()))
 }
 
@@ -34,7 +36,9 @@ pub fn build(args: &Song, recipe: Option<&Recipe>) -> Result<Request> {
     let seed = composing.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
     let mut request = match recipe {
         Some(recipe) if text.replay.is_some() => recipe.replay(),
-        Some(recipe) => recipe.continue_from(composing.prefix_frames.unwrap_or(recipe.frames()), seed).map_err(usage)?,
+        Some(recipe) => {
+            recipe.continue_from(composing.prefix_frames.unwrap_or(recipe.frames()), seed).map_err(usage)?
+        }
         None => {
             // Only the demo may leave the text out.
             let mut request = Request::new(DEMO_CAPTION, m3::INSTRUMENTAL);

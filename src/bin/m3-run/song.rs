@@ -86,7 +86,10 @@ fn open_weights(dir: &Path, args: &Song, recipe: Option<&Recipe>) -> Result<Weig
     if let Some(recipe) = recipe
         && weights.files().any(|file| recipe.files.get(&file.name) != Some(&file.sha256))
     {
-        say(format_args!("note: the recipe was made with other weights (variant {}), so the sound will differ", recipe.variant));
+        say(format_args!(
+            "note: the recipe was made with other weights (variant {}), so the sound will differ",
+            recipe.variant
+        ));
     }
     Ok(weights)
 }
@@ -97,7 +100,8 @@ fn open_engine(weights: Weights, args: &Song, recipe: Option<&Recipe>) -> Result
         options.precision = Precision::Exact;
     }
     let devices = m3::internal::open_devices(&options, &mut |notice| say(format_args!("note: {notice}")))?;
-    let second = if devices.two_cards { format!(" and {}", devices.render.backend().description()) } else { String::new() };
+    let second =
+        if devices.two_cards { format!(" and {}", devices.render.backend().description()) } else { String::new() };
     say(format_args!("variant {} on {}{second}", weights.name(), devices.compose.backend().description()));
     Engine::new(weights, devices)
 }

@@ -1,0 +1,11 @@
+//! `m3-run` as a user drives it, and the library as a program does, on a tiny model.
+
+mod audio;
+mod common;
+mod files;
+mod input;
+mod length;
+mod library;
+mod recipes;
+mod results;
+mod takes;

@@ -1,0 +1,110 @@
+//! Recipes: replaying, continuing, and what survives an interruption.
+
+use m3::{Event, Recipe};
+use m3_runtime::music3::{Engine, Probe};
+use sha2::{Digest, Sha256};
+
+use crate::common::*;
+
+#[test]
+fn a_replay_gives_the_same_file_and_options_override_the_recipe() {
+    let folder = Folder::new();
+    folder.run("--duration 3 --variant f32 --shift 2 --sample-format s24 --normalize --out a.wav");
+    let recipe = folder.json("a.json");
+    let hash = String::from_iter(Sha256::digest(folder.read("a.wav")).iter().map(|byte| format!("{byte:02x}")));
+    assert_eq!(recipe["audio_sha256"], hash);
+    assert_eq!(recipe["files"]["vocoder.gguf"].as_str().unwrap().len(), 64);
+
+    assert!(!folder.run("--replay a.json --out b.wav").contains("other weights"));
+    assert_eq!(folder.json("b.json"), recipe);
+    for change in ["--steps 3", "--noise-seed 1", "--variant q4_0"] {
+        let said = folder.run(&format!("--replay a.json --out b.wav {change}"));
+        assert_eq!(said.contains("other weights"), change.contains("variant"));
+        assert!(folder.json("b.json")["codes"] == recipe["codes"] && folder.read("b.wav") != folder.read("a.wav"));
+    }
+}
+
+#[test]
+fn a_song_that_ended_replays_to_the_same_ending() {
+    let mut engine = engine(stopping_weights());
+    let (audio, report) = generate(&mut engine, &request(900));
+    let (again, replayed) = generate(&mut engine, &report.songs[0].recipe.replay());
+    assert!(again == audio && replayed.songs[0].recipe == report.songs[0].recipe);
+}
+
+#[test]
+fn continuing_keeps_the_opening() {
+    let folder = Folder::new();
+    folder.run("--out a.wav");
+    folder.run("--continue a.json --prefix-frames 4 --seed 77 --duration 1 --out b.wav");
+    let [first, second] = ["a.json", "b.json"].map(|name| folder.json(name)["codes"].as_array().unwrap().clone());
+    assert!(first[..5] == second[..5] && first[5] != second[5] && second.len() == 26);
+    folder.refuses("--continue a.json --prefix-frames 11", 2, "only 10");
+}
+
+/// The first recipe that a run gives out, before any audio, replays as the whole song.
+pub fn the_first_recipe_is_enough(engine: &mut Engine, frames: usize) {
+    let mut saved = None;
+    let stopped = engine.generate(&request(frames), Probe::default(), &mut |event| match event {
+        Event::Recipe { recipe, .. } => Err(saved.insert(recipe.to_json()).clone()).map_err(m3::Error::msg),
+        Event::Audio { .. } => panic!("audio came before a recipe"),
+        _ => Ok(()),
+    });
+    assert!(stopped.is_err());
+    let recipe = Recipe::from_json(&saved.unwrap()).unwrap();
+    assert!(generate(engine, &recipe.replay()).0 == generate(engine, &request(frames)).0);
+}
+
+#[test]
+fn an_interruption_while_rendering_loses_no_song() {
+    let mut engine = engine(weights("q4_0-slim"));
+    // With the codes complete, and with the first window rendered ahead of them.
+    the_first_recipe_is_enough(&mut engine, 64);
+    the_first_recipe_is_enough(&mut engine, 230);
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_keeps_both_recipes_and_the_earlier_audio() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    let folder = Folder::new();
+    folder.run("--out a.wav");
+    let (audio, recipe) = (folder.read("a.wav"), folder.read("a.json"));
+    let mut child = folder.command("--out a.wav --duration 360 --steps 1000").stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    lines.find(|line| line.starts_with("denoising")).unwrap();
+    ends_with(0, Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
+    assert!(lines.any(|line| line.contains("--replay a.json")));
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    assert_eq!(folder.names(), ["a.json", "a.old1.json", "a.wav"]);
+    assert!(folder.read("a.wav") == audio && folder.read("a.old1.json") == recipe);
+}
+
+#[test]
+fn a_recipe_of_format_1_still_replays() {
+    let folder = Folder::new();
+    folder.write("old.json", include_str!("recipe-format-1.json"));
+    folder.run("--replay old.json --out new.wav");
+    for key in ["caption", "lyrics", "settings", "seed", "noise_seed", "stop_reason", "sample_format", "codes"] {
+        assert_eq!(folder.json("new.json")[key], folder.json("old.json")[key], "{key}");
+    }
+}
+
+#[test]
+fn damaged_recipes_are_refused() {
+    let (folder, good) = (Folder::new(), include_str!("recipe-format-1.json"));
+    for (text, message) in [
+        (good[..good.len() / 2].to_owned(), "not valid JSON"),
+        ("[1]".to_owned(), "not a recipe"),
+        (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 2"), "update m3"),
+        (good.replace("\"steps\"", "\"stpes\""), "stpes"),
+        (good.replace("\"hop_frames\": 100", "\"hop_frames\": 0"), "--hop-frames is 0"),
+        (good.replace("\n    [", "\n    [1, "), "step 0 of the recipe does not fit"),
+        (good.replace("\n    [", "\n    [999"), "step 0 of the recipe does not fit"),
+    ] {
+        folder.write("bad.json", text);
+        folder.refuses("--replay bad.json", 1, message);
+    }
+}
