@@ -1,8 +1,12 @@
 //! Choosing and opening a back end.
 
-use anyhow::{Result, bail};
+use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use anyhow::{Context, Result, ensure};
 use m3_kernels::cpu::{self, InstructionSet};
-use m3_kernels::{Device, Precision};
+use m3_kernels::suite::{self, Scope};
+use m3_kernels::{Device, Limits, Precision, cuda};
 use m3_runtime::music3::Devices;
 
 /// Where to run.
@@ -39,14 +43,87 @@ pub struct Options {
 }
 
 impl Options {
-    pub(crate) fn open_device(&self, _notify: &mut dyn FnMut(&str)) -> Result<Device> {
-        if self.backend == Backend::Cuda {
-            bail!("this build has no CUDA back end");
-        }
-        cpu::open(InstructionSet::chosen()?, self.precision, self.threads)
+    /// The card to compose on, if CUDA is to be used.
+    fn card(&self) -> Result<Option<usize>> {
+        let names_a_card = self.device.is_some() || self.flow_device.is_some();
+        ensure!(
+            self.backend != Backend::Cpu || !names_a_card,
+            "--device and --flow-device name GPUs; leave out --backend cpu"
+        );
+        // A driver that is there but cannot be used is an error: the CPU would take hours, and nobody asked for that.
+        let cuda = self.backend == Backend::Cuda
+            || names_a_card
+            || (self.backend == Backend::Auto && cuda::driver_is_present());
+        Ok(cuda.then(|| self.device.unwrap_or(0)))
     }
 
-    pub(crate) fn open_devices(&self, notify: &mut dyn FnMut(&str)) -> Result<Devices> {
-        Ok(Devices { memory_limit: self.memory_limit, ..Devices::on(self.open_device(notify)?)? })
+    /// One queue, with no self-test.
+    #[doc(hidden)]
+    pub fn open_device(&self) -> Result<Device> {
+        match self.card()? {
+            Some(card) => cuda::open(cuda::Options::new(card, self.precision)),
+            None => cpu::open(InstructionSet::chosen()?, self.precision, self.threads),
+        }
     }
+
+    /// Both queues, on cards that have passed their self-test.
+    #[doc(hidden)]
+    pub fn open_devices(&self, notify: &mut dyn FnMut(&str)) -> Result<Devices> {
+        let mut devices = Devices { memory_limit: self.memory_limit, ..Devices::on(self.open_device()?)? };
+        let Some(card) = self.card()? else {
+            if self.backend == Backend::Auto {
+                notify("no NVIDIA driver was found, so this runs on the CPU");
+            }
+            return Ok(devices);
+        };
+        test_once(&devices.compose, notify)?;
+        if let Some(second) = self.flow_device.filter(|&second| second != card) {
+            (devices.render, devices.two_cards) = (cuda::open(cuda::Options::new(second, self.precision))?, true);
+            test_once(&devices.render, notify)?;
+        }
+        Ok(devices)
+    }
+
+    #[doc(hidden)]
+    pub fn measure_limits(&self) -> Result<Limits> {
+        match self.card()? {
+            Some(card) => cuda::measure_limits(card),
+            None => cpu::measure_limits(InstructionSet::chosen()?, self.threads),
+        }
+    }
+}
+
+/// Runs the quick self-test the first time that this build meets a card and driver, so that a wrong kernel gives an
+/// error and never noise.
+fn test_once(device: &Device, notify: &mut dyn FnMut(&str)) -> Result<()> {
+    let card = device.backend().description();
+    // Builds from git share a version number, so the executable's own date stands for the build.
+    let built = std::env::current_exe().and_then(fs::metadata).and_then(|executable| executable.modified()).ok();
+    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((
+        env!("CARGO_PKG_VERSION"),
+        built,
+        &card,
+        device.precision() as u8,
+    ));
+    let folder = crate::default_model_dir().with_file_name("selftest");
+    let record = folder.join(format!("{key:016x}"));
+    if record.exists() {
+        return Ok(());
+    }
+
+    notify(&format!("first run on {card}: compiling and checking the kernels"));
+    // On a queue of its own, so that its memory is no part of the song's.
+    let queue = Device::new(device.backend().fork()?);
+    for case in suite::cases(Scope::Quick) {
+        case.run(&queue).with_context(|| {
+            format!(
+                "the self-test \"{}\" failed on {card}; use --backend cpu, and please send the output of \
+                 `m3-run selftest` with a bug ticket",
+                case.name
+            )
+        })?;
+    }
+    // Where the cache cannot be written, the test runs each time.
+    let _ = fs::create_dir_all(folder).and_then(|()| fs::write(record, card));
+    Ok(())
 }

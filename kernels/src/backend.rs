@@ -2,10 +2,12 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use m3_quant::Tensor;
 
+use crate::ops::Op;
 use crate::resource::Resource;
 use crate::{Program, View};
 
@@ -17,6 +19,15 @@ pub enum Precision {
     Fast,
     /// Weights decoded to f32, f32 activations and KV cache: the reference's arithmetic.
     Exact,
+}
+
+/// What a processor can do at best, as measured.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Reading its memory.
+    pub bytes_per_second: f64,
+    /// A multiply-add counts as two. On a GPU, `mma.sync` on halves with f32 sums; on the CPU, f32 FMA.
+    pub flops_per_second: f64,
 }
 
 /// A back end's own representation of a resource. Dropping it frees the resource.
@@ -67,6 +78,26 @@ pub trait Backend: Send + Sync {
 
     /// Waits for all queued work.
     fn finish(&self) -> Result<()>;
+
+    /// Runs a program once, on an idle queue, and returns the seconds until it has finished.
+    fn time(&self, program: &Program) -> Result<f64> {
+        let mut executable = self.prepare(program)?;
+        self.finish()?;
+        let start = Instant::now();
+        executable.run(program)?;
+        self.finish()?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// Runs a program once, and returns the seconds of each op.
+    fn time_each_op(&self, program: &Program) -> Result<Vec<f64>> {
+        let alone = |op: &Op| {
+            let mut alone = Program::new(program.workload());
+            alone.push(op.clone());
+            self.time(&alone)
+        };
+        program.ops().iter().map(alone).collect()
+    }
 }
 
 /// A prepared program. It stays on the thread that prepared it.

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use bytemuck::Pod;
 use m3_quant::{DType, Tensor};
 
+use crate::profile::{Profile, Profiled};
 use crate::resource::{Handle, Resource};
 use crate::{Backend, Cache, Executable, Filter, Matrix, Precision, Program, Table, View};
 
@@ -50,6 +51,11 @@ impl Device {
     /// code that loads the model.
     pub fn dry_run(&self) -> Self {
         Self { backend: self.backend.clone(), account: Arc::default(), dry: true }
+    }
+
+    /// The same queue, with its work tallied in `profile`.
+    pub fn profiled(&self, profile: &Arc<Profile>) -> Self {
+        Self { backend: Arc::new(Profiled { inner: self.backend.clone(), profile: profile.clone() }), ..self.clone() }
     }
 
     pub fn backend(&self) -> &dyn Backend {

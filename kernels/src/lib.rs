@@ -12,12 +12,13 @@ pub mod cuda;
 mod device;
 pub mod host;
 pub mod ops;
+pub mod profile;
 mod program;
 pub mod random;
 pub mod resource;
 pub mod suite;
 
-pub use backend::{Backend, Executable, Precision, Storage};
+pub use backend::{Backend, Executable, Limits, Precision, Storage};
 pub use device::{Device, Prepared};
 pub use program::{Program, Workload};
 pub use resource::{Cache, Filter, Matrix, Table, View};

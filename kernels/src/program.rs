@@ -8,7 +8,7 @@ use crate::ops::*;
 /// Within one workload, a row's result never depends on the rows that go with it, on how tokens are divided between
 /// runs, or on how a [`Span`] divides its cells: not by a single bit. That is why a take equals a run of its own,
 /// and a kept prompt equals a fresh one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Workload {
     /// Decoding: usually 2 to 64 rows, bound by reading the weights.
     Step,
@@ -21,11 +21,23 @@ pub enum Workload {
 pub struct Program {
     workload: Workload,
     ops: Vec<Op>,
+    /// Each section's first op, and its name.
+    sections: Vec<(usize, &'static str)>,
 }
 
 impl Program {
     pub fn new(workload: Workload) -> Self {
-        Self { workload, ops: Vec::new() }
+        Self { workload, ops: Vec::new(), sections: Vec::new() }
+    }
+
+    /// Names the network that the next ops belong to, for a profile.
+    pub fn enter(&mut self, section: &'static str) {
+        self.sections.push((self.ops.len(), section));
+    }
+
+    /// The section of op number `index`.
+    pub fn section(&self, index: usize) -> &'static str {
+        self.sections.iter().rfind(|(first, _)| *first <= index).map_or("", |(_, name)| name)
     }
 
     /// Records an op.

@@ -1,20 +1,10 @@
 //! What the binaries need beyond the public API. It may change in any release.
 
+pub mod bench;
+
 use anyhow::{Context, Result};
 use m3_convert::synthetic;
-use m3_kernels::Device;
-use m3_runtime::music3::Devices;
 use tempfile::TempDir;
-
-use crate::Options;
-
-pub fn open_device(options: &Options, notify: &mut dyn FnMut(&str)) -> Result<Device> {
-    options.open_device(notify)
-}
-
-pub fn open_devices(options: &Options, notify: &mut dyn FnMut(&str)) -> Result<Devices> {
-    options.open_devices(notify)
-}
 
 /// Converts the built-in demo model into a temporary package.
 pub fn demo_package() -> Result<TempDir> {

@@ -78,7 +78,7 @@ impl Case {
         let mut options = Options::default();
         (options.backend, options.precision) = (backend, precision);
 
-        let mut engine = Engine::new(weights, m3::internal::open_devices(&options, &mut |_| ()).unwrap()).unwrap();
+        let mut engine = Engine::new(weights, options.open_devices(&mut |_| ()).unwrap()).unwrap();
         let force = (codes == Codes::Forced).then(|| self.forced());
         let report = engine.generate(&request, Probe { force: force.as_ref(), trace: true }, &mut |_| Ok(())).unwrap();
         let ending = if self.stop_like.is_some() { StopReason::End } else { StopReason::Duration };

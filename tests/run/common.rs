@@ -62,7 +62,7 @@ pub fn engine_on(weights: Weights, change: impl FnOnce(&mut Options)) -> Engine 
     let mut options = Options::default();
     options.backend = Backend::Cpu;
     change(&mut options);
-    Engine::new(weights, m3::internal::open_devices(&options, &mut |_| ()).unwrap()).unwrap()
+    Engine::new(weights, options.open_devices(&mut |_| ()).unwrap()).unwrap()
 }
 
 pub fn engine(weights: Weights) -> Engine {

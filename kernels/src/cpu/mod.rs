@@ -8,6 +8,7 @@ mod gemm;
 mod linear;
 mod math;
 pub(crate) mod packed;
+mod probe;
 mod qgemm;
 mod rowwise;
 mod sample;
@@ -15,6 +16,7 @@ mod simd;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use half::f16;
@@ -22,11 +24,12 @@ use m3_quant::Tensor;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::buffer::{Buffer, Input, Output};
-use self::cache::{Cell, Heads};
+use self::cache::Heads;
+pub use self::probe::measure_limits;
 use self::simd::Simd;
 use crate::ops::Op;
 use crate::resource::Resource;
-use crate::{Backend, Device, Executable, Precision, Program, Storage, View};
+use crate::{Backend, Device, Executable, Precision, Program, Storage, View, Workload};
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy)]
@@ -53,6 +56,7 @@ macro_rules! with_simd {
         }
     };
 }
+use with_simd;
 
 impl InstructionSet {
     /// All that this processor has, the fastest first.
@@ -88,10 +92,14 @@ fn name_of<S: Simd>(_: S) -> &'static str {
     S::NAME
 }
 
+fn pool(threads: Option<usize>) -> Result<ThreadPool> {
+    let pool = ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).build();
+    pool.context("cannot start the threads; try a lower --threads")
+}
+
 /// Opens the CPU, with `threads` threads or one for each core.
 pub fn open(set: InstructionSet, precision: Precision, threads: Option<usize>) -> Result<Device> {
-    let pool = ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).build();
-    let pool = Arc::new(pool.context("cannot start the threads; try a lower --threads")?);
+    let pool = Arc::new(pool(threads)?);
     Ok(with_simd!(set, |simd| Device::new(Arc::new(Cpu { simd, precision, pool }))))
 }
 
@@ -184,11 +192,20 @@ impl<S: Simd> Backend for Cpu<S> {
     }
 
     fn prepare(&self, _program: &Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Walker { cpu: self.clone(), staging: linear::Staging::default() }))
+        Ok(Box::new(Walker::new(self)))
     }
 
     fn finish(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn time_each_op(&self, program: &Program) -> Result<Vec<f64>> {
+        let mut walker = Walker::new(self);
+        let time = |op| {
+            let start = Instant::now();
+            walker.run_op(op, program.workload()).map(|()| start.elapsed().as_secs_f64())
+        };
+        self.pool.install(|| program.ops().iter().map(time).collect())
     }
 }
 
@@ -199,29 +216,30 @@ struct Walker<S> {
 
 impl<S: Simd> Executable for Walker<S> {
     fn run(&mut self, program: &Program) -> Result<()> {
-        self.cpu.pool.clone().install(|| match self.cpu.precision {
-            Precision::Fast => self.walk::<f16>(program),
-            Precision::Exact => self.walk::<f32>(program),
-        })
+        self.cpu.pool.clone().install(|| program.ops().iter().try_for_each(|op| self.run_op(op, program.workload())))
     }
 }
 
 impl<S: Simd> Walker<S> {
-    fn walk<C: Cell>(&mut self, program: &Program) -> Result<()> {
+    fn new(cpu: &Cpu<S>) -> Self {
+        Self { cpu: cpu.clone(), staging: linear::Staging::default() }
+    }
+
+    fn run_op(&mut self, op: &Op, workload: Workload) -> Result<()> {
         let Cpu { simd, precision, .. } = self.cpu;
-        for op in program.ops() {
-            match op {
-                Op::Linear(op) => linear::run(simd, op, program.workload(), precision, &mut self.staging)?,
-                Op::Normalize(op) => rowwise::normalize(simd, op),
-                Op::Attention(op) => attention::run::<S, C>(simd, op),
-                Op::Conv(op) => conv::run(simd, op),
-                Op::Embed(op) => rowwise::embed(op),
-                Op::Blend(op) => rowwise::blend(op),
-                Op::Sample(op) => sample::run(op),
-                Op::Record(op) => rowwise::record(op),
-                Op::Increment(op) => rowwise::increment(op),
-                Op::CopyCache(op) => cache::copy::<C>(op),
-            }
+        match (op, precision) {
+            (Op::Linear(op), _) => linear::run(simd, op, workload, precision, &mut self.staging)?,
+            (Op::Normalize(op), _) => rowwise::normalize(simd, op),
+            (Op::Attention(op), Precision::Fast) => attention::run::<S, f16>(simd, op),
+            (Op::Attention(op), Precision::Exact) => attention::run::<S, f32>(simd, op),
+            (Op::Conv(op), _) => conv::run(simd, op),
+            (Op::Embed(op), _) => rowwise::embed(op),
+            (Op::Blend(op), _) => rowwise::blend(op),
+            (Op::Sample(op), _) => sample::run(op),
+            (Op::Record(op), _) => rowwise::record(op),
+            (Op::Increment(op), _) => rowwise::increment(op),
+            (Op::CopyCache(op), Precision::Fast) => cache::copy::<f16>(op),
+            (Op::CopyCache(op), Precision::Exact) => cache::copy::<f32>(op),
         }
         Ok(())
     }

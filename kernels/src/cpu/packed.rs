@@ -213,6 +213,14 @@ fn pack<S: Simd, F: Format>(simd: S, tensor: &Tensor, packed: &mut [u8]) {
     });
 }
 
+/// Zeroed memory, in huge pages if the system will give them: they fill faster, and spare the TLB.
+pub fn large_pages(bytes: usize) -> std::io::Result<MmapMut> {
+    let memory = MmapMut::map_anon(bytes)?;
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    Ok(memory)
+}
+
 /// A matrix's weights: mapped from their file, and packed when the integer GEMM first wants them.
 pub struct Weights {
     pub tensor: Tensor,
@@ -230,10 +238,7 @@ impl Weights {
         }
         let (dtype, shape) = (self.tensor.dtype(), self.tensor.shape());
         let bytes = shape[0].div_ceil(PANEL) * panel_bytes(dtype, shape[1]);
-        let mut packed = MmapMut::map_anon(bytes).context("out of memory for the weights; use a smaller variant")?;
-        // Only a hint: huge pages fill faster and spare the TLB.
-        #[cfg(target_os = "linux")]
-        let _ = packed.advise(memmap2::Advice::HugePage);
+        let mut packed = large_pages(bytes).context("out of memory for the weights; use a smaller variant")?;
         with_format!(dtype, pack::<S>(simd, &self.tensor, &mut packed));
         self.tensor.release();
         Ok(self.packed.get_or_init(|| packed))

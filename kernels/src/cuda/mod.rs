@@ -22,7 +22,7 @@ use m3_quant::{DType, Tensor};
 
 use self::card::Card;
 use self::kernel::Launch;
-pub use self::probe::{Limits, measure_limits};
+pub use self::probe::measure_limits;
 use self::stream::{Graph, Memory, Priority, Stream};
 use self::weights::Layout;
 use crate::resource::Resource;

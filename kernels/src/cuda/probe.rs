@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use super::card::Card;
 use super::kernel::{Module, module};
 use super::stream::{Memory, Priority, Stream};
+use crate::Limits;
 
 static PROBE: Module = module!("probe", 75, 80);
 
@@ -14,15 +15,6 @@ const THREADS: usize = 256;
 const STREAMED_BYTES: u64 = 1 << 30;
 /// A warp makes eight 16x8x16 products a round.
 const FLOPS_PER_ROUND: usize = 8 * 2 * 16 * 8 * 16;
-
-/// What a card can do at best.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Reading device memory.
-    pub bytes_per_second: f64,
-    /// `mma.sync` on halves with f32 sums, a multiply-add counting as two.
-    pub flops_per_second: f64,
-}
 
 /// `Probe` in `probe.cu`.
 #[repr(C)]

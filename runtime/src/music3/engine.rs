@@ -1,9 +1,10 @@
 //! The whole pipeline: it plans memory, loads the model's halves, and runs them in turn or side by side.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Result, anyhow, bail};
+use m3_kernels::profile::Profile;
 use m3_kernels::{Device, Precision};
 use m3_quant::Weights;
 
@@ -38,6 +39,11 @@ impl Devices {
     pub fn on(device: Device) -> Result<Self> {
         let overlap = device.backend().is_asynchronous();
         Ok(Self { overlap, render: device.fork()?, compose: device, two_cards: false, memory_limit: None })
+    }
+
+    /// The same queues, with their work tallied in `profile`.
+    pub fn profiled(self, profile: &Arc<Profile>) -> Self {
+        Self { compose: self.compose.profiled(profile), render: self.render.profiled(profile), ..self }
     }
 
     fn available(&self, device: &Device) -> Result<Option<u64>> {

@@ -173,6 +173,7 @@ impl Session<'_> {
         let [input, padded, between, share] = self.per_frame.each_ref().map(|view| view.slice_rows(0..frames));
         device.write(&input, mixed)?;
         self.conditioning.run(device, frames, |program| {
+            program.enter("condition");
             encoder.forward(program, &input, &padded.slice_cols(2 * self.latents.cols..padded.cols));
             dit.condition_share(program, &padded, &between, &share);
         })?;
@@ -188,6 +189,7 @@ impl Session<'_> {
         device.write(&self.weights, &[noise_left, time, 1.0, -1.0, 1.0, length, length * (self.guidance - 1.0)])?;
         device.write(&self.times, &dit.time_features(time).repeat(2))?;
         self.stepping[usize::from(both_rows)].run(device, (latents, pinned), |program| {
+            program.enter("DiT");
             let blend = |terms: Vec<View>, first_weight: usize, output: &View| {
                 let weights = self.weights.slice_cols(first_weight..first_weight + terms.len());
                 Blend { terms, weights, output: output.clone() }
@@ -220,6 +222,7 @@ impl Session<'_> {
         let (input, audio) = (self.latents.slice_rows(0..window.latents), self.audio.slice_rows(0..2 * samples.len()));
         device.write(&input, latents)?;
         self.decoding.run(device, (window.latents, window.kept.clone()), |program| {
+            program.enter("vocoder");
             // Each half of the channels is one side of the stereo image.
             for (side, channels) in [0..input.cols / 2, input.cols / 2..input.cols].into_iter().enumerate() {
                 vocoder.forward(

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
+use m3::internal::bench::Part;
 use m3::{Backend, Options, Precision, Preset};
 use m3_runtime::audio::SampleFormat;
 
@@ -34,8 +35,37 @@ pub enum Command {
         #[command(flatten)]
         hardware: Hardware,
     },
+    /// Measure each stage against the device's limits, on full-size synthetic weights; needs no files
+    Bench(Bench),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// A type, or any spec that m3-convert knows
+    #[arg(long = "type", value_name = "T", default_value = "q4_0")]
+    pub spec: String,
+    /// Seconds of song [default: 60 on a GPU, 2 on the CPU]
+    #[arg(long, value_name = "S")]
+    pub duration: Option<f64>,
+    /// Denoising steps [default: 30 on a GPU, 1 on the CPU]
+    #[arg(long, value_name = "N")]
+    pub steps: Option<usize>,
+    /// Songs at once
+    #[arg(long, value_name = "K", default_value_t = 1)]
+    pub takes: usize,
+    /// Only this part at full size, and the others tiny
+    #[arg(long, value_parser = choice([("ar", Part::Ar), ("dit", Part::Dit), ("vocoder", Part::Vocoder)]))]
+    pub only: Option<Part>,
+    /// At most this many layers in the language model and in the DiT, for a small machine
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    pub layers: Option<usize>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub hardware: Hardware,
 }
 
 #[derive(Args)]
@@ -203,6 +233,9 @@ pub struct Inspect {
     /// Print the memory plan, and stop
     #[arg(long)]
     pub dry_run: bool,
+    /// Time each op by itself, and print where the time went
+    #[arg(long)]
+    pub profile: bool,
     /// Write times and peak memory as JSON
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,

@@ -1,6 +1,7 @@
 //! `m3-run`: turns a caption and lyrics into a song.
 
 mod args;
+mod bench;
 mod destinations;
 mod progress;
 mod request;
@@ -46,6 +47,7 @@ fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => song::run(&cli.song),
         Some(Command::Selftest { quick, hardware }) => selftest::run(quick, &hardware),
+        Some(Command::Bench(args)) => bench::run(&args),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "m3-run", &mut script);

@@ -5,7 +5,7 @@ use m3::Precision;
 use m3_kernels::suite::{Scope, cases};
 
 use crate::args::Hardware;
-use crate::{print, say};
+use crate::print;
 
 pub fn run(quick: bool, hardware: &Hardware) -> Result<()> {
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
@@ -13,7 +13,7 @@ pub fn run(quick: bool, hardware: &Hardware) -> Result<()> {
     for precision in hardware.precision.map_or(vec![Precision::Fast, Precision::Exact], |precision| vec![precision]) {
         let mut options = hardware.options();
         options.precision = precision;
-        let device = m3::internal::open_device(&options, &mut |notice| say(notice))?;
+        let device = options.open_device()?;
         let (version, description) = (env!("CARGO_PKG_VERSION"), device.backend().description());
         print(format_args!("m3 {version} on {os} {arch}, {description}, precision {precision:?}"))?;
         for case in cases(if quick { Scope::Quick } else { Scope::Full }) {

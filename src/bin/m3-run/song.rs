@@ -1,20 +1,22 @@
 //! The main command: options in, songs out, and an account of it on standard error.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use m3::{Cancelled, Event, Precision, Recipe, Report, Request, StopReason};
+use m3_kernels::profile::Profile;
 use m3_quant::{Weights, atomic};
 use m3_runtime::audio::Format;
 use m3_runtime::music3::files::{SongFiles, read_recipe};
-use m3_runtime::music3::{Engine, Probe, Tokenizer, Trace};
+use m3_runtime::music3::{Devices, Engine, Probe, Tokenizer, Trace};
 use serde_json::json;
 
 use crate::args::Song;
 use crate::progress::Progress;
-use crate::{destinations, print, request, say};
+use crate::{bench, destinations, print, request, say};
 
 const LICENCE_NOTICE: &str = "Made with MiniMax-Music3, under the MiniMax-Music3 Community License.";
 const DEMO_NOTICE: &str = "The demo model is tiny and its weights are untrained: it shows that m3 works here, and it \
@@ -44,7 +46,8 @@ pub fn run(args: &Song) -> Result<()> {
     // Without a handler the run still stops, but leaves its temporary files.
     let _ = ctrlc::set_handler(interrupt);
 
-    let mut engine = open_engine(weights, args, recipe.as_ref())?;
+    let profile = args.inspect.profile.then(Profile::timing);
+    let mut engine = open_engine(weights, args, recipe.as_ref(), profile.as_ref())?;
     if args.inspect.dry_run {
         let plan = engine.plan(&request)?;
         print(&plan)?;
@@ -66,6 +69,9 @@ pub fn run(args: &Song) -> Result<()> {
     }
     if let Some(path) = &args.inspect.metrics {
         atomic::write(path, metrics(&report, opening_s, started)?)?;
+    }
+    if let Some(profile) = profile {
+        say(bench::table(&m3::internal::bench::kernels(profile.take()), None));
     }
     say(format_args!("done in {:.1} s", started.elapsed().as_secs_f64()));
     files.iter().filter_map(|files| files.audio.as_ref()).try_for_each(|path| print(path.display()))
@@ -94,12 +100,20 @@ fn open_weights(dir: &Path, args: &Song, recipe: Option<&Recipe>) -> Result<Weig
     Ok(weights)
 }
 
-fn open_engine(weights: Weights, args: &Song, recipe: Option<&Recipe>) -> Result<Engine> {
+fn open_engine(
+    weights: Weights,
+    args: &Song,
+    recipe: Option<&Recipe>,
+    profile: Option<&Arc<Profile>>,
+) -> Result<Engine> {
     let mut options = args.hardware.options();
     if args.hardware.precision.is_none() && recipe.is_some_and(|recipe| recipe.precision == "exact") {
         options.precision = Precision::Exact;
     }
-    let devices = m3::internal::open_devices(&options, &mut |notice| say(format_args!("note: {notice}")))?;
+    let mut devices = options.open_devices(&mut |notice| say(format_args!("note: {notice}")))?;
+    if let Some(profile) = profile {
+        devices = Devices { overlap: false, ..devices.profiled(profile) };
+    }
     let second =
         if devices.two_cards { format!(" and {}", devices.render.backend().description()) } else { String::new() };
     say(format_args!("variant {} on {}{second}", weights.name(), devices.compose.backend().description()));

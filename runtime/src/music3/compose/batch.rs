@@ -72,11 +72,13 @@ impl State {
         let (rows, hidden, codebooks) = (self.x.rows, networks.hidden(), networks.codebooks());
         let mut program = Program::new(Workload::Step);
 
+        program.enter("LM");
         lm.stack.forward(&mut program, &self.x, &memory.context(&self.spans, &lm.stack.scratch(device, rows)?));
         self.draw(&mut program, 0, &self.x, &lm.norm, &networks.head);
 
         let (tokens, outputs) = (device.buffer(2 * rows, hidden)?, device.buffer(2 * rows, hidden)?);
         let (caches, scratch) = (depth.stack.caches(device, rows * codebooks)?, depth.stack.scratch(device, 2 * rows)?);
+        program.enter("depth");
         program.push(Normalize { input: self.x.clone(), norm: lm.norm.clone(), output: tokens.every(0, 2) });
         for codebook in 1..codebooks {
             // The language model's state and the semantic code go through together; later codes, one at a time.

@@ -49,12 +49,14 @@ impl<'a> Follower<'a> {
         let (codes, x) = (self.codes.slice_rows(0..steps), self.x.slice_rows(0..self.spans.rows * steps));
         let mut program = Program::new(Workload::Step);
 
+        program.enter("LM");
         for first in (0..x.rows).step_by(steps).filter(|_| steps > 1) {
             program.push(networks.feedback(&codes.slice_rows(0..steps - 1), &x.slice_rows(first + 1..first + steps)));
         }
         lm.stack.forward(&mut program, &x, &self.memory.context(&self.spans, &lm.stack.scratch(device, x.rows)?));
 
         // Each step is a sequence of the depth decoder, with all its tokens at once.
+        program.enter("depth");
         let rows = steps * codebooks;
         let (tokens, outputs, states) =
             (device.buffer(rows, hidden)?, device.buffer(rows, hidden)?, device.buffer(rows, hidden)?);

@@ -107,6 +107,7 @@ impl Memory {
         let (device, stack, tokens) = (&networks.device, &networks.lm.stack, tokens.min(CHUNK));
         let (x, span) = (device.buffer(tokens, networks.hidden())?, device.buffer(1, Span::WORDS)?);
         let mut program = Program::new(Workload::Bulk);
+        program.enter("prompt");
         stack.forward(&mut program, &x, &self.context(&span, &stack.scratch(device, tokens)?));
         Ok(PromptPass { x, span, program: device.prepare(program)? })
     }
