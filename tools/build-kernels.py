@@ -15,7 +15,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from nvidia_wheels import install
+from ptx_tools import install, tidy
 
 SOURCES = Path(__file__).resolve().parent.parent / "kernels" / "src" / "cuda"
 PTX = SOURCES / "ptx"
@@ -52,9 +52,7 @@ def compile_source(nvrtc: ctypes.CDLL, source: Path, target: int) -> str:
     failed = nvrtc.nvrtcCompileProgram(program, len(options), strings([option.encode() for option in options]))
     if (log := fetch("ProgramLog").strip()) or failed:
         sys.exit(f"{source.name} for compute_{target}:\n{log}")
-    lines = (" ".join(line.split("//")[0].split()) for line in fetch("PTX").splitlines())
-    heading = f"// Made from {source.name} by tools/build-kernels.py. Do not edit.\n"
-    return heading + "".join(f"{line}\n" for line in lines if line)
+    return f"// Made from {source.name} by tools/build-kernels.py. Do not edit.\n" + tidy(fetch("PTX"))
 
 
 def generate() -> dict[str, str]:

@@ -24,6 +24,15 @@ struct alignas(16) Eight {
     }
 };
 
+// Eight floats for each of `COUNT` lanes and each query, split and padded so that lanes meet in no bank.
+template <int COUNT>
+struct Octets {
+    float4 quads[QUERIES][2][COUNT + 4];
+
+    DEVICE float& at(u32 query, u32 lane, u32 i) { return ((float*)&quads[query][i / 4][lane])[i % 4]; }
+};
+using Queries = Octets<MAX_DIM / 8>;
+
 // Where one head of a new token goes in the cache. `head` counts keys, then values.
 template <class T>
 DEVICE T* new_cell(const Attention& op, const Span& span, u32 token, u32 head) {
@@ -52,7 +61,7 @@ struct Work {
 
 // Prepares the block's queries and, if no earlier launch did, the new keys and values that fall to this split.
 template <class T>
-DEVICE void prepare(const Attention& op, const Work& work, float (&queries)[QUERIES][MAX_DIM]) {
+DEVICE void prepare(const Attention& op, const Work& work, Queries& queries) {
     ROLLED for (u32 job = warp_id(); job < QUERIES + (op.stores_tokens ? 2 * op.tokens : 0); job += THREADS / 32) {
         const bool is_query = job < QUERIES;
         const u32 token = is_query ? work.token(job) : (job - QUERIES) / 2, position = work.span.past() + token;
@@ -61,7 +70,7 @@ DEVICE void prepare(const Attention& op, const Work& work, float (&queries)[QUER
         T* cell = new_cell<T>(op, work.span, token, cache_head);
         const u32 head = is_query ? work.query_head(job) : op.heads + cache_head;
         op.prepare_head(work.sequence * op.tokens + token, head, position, [&](u32 i, float value) {
-            if (is_query) queries[job][i] = value * (op.scale * Eight<T>::SCALE);
+            if (is_query) queries.at(job, i / 8, i % 8) = value * (op.scale * Eight<T>::SCALE);
             else store_cached(cell + i, value);
         });
     }
@@ -74,24 +83,26 @@ struct Running {
 };
 
 template <class T>
-DEVICE void scan(const Attention& op, const Work& work, const float (&queries)[QUERIES][MAX_DIM], Running& state) {
+DEVICE void scan(const Attention& op, const Work& work, const Queries& queries, Running& state) {
     const u32 lanes = op.dim / 8, piece = threadIdx.x % lanes, slot = threadIdx.x / lanes, slots = THREADS / lanes;
-    const Eight<T>* keys = (const Eight<T>*)op.cached<T>(work.head) + piece;
-    const u64 to_values = u64(op.cache_heads) * op.cells * lanes;
+    const Eight<T>* keys = (const Eight<T>*)op.cached<T>(work.head);
+    const Eight<T>* values = (const Eight<T>*)op.cached<T>(op.cache_heads + work.head);
     u32 limits[QUERIES];
     UNROLL for (int q = 0; q < QUERIES; q++) limits[q] = work.limit(op, q);
 
     ROLLED for (u32 start = blockIdx.z * work.chunk; start < work.length; start += gridDim.z * work.chunk) {
         Eight<T> key[KEYS], value[KEYS];
         UNROLL for (int k = 0; k < KEYS; k++) {
-            const u32 position = start + k * slots + slot;
-            const Eight<T>* at = keys + u64(work.span.cell(position)) * lanes;
-            key[k] = value[k] = Eight<T>{};
-            if (position < work.length) key[k] = at[0], value[k] = at[to_values];
+            // Past the end, the last cell stands in, and gets no weight.
+            const u32 at = work.span.cell(min(start + k * slots + slot, work.length - 1)) * lanes + piece;
+            key[k] = keys[at], value[k] = values[at];
         }
+        // Without this the assembler puts the values' loads off until the scores are done.
+        __syncwarp();
         float scores[QUERIES][KEYS] = {};
         UNROLL for (int q = 0; q < QUERIES; q++) {
-            const Eight<float> query = ((const Eight<float>*)queries[q])[piece];
+            const float4 low = queries.quads[q][0][piece], high = queries.quads[q][1][piece];
+            const float query[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
             UNROLL for (int k = 0; k < KEYS; k++) {
                 UNROLL for (int i = 0; i < 8; i++) scores[q][k] = fmaf(query[i], key[k][i], scores[q][k]);
             }
@@ -114,8 +125,8 @@ DEVICE void scan(const Attention& op, const Work& work, const float (&queries)[Q
             UNROLL for (int k = 0; k < KEYS; k++) state.total[q] += scores[q][k] = fast_exp2(scores[q][k] - highest);
         }
         UNROLL for (int k = 0; k < KEYS; k++) {
-            UNROLL for (int i = 0; i < 8 * QUERIES; i++) {
-                state.sums[i % QUERIES][i / QUERIES] = fmaf(scores[i % QUERIES][k], value[k][i / QUERIES], state.sums[i % QUERIES][i / QUERIES]);
+            UNROLL for (int i = 0; i < 8; i++) {
+                UNROLL for (int q = 0; q < QUERIES; q++) state.sums[q][i] = fmaf(scores[q][k], value[k][i], state.sums[q][i]);
             }
         }
     }
@@ -125,14 +136,14 @@ DEVICE void scan(const Attention& op, const Work& work, const float (&queries)[Q
 struct Pooled {
     float highest[QUERIES][THREADS / 32];
     float totals[QUERIES][THREADS / 32];
-    float4 sums[QUERIES][2][THREADS];
+    Octets<THREADS> sums;
 
     DEVICE float highest_of(u32 q) const { return fold(highest[q], [](float a, float b) { return fmaxf(a, b); }); }
     DEVICE float total_of(u32 q) const { return fold(totals[q], [](float a, float b) { return a + b; }); }
 
-    DEVICE float sum_of(u32 q, u32 i, u32 lanes) const {
+    DEVICE float sum_of(u32 q, u32 i, u32 lanes) {
         float sum = 0.0f;
-        _Pragma("unroll 8") for (u32 at = i / 8; at < THREADS; at += lanes) sum += ((const float*)&sums[q][i / 4 % 2][at])[i % 4];
+        _Pragma("unroll 8") for (u32 at = i / 8; at < THREADS; at += lanes) sum += sums.at(q, at, i % 8);
         return sum;
     }
 
@@ -148,7 +159,7 @@ struct Pooled {
             if (lane_id() == 0) totals[q][warp_id()] = total;
             UNROLL for (int half = 0; half < 2; half++) {
                 const float* own = state.sums[q] + 4 * half;
-                sums[q][half][threadIdx.x] = {own[0] * fade, own[1] * fade, own[2] * fade, own[3] * fade};
+                sums.quads[q][half][threadIdx.x] = {own[0] * fade, own[1] * fade, own[2] * fade, own[3] * fade};
             }
         }
         __syncthreads();
@@ -201,7 +212,7 @@ DEVICE float merge_splits(const float* shares, u32 stride, u32 splits, u32 i, u3
 
 template <class T>
 DEVICE void attend(const Attention& op) {
-    __shared__ __align__(16) float queries[QUERIES][MAX_DIM];
+    __shared__ Queries queries;
     __shared__ Pooled pooled;
     take_turn();
     const Work work(op);

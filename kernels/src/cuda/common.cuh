@@ -163,17 +163,17 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #endif
 }
 
-// Loads 1, 2 or 4 words that no kernel ever writes, without displacing activations from L1. Nothing else may take
-// this path: the assembler is free to move it above await_previous_kernel.
+// Loads 1, 2 or 4 words of weights, without displacing activations from L1. Not through ld.global.nc, here or anywhere:
+// the assembler moves such loads across await_previous_kernel, in either direction.
 template <int WORDS>
 DEVICE void load_weights(u32* words, const u8* address) {
     if constexpr (WORDS == 4) {
-        asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                      : "l"(address));
     } else if constexpr (WORDS == 2) {
-        asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+        asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
     } else {
-        asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(words[0]) : "l"(address));
+        asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(words[0]) : "l"(address));
     }
 }

@@ -16,10 +16,11 @@ template <int GROUPS>
 DEVICE void fill_stage(const Linear& op, Stage<GROUPS>& stage, u32 tile) {
     if (tile < op.input_tiles) {
         const u32 row = threadIdx.x / 8, piece = threadIdx.x % 8;
-        const u8* source = op.input[blockIdx.x * 8 * GROUPS + row] + (128 * tile + 16 * piece);
+        const u8* block = op.input[blockIdx.x * 8 * GROUPS];
+        const u32 stride = op.input.stride, offset = row * stride + 128 * tile + 16 * piece;
         UNROLL for (int first = 0; first < 8 * GROUPS; first += THREADS / 8) {
             if (first + THREADS / 8 <= 8 * GROUPS || first + row < 8 * GROUPS) {
-                copy_async(&stage[first + row][piece ^ row % 2], source + first * op.input.stride);
+                copy_async(&stage[first + row][piece ^ row % 2], block + (offset + first * stride));
             }
         }
     }
@@ -78,8 +79,9 @@ DEVICE void finish(const Linear& op, const Projection& projection, u32 first, fl
         wanted[i] = !second && first + 8 * i < projection.outputs;
     }
 
+    const float* scales = op.row_scales + first_row;
     each_row([&](u32 row, float* (&values)[4]) {
-        const float scale = op.row_scale(min(row, op.rows - 1));
+        const float scale = op.row_scales && row < op.rows ? scales[row - first_row] : HANDOVER_HEADROOM;
         UNROLL for (int i = 0; i < 4; i++) *values[i] = fmaf(*values[i], scale, bias[i]);
     });
     if (gated) {
@@ -130,7 +132,7 @@ DEVICE void gemm(const Linear& op) {
     finish<GROUPS>(op, projection, 16 * band + lane_id() / 4, sums);
 }
 
-// A window's 1,380 rows make 11, 16 and 20 blocks of these, so one of them suits most counts of multiprocessors.
-KERNEL(THREADS, 2) gemm_128(ARGUMENTS Linear op) { gemm<16>(op); }
+// A window's 1,380 rows make 15, 16 and 20 blocks of these, so one of them suits most counts of multiprocessors.
+KERNEL(THREADS, 2) gemm_96(ARGUMENTS Linear op) { gemm<12>(op); }
 KERNEL(THREADS, 2) gemm_88(ARGUMENTS Linear op) { gemm<11>(op); }
 KERNEL(THREADS, 2) gemm_72(ARGUMENTS Linear op) { gemm<9>(op); }

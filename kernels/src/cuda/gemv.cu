@@ -34,7 +34,7 @@ DEVICE void finish(const Linear& op, const Share& share, const float (&partial)[
         const u32 row = blockIdx.x * ROWS + local;
         if (row >= op.rows) break;
         const float added = op.residual.data ? op.residual[row % op.residual_rows][column] : 0.0f;
-        const float scale = scaled ? op.row_scale(row) : 1.0f;
+        const float scale = !scaled ? 1.0f : op.row_scales ? op.row_scales[row] : HANDOVER_HEADROOM;
         float even = 0.0f, odd = 0.0f;
         UNROLL for (u32 warp = 0; warp < MAX_WARPS; warp++) {
             if (32 * warp < blockDim.x) (warp % 2 ? odd : even) += partial[warp][local][threadIdx.x % 16];
@@ -58,41 +58,35 @@ DEVICE void accumulate(const Linear& op, const Share& share, float (&sums)[GROUP
     const Weights& weights = op.projections[share.projection].weights;
     const u8* band = weights.band(share.band);
     const u32 lane = lane_id(), tiles = weights.tiles, stride = share.parts * T::CHUNK;
-    T chunk[T::CHUNK];
-    typename T::Header header;
-    const auto fetch = [&](u32 first) {
-        const u8* address = band + first * T::BYTES;
+    const u32 start = share.part * T::CHUNK;
+    u32 inputs[GROUPS];
+    UNROLL for (int group = 0; group < GROUPS; group++) {
+        // Lanes with no row of their own repeat the last one, which costs no traffic.
+        inputs[group] = min(8 * group + lane / 4, op.rows - 1 - 8 * GROUPS * blockIdx.x) * u32(op.input.stride) + lane % 4 * 32;
+    }
+    ROLLED for (u32 first = start; first < tiles; first += stride) {
+        const u8 *address = band + first * T::BYTES, *input = op.input[8 * GROUPS * blockIdx.x] + first * 128;
+        T chunk[T::CHUNK];
+        typename T::Header header;
         header.load(band, tiles, first, lane);
         UNROLL for (int i = 0; i < T::CHUNK; i++) chunk[i].load(address + i * T::BYTES, lane);
         if (first + stride < tiles) prefetch(address + stride * T::BYTES, T::CHUNK * T::BYTES);
-    };
-
-    u32 first = share.part * T::CHUNK;
-    if (first >= tiles) return await_previous_kernel();
-    fetch(first);
-    await_previous_kernel();
-
-    const u8* inputs[GROUPS];
-    UNROLL for (int group = 0; group < GROUPS; group++) {
-        // Lanes with no row of their own repeat the last one, which costs no traffic.
-        inputs[group] = op.input[min(8 * (blockIdx.x * GROUPS + group) + lane / 4, op.rows - 1)] + lane % 4 * 32;
-    }
-    ROLLED while (true) {
+        if (first < stride) await_previous_kernel();
+        // Without this the assembler puts some of those loads off until they are needed.
+        __syncwarp();
         UNROLL for (int i = 0; i < T::CHUNK; i++) {
             u32 operands[4][4];
             chunk[i].decode(header, lane, operands);
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 UNROLL for (int half = 0; half < 2; half++) {
-                    const uint4 x = ((const uint4*)(inputs[group] + first * 128))[8 * i + half];
+                    const uint4 x = ((const uint4*)(input + inputs[group]))[8 * i + half];
                     mma(sums[group], operands[2 * half], x.x, x.y);
                     mma(sums[group], operands[2 * half + 1], x.z, x.w);
                 }
             }
         }
-        first += stride;
-        if (first >= tiles) break;
-        fetch(first);
     }
+    if (start >= tiles) await_previous_kernel();
 }
 
 template <int GROUPS>
@@ -113,7 +107,7 @@ DEVICE void gemv(const Linear& op) {
 
 KERNEL(32 * MAX_WARPS, 3) gemv_8(ARGUMENTS Linear op) { gemv<1>(op); }
 KERNEL(32 * MAX_WARPS, 2) gemv_16(ARGUMENTS Linear op) { gemv<2>(op); }
-KERNEL(32 * MAX_WARPS, 2) gemv_32(ARGUMENTS Linear op) { gemv<4>(op); }
+KERNEL(32 * MAX_WARPS, 1) gemv_32(ARGUMENTS Linear op) { gemv<4>(op); }
 
 // The exact precision, for any number of rows: the same division of work, in f32 throughout.
 KERNEL(32 * MAX_WARPS, 2) gemv_exact(ARGUMENTS Linear op) {

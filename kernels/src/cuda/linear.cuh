@@ -29,8 +29,6 @@ struct Linear {
     DEVICE u32 projection_of_block() const {
         return (blockIdx.y >= projections[1].first_block) + (blockIdx.y >= projections[2].first_block);
     }
-
-    DEVICE float row_scale(u32 row) const { return row_scales ? row_scales[row] : HANDOVER_HEADROOM; }
 };
 
 DEVICE float bias_of(const Projection& projection, u32 output) {

@@ -18,8 +18,7 @@ static GEMM: Module = module!("gemm", 75, 80);
 /// Kernels that give the same bits, each with the rows that a block takes.
 type Shapes = [(Kernel, usize); 3];
 static GEMV_SHAPES: Shapes = [(GEMV.kernel("gemv_8"), 8), (GEMV.kernel("gemv_16"), 16), (GEMV.kernel("gemv_32"), 32)];
-static GEMM_SHAPES: Shapes =
-    [(GEMM.kernel("gemm_128"), 128), (GEMM.kernel("gemm_88"), 88), (GEMM.kernel("gemm_72"), 72)];
+static GEMM_SHAPES: Shapes = [(GEMM.kernel("gemm_96"), 96), (GEMM.kernel("gemm_88"), 88), (GEMM.kernel("gemm_72"), 72)];
 
 /// Below this many multiply-adds, timing the shapes would cost more than the best one saves.
 const WORTH_TIMING: usize = 1 << 30;

@@ -25,7 +25,7 @@ struct Arguments {
     never: u32,
 }
 
-/// Measures an idle card, in well under a second. The work shrinks with its free memory and its multiprocessors.
+/// Measures an idle card, in well under a second.
 pub fn measure_limits(ordinal: usize) -> Result<Limits> {
     let card = Card::open(ordinal)?;
     let stream = Stream::new(card.clone(), Priority::Normal)?;
@@ -40,7 +40,14 @@ pub fn measure_limits(ordinal: usize) -> Result<Limits> {
     data.clear()?;
     let bytes_per_second = (blocks * block_bytes) as f64 / time("read_memory", blocks as usize, &data, rounds)?;
 
-    let (rounds, blocks) = (1 << 12, 2 * card.multiprocessors);
-    let flops = blocks * THREADS / 32 * rounds * FLOPS_PER_ROUND;
-    Ok(Limits { bytes_per_second, flops_per_second: flops as f64 / time("multiply", blocks, &data, rounds)? })
+    // Long enough that starting the kernel no longer counts.
+    let (mut rounds, blocks) = (4, 2 * card.multiprocessors);
+    loop {
+        let seconds = time("multiply", blocks, &data, rounds)?;
+        if seconds > 1e-3 || rounds >= 1 << 16 {
+            let flops = blocks * THREADS / 32 * rounds * FLOPS_PER_ROUND;
+            return Ok(Limits { bytes_per_second, flops_per_second: flops as f64 / seconds });
+        }
+        rounds *= 4;
+    }
 }

@@ -2,6 +2,7 @@
 //! [`Workload`](crate::Workload) promises, bit for bit. The tests run it, and so does `m3-run selftest`.
 
 mod attention;
+mod block;
 mod conv;
 mod linear;
 mod rowwise;
@@ -44,7 +45,7 @@ impl Case {
 
 pub fn cases(scope: Scope) -> Vec<Case> {
     let groups = [linear::cases(scope), attention::cases(scope), conv::cases(scope), sample::cases(), rowwise::cases()];
-    groups.into_iter().flatten().collect()
+    groups.into_iter().flatten().chain(block::cases()).collect()
 }
 
 /// The signal-to-error ratio in dB. A non-finite value or another length gives minus infinity.

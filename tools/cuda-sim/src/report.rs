@@ -43,7 +43,7 @@ pub struct KernelCounters {
     pub instructions: u64,
     /// Global memory read.
     pub bytes_read: u64,
-    /// The part of `bytes_read` that took the read-only path (`ld.global.nc`), which our kernels keep for weights.
+    /// The part of `bytes_read` marked `.nc` or `.L1::no_allocate`, which our kernels keep for weights.
     pub weight_bytes_read: u64,
     /// Global memory written.
     pub bytes_written: u64,

@@ -2,15 +2,46 @@
 
 #![cfg(target_os = "linux")]
 
+mod counts;
+mod equivalence;
+mod layer;
+mod refusals;
+
+use std::path::Path;
+
 use m3_cuda_sim::{Config, Gpu};
 use m3_kernels::cuda::{self, Options};
 use m3_kernels::suite::Scope;
 use m3_kernels::{Device, Precision};
+use sha2::{Digest, Sha256};
 
 /// A card like `config`, and its counters unless it is real.
 fn open(config: &Config, precision: Precision) -> (Device, Option<Gpu>) {
     let gpu = Gpu::new(config);
     (cuda::open(Options::new(gpu.as_ref().map_or(0, Gpu::ordinal), precision)).unwrap(), gpu)
+}
+
+/// Runs a test that needs the simulator's counters or its settings.
+fn simulated(config: &Config, precision: Precision, test: impl FnOnce(&Device, &Gpu)) {
+    if m3_cuda_sim::uses_real_driver() {
+        return eprintln!("skipped: this test needs the simulator");
+    }
+    let (device, gpu) = open(config, precision);
+    test(&device, &gpu.unwrap());
+}
+
+#[test]
+fn the_ptx_was_made_from_these_sources() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/cuda");
+    let names = folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<String> = names.filter(|name| name.contains(".cu")).collect();
+    names.sort();
+    let line = |name: &String| {
+        let digest = Sha256::digest(std::fs::read(folder.join(name)).unwrap());
+        format!("{}  {name}\n", digest.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+    };
+    let recorded = std::fs::read_to_string(folder.join("ptx/sources.sha256")).unwrap();
+    assert_eq!(names.iter().map(line).collect::<String>(), recorded, "run tools/build-kernels.py");
 }
 
 fn suite(arch: u32, precision: Precision) {

@@ -138,8 +138,8 @@ impl<'a> Global<'a> {
             let (index, lanes) = self.request(addresses, left, early, false)?;
             let Open { allocation, unsettled, written, .. } = &mut self.open[index];
             if read_only && (*unsettled || *written) {
-                // The assembler is free to move such a load above `griddepcontrol.wait`.
-                fail!(LaunchFailed, "ld.global.nc reads memory that changes while the kernel runs");
+                // The assembler is free to move an `ld.global.nc` above `griddepcontrol.wait`.
+                fail!(LaunchFailed, "a read-only load is from memory that changes while the kernel runs");
             }
             let (launch, now) = (self.stamps.launch, self.stamps.now);
             for lane in lanes_in(lanes) {

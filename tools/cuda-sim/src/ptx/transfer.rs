@@ -13,7 +13,7 @@ enum Space {
     Parameter,
     Shared,
     Global,
-    /// Global memory through the cache that is not coherent with writes.
+    /// Global memory that no kernel is writing: `.nc` demands that, and our kernels stream only weights past L1.
     ReadOnly,
 }
 
@@ -77,8 +77,8 @@ fn load_or_store(form: &Form) -> Result<Operation> {
         match *modifier {
             "param" => space = Space::Parameter,
             "shared" | "shared::cta" => space = Space::Shared,
-            "nc" => space = Space::ReadOnly,
-            "global" | "v2" | "v4" | "cg" | "L1::no_allocate" => {}
+            "nc" | "L1::no_allocate" => space = Space::ReadOnly,
+            "global" | "v2" | "v4" | "cg" => {}
             _ => return form.unsupported(),
         }
     }

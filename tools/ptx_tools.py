@@ -1,4 +1,4 @@
-"""Fetch pinned compiler wheels into the user's cache, apart from any Python environment."""
+"""What the scripts that make PTX share: pinned compiler wheels, kept in the user's cache, and a tidy format."""
 
 import os
 import subprocess
@@ -19,3 +19,9 @@ def install(*requirements: str) -> Path:
             subprocess.run([*pip, unpacked, *requirements], check=True)
             unpacked.rename(folder)
     return folder
+
+
+def tidy(ptx: str) -> str:
+    """PTX without comments, indentation or blank lines."""
+    lines = (" ".join(line.split("//")[0].split()) for line in ptx.splitlines())
+    return "".join(f"{line}\n" for line in lines if line)

@@ -1,0 +1,60 @@
+//! A whole transformer block as one program, which is where a back end fuses neighbouring ops and overlaps them.
+
+use anyhow::Result;
+use m3_quant::{DType, Tensor};
+
+use super::{Bench, Case, F16_DB, NormKind, agree, identical, widen};
+use crate::ops::{Activation, Attention, Linear, Op, Projection, Span};
+use crate::{Program, Workload};
+
+/// The block's result is that of its ops run one by one, and the same at every run.
+fn check(bench: &Bench, workload: Workload, tokens: usize) -> Result<f64> {
+    let (device, rows, width, head_dim) = (bench.device, 2 * tokens, 256, 128);
+    let projection = |outputs: usize| -> Result<Projection> {
+        let tensor = Tensor::encode(DType::Q4_0, &[outputs, width], &bench.noise(outputs * width, 1.0 / 16.0));
+        Ok(Projection { matrix: device.matrix(tensor)?, bias: None })
+    };
+    let (norm, _) = bench.norm(NormKind::Rms, width)?;
+    let (x, between, qkv) = (device.buffer(rows, width)?, device.buffer(rows, width)?, device.buffer(rows, 2 * width)?);
+    let attention = Attention {
+        qkv: qkv.clone(),
+        qk_norm: None,
+        rope: None,
+        cache: device.cache(rows, 1, head_dim)?,
+        spans: device.upload(&[Span::own(0, 0), Span::own(tokens, 0)], Span::WORDS)?,
+        causal: true,
+        output: between.clone(),
+    };
+    let (gate_up, split) = ([projection(width)?, projection(width)?], [projection(width)?, projection(width)?]);
+    let ops: [Op; 5] = [
+        Linear::new(&x, &split, &qkv).norm(&norm).into(),
+        attention.into(),
+        Linear::new(&between, [&projection(width)?], &x).plus(&x).into(),
+        Linear::new(&x, &gate_up, &between).norm(&norm).activation(Activation::SwiGlu).into(),
+        Linear::new(&between, [&projection(width)?], &x).plus(&x).into(),
+    ];
+
+    let start = bench.noise(rows * width, 1.0);
+    device.write(&x, &start)?;
+    ops.iter().try_for_each(|op| bench.run(workload, op.clone()))?;
+    let apart: Vec<f32> = device.read(&x)?;
+
+    let mut program = Program::new(workload);
+    ops.into_iter().for_each(|op| program.push(op));
+    let mut prepared = device.prepare(program)?;
+    let mut run = || -> Result<Vec<f32>> {
+        device.write(&x, &start)?;
+        prepared.run()?;
+        device.read(&x)
+    };
+    let together = run()?;
+    (0..3).try_for_each(|_| identical(&together, &run()?, "running again").map(drop))?;
+    agree(&widen(&apart), &together, bench.bound(F16_DB))
+}
+
+pub fn cases() -> Vec<Case> {
+    let case = |(workload, tokens)| {
+        Case::new(format!("block {workload:?}: {tokens} tokens"), move |bench| check(bench, workload, tokens))
+    };
+    [(Workload::Step, 1), (Workload::Bulk, 21)].map(case).into()
+}

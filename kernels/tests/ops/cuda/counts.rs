@@ -1,0 +1,136 @@
+//! What the simulator's counters say about speed and memory.
+
+use m3_cuda_sim::{Config, Gpu, Report};
+use m3_kernels::ops::{Conv, Linear};
+use m3_kernels::{Device, Precision, Program, Workload};
+use m3_quant::DType;
+
+use super::layer::{DEPTH, DIT, LM, Layer, SMALL, projection};
+use super::simulated;
+
+fn dry() -> Config {
+    Config { dry: true, ..Config::default() }
+}
+
+/// The counts of one run of a prepared program.
+fn count(device: &Device, gpu: &Gpu, program: Program) -> Report {
+    let mut prepared = device.prepare(program).unwrap();
+    gpu.take_report();
+    prepared.run().unwrap();
+    gpu.take_report()
+}
+
+fn product(device: &Device, workload: Workload, dtype: DType, [rows, outputs, inputs]: [usize; 3]) -> Program {
+    let [input, output] = [inputs, outputs].map(|cols| device.buffer(rows, cols).unwrap());
+    let mut program = Program::new(workload);
+    program.push(Linear::new(&input, [&projection(device, dtype, outputs, inputs)], &output));
+    program
+}
+
+#[test]
+fn a_step_reads_its_weights_once() {
+    for rows in [2, 16, 32] {
+        simulated(&Config::default(), Precision::Fast, |device, gpu| {
+            for (dtype, inputs) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, 4096), (dtype, 12288)]) {
+                let read = count(device, gpu, product(device, Workload::Step, dtype, [rows, 16, inputs]));
+                let held = if dtype == DType::F32 { DType::F16 } else { dtype };
+                let ratio = read.weight_bytes_read() as f64 / (16 * held.row_bytes(inputs)) as f64;
+                assert!((1.0..=1.05).contains(&ratio), "{rows} rows read {dtype} weights {ratio} times");
+            }
+        });
+    }
+}
+
+#[test]
+fn products_and_attention_have_no_bank_conflicts() {
+    simulated(&Config::default(), Precision::Fast, |device, gpu| {
+        let heads = [64, 128, 256].map(|head_dim| Layer { head_dim, ..SMALL });
+        let layers = heads.iter().flat_map(|layer| [(layer, Workload::Step, 1), (layer, Workload::Bulk, 48)]);
+        let layers = layers.map(|(layer, workload, tokens)| layer.record(device, workload, tokens, tokens).0);
+        let shapes = [72, 88].map(|rows| product(device, Workload::Bulk, DType::Q6K, [rows, 32, 256]));
+        let mut seen = Vec::new();
+        for (name, counters) in layers.chain(shapes).flat_map(|program| count(device, gpu, program).kernels) {
+            if ["gemm", "flash", "attend"].iter().any(|family| name.starts_with(family)) {
+                assert!(counters.shared_requests > 0 && counters.bank_conflicts == 0, "{name}: {counters:?}");
+                seen.push(name);
+            }
+        }
+        seen.sort();
+        seen.dedup();
+        assert_eq!(seen, ["attend_f16", "flash_128", "flash_64", "gemm_72", "gemm_88", "gemm_96"]);
+    });
+}
+
+/// The launches with fewer blocks than an H100 has multiprocessors.
+fn underfilled(report: &Report) -> Vec<&str> {
+    report.grids.iter().filter(|launch| launch.blocks < 132).map(|launch| launch.kernel.as_str()).collect()
+}
+
+#[test]
+fn a_decoding_layer_is_seven_overlapped_launches_and_leaves_the_host_alone() {
+    simulated(&dry(), Precision::Fast, |device, gpu| {
+        // A row is normalised by one block, and the depth decoder attends to eight positions: latency bounds both.
+        let cases = [(LM, 1, 2500, &["normalize"][..]), (DEPTH, 2, 8, &["normalize", "attend_f16"])];
+        for (layer, tokens, cells, small) in cases {
+            let report = count(device, gpu, layer.record(device, Workload::Step, tokens, cells).0);
+            assert_eq!([report.launches, report.graph_launches, report.allocations, report.host_waits], [7, 1, 0, 0]);
+            assert!(report.grids[1..].iter().all(|launch| launch.overlapped));
+            assert!(underfilled(&report).iter().all(|kernel| small.contains(kernel)), "{:?}", report.grids);
+        }
+    });
+}
+
+#[test]
+fn bulk_work_fills_the_card() {
+    simulated(&dry(), Precision::Fast, |device, gpu| {
+        let mut programs =
+            vec![DIT.record(device, Workload::Bulk, 690, 690).0, LM.record(device, Workload::Bulk, 256, 256).0];
+        // The condition encoder's convolution, then one of each of the vocoder's stages, for a window's kept span.
+        let convs = [
+            [200, 4096, 2048, 3],
+            [345, 1024, 1536, 7],
+            [345, 1536, 6144, 2],
+            [2760, 768, 768, 7],
+            [176_640, 96, 1, 7],
+        ];
+        for [rows, inputs, outputs, taps] in convs {
+            let buffer = |rows, cols| device.buffer(rows, cols).unwrap();
+            let filter = device.filter([outputs, taps, inputs], || vec![0.0; outputs * taps * inputs]).unwrap();
+            let (input, bias, output) = (buffer(rows, inputs), buffer(1, outputs), buffer(rows, outputs));
+            let mut program = Program::new(Workload::Bulk);
+            program.push(Conv { input, snake: None, filter, bias, origin: 0, dilation: 1, residual: None, output });
+            programs.push(program);
+        }
+        for program in programs {
+            let report = count(device, gpu, program);
+            assert!(report.launches > 0 && underfilled(&report).is_empty(), "{:?}", report.grids);
+        }
+    });
+}
+
+#[test]
+fn tile_shapes_are_timed_once_for_each_large_problem() {
+    simulated(&dry(), Precision::Fast, |device, gpu| {
+        let kernels_timed = |rows| {
+            gpu.take_report();
+            device.prepare(product(device, Workload::Bulk, DType::Q4_0, [rows, 2048, 2048])).unwrap();
+            gpu.take_report().kernels.len()
+        };
+        assert_eq!([1380, 1380, 690, 2].map(kernels_timed), [3, 0, 3, 0]);
+    });
+}
+
+#[test]
+fn the_account_of_memory_is_what_was_allocated() {
+    for precision in [Precision::Fast, Precision::Exact] {
+        simulated(&Config::default(), precision, |device, gpu| {
+            let prepare = |device: &Device| {
+                [(Workload::Step, 1), (Workload::Bulk, 9)]
+                    .map(|(workload, tokens)| device.prepare(SMALL.record(device, workload, tokens, 500).0).unwrap())
+            };
+            let planned = device.dry_run();
+            let _held = [prepare(&planned), prepare(device)];
+            assert_eq!([planned.live_bytes(), device.live_bytes()], [gpu.take_report().allocated_bytes; 2]);
+        });
+    }
+}

@@ -1,0 +1,60 @@
+//! Transformer layers of any size, recorded as the runtime records them.
+
+use m3_kernels::ops::{Activation, Attention, Linear, Norm, Projection, Span};
+use m3_kernels::{Device, Program, View, Workload, random};
+use m3_quant::{DType, Tensor};
+
+pub fn noise(stream: u32, len: usize, scale: f32) -> Vec<f32> {
+    (0..len).map(|index| scale * random::normal(1, stream, index)).collect()
+}
+
+/// Seeded weights; or zeros where there are so many that only a dry device is meant.
+pub fn projection(device: &Device, dtype: DType, outputs: usize, inputs: usize) -> Projection {
+    let shape = [outputs, inputs];
+    let tensor = match outputs * inputs {
+        count @ ..=0x10_0000 => {
+            Tensor::encode(dtype, &shape, &noise(outputs as u32, count, (inputs as f32).powf(-0.5)))
+        }
+        _ => Tensor::from_bytes(dtype, &shape, vec![0; outputs * dtype.row_bytes(inputs)]).unwrap(),
+    };
+    Projection { matrix: device.matrix(tensor).unwrap(), bias: None }
+}
+
+#[derive(Clone, Copy)]
+pub struct Layer {
+    pub hidden: usize,
+    pub inner: usize,
+    pub head_dim: usize,
+    pub cache_heads: usize,
+    pub causal: bool,
+}
+
+pub const LM: Layer = Layer { hidden: 4096, inner: 12288, head_dim: 128, cache_heads: 8, causal: true };
+pub const DEPTH: Layer = Layer { hidden: 4096, inner: 6144, head_dim: 256, cache_heads: 16, causal: true };
+pub const DIT: Layer = Layer { hidden: 2048, inner: 8192, head_dim: 64, cache_heads: 32, causal: false };
+pub const SMALL: Layer = Layer { hidden: 256, inner: 512, cache_heads: 1, ..LM };
+
+impl Layer {
+    /// The program for `tokens` new tokens of each of two sequences, in a cache of `cells` for each; the rows that it
+    /// changes; and the spans.
+    pub fn record(self, device: &Device, workload: Workload, tokens: usize, cells: usize) -> (Program, View, View) {
+        let Self { hidden, inner, head_dim, cache_heads, causal } = self;
+        let (rows, keys) = (2 * tokens, cache_heads * head_dim);
+        let matrix = |outputs, inputs| projection(device, DType::Q4_0, outputs, inputs);
+        let [qkv, attended, gated] = [hidden + 2 * keys, hidden, inner].map(|cols| device.buffer(rows, cols).unwrap());
+        let x = device.upload(&noise(0, rows * hidden, 1.0), hidden).unwrap();
+        let norm = Norm::Rms { weight: device.upload(&vec![1.0_f32; hidden], hidden).unwrap(), eps: 1e-6 };
+        let spans = device.upload(&[Span::own(0, 0), Span::own(cells, 0)], Span::WORDS).unwrap();
+        let (square, key, gate) = (matrix(hidden, hidden), matrix(keys, hidden), matrix(inner, hidden));
+        let cache = device.cache(2 * cells, cache_heads, head_dim).unwrap();
+
+        let mut program = Program::new(workload);
+        program.push(Linear::new(&x, [&square, &key, &key], &qkv).norm(&norm));
+        let output = attended.clone();
+        program.push(Attention { qkv, qk_norm: None, rope: None, cache, spans: spans.clone(), causal, output });
+        program.push(Linear::new(&attended, [&square], &x).plus(&x));
+        program.push(Linear::new(&x, [&gate, &gate], &gated).norm(&norm).activation(Activation::SwiGlu));
+        program.push(Linear::new(&gated, [&matrix(hidden, inner)], &x).plus(&x));
+        (program, x, spans)
+    }
+}

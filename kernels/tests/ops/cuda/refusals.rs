@@ -1,0 +1,84 @@
+//! Every reason why a card cannot be used is explained.
+
+use std::process::Command;
+
+use m3_cuda_sim::{Config, Gpu};
+use m3_kernels::cuda::{self, Options};
+use m3_kernels::{Precision, Workload};
+
+use super::layer::SMALL;
+use super::simulated;
+
+fn outcome(ordinal: usize) -> String {
+    let decode = |device: m3_kernels::Device| device.run_once(SMALL.record(&device, Workload::Step, 1, 1).0);
+    cuda::open(Options::new(ordinal, Precision::Fast))
+        .and_then(decode)
+        .map_or_else(|e| e.to_string(), |()| "ran".into())
+}
+
+#[test]
+#[ignore = "the other tests run this in a process of its own, as a process has only one driver"]
+fn child() {
+    println!("outcome: {}", outcome(0));
+}
+
+/// What a process has to say with this driver, or with none.
+fn in_child(config: Option<Config>) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", "cuda::refusals::child", "--ignored", "--nocapture"]);
+    child.envs(config.iter().flat_map(|config| m3_cuda_sim::environment(config, folder.path()).unwrap()));
+    let output = child.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn drivers() {
+    if m3_cuda_sim::uses_real_driver() {
+        return eprintln!("skipped: this test needs the simulator");
+    }
+    let default = Config::default;
+    for (config, expected) in [
+        (Config { stub: true, ..default() }, "take its `stubs` folder off LD_LIBRARY_PATH"),
+        (Config { driver: 11080, ..default() }, "supports CUDA 11.8, and m3 needs 12.0"),
+        (Config { devices: 0, ..default() }, "finds no card"),
+        (Config { arch: 61, ..default() }, "has compute capability 6.1, and m3 needs 7.5"),
+        // The oldest driver cannot capture overlapped launches, so it must not be given any.
+        (Config { driver: 12000, ..default() }, "outcome: ran"),
+        (Config { driver: 13000, arch: 121, ..default() }, "outcome: ran"),
+    ] {
+        let said = in_child(Some(config));
+        assert!(said.contains(expected), "`{said}` does not say `{expected}`");
+    }
+    let has_a_driver = ["/proc/driver/nvidia", "/dev/dxg"].iter().any(|path| std::path::Path::new(path).exists());
+    assert!(has_a_driver || in_child(None).contains("no NVIDIA driver was found"));
+}
+
+#[test]
+fn a_card_that_is_not_there() {
+    Gpu::new(&Config::default());
+    assert!(outcome(9999).contains("there is no CUDA device 9999"));
+}
+
+#[test]
+fn too_little_memory() {
+    for arch in [75, 90] {
+        simulated(&Config { arch, memory: 10 << 20, ..Config::default() }, Precision::Fast, |device, gpu| {
+            let _first = device.buffer(1, 1 << 20).unwrap();
+            let error = device.buffer(2, 1 << 20).err().unwrap().to_string();
+            assert!(error.contains("8 MiB more are needed, and 6 of 10 MiB are free"), "{error}");
+            device.buffer(1, 1 << 20).unwrap();
+            assert_eq!(gpu.take_report().allocated_bytes, 4 << 20);
+        });
+    }
+}
+
+#[test]
+fn limits_are_measured_in_what_memory_there_is() {
+    let gpu = Gpu::new(&Config { sms: 1, memory: 1 << 20, ..Config::default() });
+    let limits = cuda::measure_limits(gpu.as_ref().map_or(0, Gpu::ordinal)).unwrap();
+    assert!(limits.bytes_per_second.is_normal() && limits.flops_per_second.is_normal(), "{limits:?}");
+    // Nine runs over half the memory.
+    assert!(gpu.iter().all(|gpu| gpu.take_report().weight_bytes_read() == 9 << 19));
+}

@@ -1,0 +1,9 @@
+//! The simulator, driven through cudarc as m3 drives it. Each check meets a planted bug and its corrected twin.
+
+#![cfg(target_os = "linux")]
+
+mod counters;
+mod driver;
+mod kernels;
+mod layouts;
+mod rig;
