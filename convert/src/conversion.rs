@@ -7,7 +7,8 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Context, Result, ensure};
 
 use crate::encode::{self, Receipt};
-use crate::files;
+use crate::{files, sidecars};
+use crate::hub::{self, Missing};
 use crate::lora::Adapter;
 use crate::options::{Event, Listener, Options};
 use crate::package::publish::{Outcome, Publisher};
@@ -19,14 +20,22 @@ use crate::spec::Spec;
 /// Checks the sources and the options, and says what [`convert`] would write. Writes and downloads nothing.
 pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Plan> {
     let spec = Spec::load(options)?;
-    Ok(Conversion::prepare(options, &spec, &options.sources, &mut listener)?.plan)
+    if let Some(sources) = hub::localise(&options.sources, Missing::Report, &mut listener)? {
+        return Ok(Conversion::prepare(options, &spec, &sources, &mut listener)?.plan);
+    }
+    listener(Event::Notice("the files are not here to be checked, so this plan is for the released model's sizes".into()));
+    Plan::new(options, &spec, &sidecars::released_configs(), "", &mut listener)
 }
 
 /// Adds a variant to the package in `options.out`. A failure leaves the package as it was.
 pub fn convert(options: &Options, mut listener: impl FnMut(Event)) -> Result<Report> {
     let listener: Listener = &mut listener;
     let spec = Spec::load(options)?;
-    let conversion = Conversion::prepare(options, &spec, &options.sources, listener)?;
+    if hub::names_a_repository(&options.sources)? {
+        preflight(options, &spec)?;
+    }
+    let sources = hub::localise(&options.sources, Missing::Fetch, listener)?.context("the sources were not fetched")?;
+    let conversion = Conversion::prepare(options, &spec, &sources, listener)?;
     let keys: Result<Vec<_>> = conversion.plan.files.iter().map(|file| conversion.key(file)).collect();
     let keys = keys?;
     let staging = Staging::open(&options.out, &keys)?;
@@ -36,6 +45,16 @@ pub fn convert(options: &Options, mut listener: impl FnMut(Event)) -> Result<Rep
         staging.discard();
     }
     report
+}
+
+/// Finds the slips in the options that need not wait for a long download.
+fn preflight(options: &Options, spec: &Spec) -> Result<()> {
+    Plan::new(options, spec, &sidecars::released_configs(), "", &mut |_| {})?;
+    ensure!(!options.out.is_file(), "--out {} is a file; give a folder", options.out.display());
+    for lora in &options.loras {
+        ensure!(lora.path.exists(), "--lora {} does not exist", lora.path.display());
+    }
+    Ok(())
 }
 
 struct Conversion<'a> {
@@ -135,12 +154,10 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (len, Receipt { energy, .. }, outcome) in &self.files {
-            let ratio = energy.error / energy.signal;
-            let error = match ratio > 0.0 {
-                true => format!("error {:.3}% RMS ({:.1} dB)", 100.0 * ratio.sqrt(), -10.0 * ratio.log10()),
-                false => "exact".into(),
-            };
-            let reused = if outcome.is_reused { ", reused" } else { "" };
+            let lossy = energy.by_type.iter().filter(|(_, [_, error])| *error > 0.0);
+            let errors: Vec<_> = lossy.map(|(dtype, [signal, error])| format!("{dtype} {:.3}%", 100.0 * (error / signal).sqrt())).collect();
+            let error = if errors.is_empty() { "exact".into() } else { format!("RMS error: {}", errors.join(", ")) };
+            let reused = if outcome.is_reused { "; reused" } else { "" };
             writeln!(f, "{:<34} {:>9}  {error}{reused}", outcome.name, files::size(*len))?;
         }
         for (index, (path, tensors)) in self.adapters.iter().enumerate() {

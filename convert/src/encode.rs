@@ -1,5 +1,6 @@
 //! Writes one GGUF in one pass: while a batch of rows is hashed and written, all other threads encode the next.
 
+use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
@@ -26,17 +27,18 @@ const BATCH: usize = 256;
 /// Sums of squares, from which the errors and norms in the report come.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Energy {
-    /// Of the values in tensors narrower than f32, and of the errors in storing them.
-    pub signal: f64,
-    pub error: f64,
+    /// Of the values stored as each type, and of the errors in storing them.
+    pub by_type: BTreeMap<String, [f64; 2]>,
     /// Of each adapter's delta.
     pub deltas: Vec<f64>,
 }
 
 impl Energy {
     fn add(&mut self, other: &Self) {
-        self.signal += other.signal;
-        self.error += other.error;
+        for (dtype, [signal, error]) in &other.by_type {
+            let sums = self.by_type.entry(dtype.clone()).or_default();
+            *sums = [sums[0] + signal, sums[1] + error];
+        }
         self.deltas.resize(other.deltas.len(), 0.0);
         self.deltas.iter_mut().zip(&other.deltas).for_each(|(sum, more)| *sum += more);
     }
@@ -146,9 +148,10 @@ impl Piece<'_> {
         if *dtype != m3_quant::DType::F32 {
             dtype.dequantize(&bytes, other);
             other.iter_mut().zip(&*values).for_each(|(decoded, value)| *decoded -= value);
-            (energy.signal, energy.error) = (signal, sum_of_squares(other));
+            let error = sum_of_squares(other);
+ energy.by_type.insert(dtype.to_string(), [signal, error]);
             // Rounding loses far less than this; values too small for any scale lose everything, and harmlessly.
-            let fits = energy.error <= 0.1 * signal || energy.error < 1.0;
+            let fits = error <= 0.1 * signal || error < 1.0;
             ensure!(fits, "its values are too large for {dtype}; add --keep-type '{name}=f32'");
         }
         if rows.end == shape[0] {

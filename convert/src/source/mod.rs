@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use m3_quant::{Component, Configs, Tensor};
 
-pub use self::discover::Found;
+pub use self::discover::{Found, has_weight_extension};
 pub use self::layout::{Layout, Source, Tensors};
 use crate::architecture::{self, EMBEDDING, Form, HEAD};
 use crate::options::{Event, Listener};

@@ -77,6 +77,15 @@ fn write_f16(value: f32, out: &mut [u8]) -> f32 {
     stored.to_f32()
 }
 
+/// Stores the unit that a block's integer scales multiply. It is often subnormal in f16, where the steps are coarse:
+/// rounded down, it would leave the largest scale out of reach, so there it is rounded up.
+#[inline(always)]
+fn write_unit(value: f32, out: &mut [u8]) -> f32 {
+    let is_subnormal = value != 0.0 && value.abs() < f16::MIN_POSITIVE.to_f32_const();
+    let half_step = f16::MIN_POSITIVE_SUBNORMAL.to_f32_const() / 2.0;
+    write_f16(if is_subnormal { value + half_step.copysign(value) } else { value }, out)
+}
+
 /// The codes in `low..=high` that bring `scale * code - offset` nearest to `values`.
 #[inline(always)]
 fn nearest_codes<const N: usize>(values: &[f32], scale: f32, offset: f32, (low, high): (f32, f32)) -> [i8; N] {

@@ -9,7 +9,7 @@
 //! | 192..208 | the scales, i8 |
 //! | 208..210 | `d`, f16 |
 
-use super::{Format, nearest_codes, read_f16, write_f16};
+use super::{Format, nearest_codes, read_f16, write_unit};
 use crate::fit::{Best, Grid, Groups, Weighting, spread};
 use crate::lanes::{Lanes, reciprocal};
 
@@ -51,7 +51,7 @@ impl Format<16> for Q6K {
         let ideal = groups.fit_scale(CODES, &PEAKS);
         let largest = ideal.0.into_iter().fold(0.0f32, |a, b| if b.abs() > a.abs() { b } else { a });
         block.fill(0);
-        let d = write_f16(largest / -128.0, &mut block[D..]);
+        let d = write_unit(largest / -128.0, &mut block[D..]);
 
         let mut best = Best::new();
         for step in [0.0, -1.0, 1.0] {

@@ -6,7 +6,7 @@
 //! | 4..8, 8..12 | the 6-bit scales and mins of groups 0..4, under the top two bits of those of groups 4..8 |
 //! | 12..16 | the low four bits of the scales (low half) and mins (high half) of groups 4..8 |
 
-use super::{nearest_codes, read_f16, write_f16};
+use super::{nearest_codes, read_f16, write_unit};
 use crate::fit::{Best, Grid, Groups, Weighting};
 use crate::lanes::{Lanes, max};
 
@@ -42,8 +42,8 @@ pub fn fit_headers(groups: &Groups<32, impl Weighting>, top: f32) -> [[u8; HEADE
     for (block, header) in headers.iter_mut().enumerate() {
         let lanes = 8 * block..8 * block + 8;
         let unit = |ideal: &Lanes| ideal.0[lanes.clone()].iter().copied().fold(0.0, max) / 63.0;
-        d.0[lanes.clone()].fill(write_f16(unit(&ideal.scale), header));
-        dmin.0[lanes.clone()].fill(write_f16(unit(&ideal.offset), &mut header[2..]));
+        d.0[lanes.clone()].fill(write_unit(unit(&ideal.scale), header));
+        dmin.0[lanes.clone()].fill(write_unit(unit(&ideal.offset), &mut header[2..]));
     }
 
     let mut best = Best::new();

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Parser, value_parser};
+use clap::{Parser, Subcommand, value_parser};
 use m3_convert::{KeepType, Lora, Options, VariantName};
 use m3_quant::DType;
 
@@ -13,8 +13,11 @@ const EXAMPLES: &str = "Examples:
 
 /// Repacks MiniMax Music 3 checkpoints into quantized component GGUFs.
 #[derive(Parser)]
-#[command(name = "m3-convert", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+#[command(name = "m3-convert", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
     /// Folders, files or a hub id: diffusers, Comfy-Org, the original release, or GGUFs [default: MiniMaxAI/MiniMax-Music3]
     #[arg(value_name = "SOURCE")]
     sources: Vec<PathBuf>,
@@ -65,6 +68,27 @@ pub struct Args {
     /// Check the source, and print each tensor group's type and rule, the sizes and the GPU memory; write nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check a package: hashes, structure, shapes against the configs, finite values and slim heads
+    Verify {
+        dir: PathBuf,
+
+        /// Also require exactly the files and hashes in this list
+        #[arg(long, value_name = "SHA256SUMS")]
+        against: Option<PathBuf>,
+    },
+
+    /// Describe a source or a package, from its headers
+    Inspect {
+        path: PathBuf,
+
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 fn types() -> impl TypedValueParser<Value = DType> {

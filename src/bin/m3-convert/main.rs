@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use crate::args::Args;
+use crate::args::{Args, Command};
 use crate::progress::Progress;
 
 fn main() -> ExitCode {
@@ -29,9 +29,12 @@ fn run(args: Args) -> Result<String> {
     }
     let mut progress = Progress::default();
     let listener = |event| progress.show(event);
-    Ok(match args.dry_run {
-        true => m3_convert::dry_run(&args.options(), listener)?.to_string(),
-        false => m3_convert::convert(&args.options(), listener)?.to_string(),
+    Ok(match &args.command {
+        Some(Command::Verify { dir, against }) => m3_convert::verify(dir, against.as_deref(), listener)?.to_string(),
+        Some(Command::Inspect { path, json: true }) => serde_json::to_string_pretty(&m3_convert::inspect(path, listener)?)? + "\n",
+        Some(Command::Inspect { path, json: false }) => m3_convert::inspect(path, listener)?.to_string(),
+        None if args.dry_run => m3_convert::dry_run(&args.options(), listener)?.to_string(),
+        None => m3_convert::convert(&args.options(), listener)?.to_string(),
     })
 }
 

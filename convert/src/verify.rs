@@ -1,0 +1,205 @@
+//! The gate for a package: hashes, structure, shapes against the sidecars, finite values, and slim heads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use m3_quant::{Component, Configs, DType};
+use rayon::prelude::*;
+use sha2::{Digest, Sha256};
+
+use crate::architecture::HEAD;
+use crate::encode::sum_of_squares;
+use crate::options::{Event, Listener};
+use crate::package::open::{open_model, variants};
+use crate::package::{LATEST, SUMS, Sums, TOKENIZER, Variant};
+use crate::rows::{Rows, Run};
+use crate::source::{Model, Tensors};
+use crate::tokenizer::Tokenizer;
+use crate::files;
+
+/// What was found sound. Displays as the summary that `m3-convert verify` prints.
+#[derive(Debug, Default)]
+pub struct Verified {
+    lines: Vec<String>,
+}
+
+impl fmt::Display for Verified {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.lines.iter().try_for_each(|line| writeln!(f, "ok: {line}"))
+    }
+}
+
+/// Checks every variant in `dir`, and its files against its own `SHA256SUMS` and the one at `against`.
+/// The error lists every fault found.
+pub fn verify(dir: &Path, against: Option<&Path>, mut listener: impl FnMut(Event)) -> Result<Verified> {
+    let mut audit = Audit { dir, verified: Verified::default(), faults: Vec::new(), listener: &mut listener };
+    let names = variants(dir)?;
+    let mut models = Vec::new();
+    for name in &names {
+        let model = open_model(dir, Some(name), audit.listener).and_then(|(_, model)| check_sidecars(dir, &model).map(|()| model));
+        let model = audit.note(model.with_context(|| format!("variant {name}")), format!("variant {name}: structure, and shapes against its configs"));
+        models.extend(model);
+    }
+    if names.is_empty() {
+        audit.faults.extend(open_model(dir, None, audit.listener).err().map(|error| format!("{error:#}")));
+    }
+
+    let own = dir.join(SUMS);
+    let lists: Vec<&Path> = against.into_iter().chain(own.exists().then_some(own.as_path())).collect();
+    if lists.is_empty() {
+        audit.faults.push(format!("{} is missing, so no hash can be checked; give --against", own.display()));
+    }
+    audit.hashes(&lists, &models)?;
+    audit.values(&models);
+    audit.slim_heads(&models);
+    ensure!(audit.faults.is_empty(), "{} failed verification:\n  {}", dir.display(), audit.faults.join("\n  "));
+    Ok(audit.verified)
+}
+
+struct Audit<'a> {
+    dir: &'a Path,
+    verified: Verified,
+    faults: Vec<String>,
+    listener: Listener<'a>,
+}
+
+impl Audit<'_> {
+    fn note<T>(&mut self, outcome: Result<T>, success: String) -> Option<T> {
+        match &outcome {
+            Ok(_) => self.verified.lines.push(success),
+            Err(error) => self.faults.push(format!("{error:#}")),
+        }
+        outcome.ok()
+    }
+
+    /// Each list must cover all of the package, and all that it lists must be there.
+    fn hashes(&mut self, lists: &[&Path], models: &[Model]) -> Result<()> {
+        let sums: Vec<Sums> = lists.iter().map(|list| Sums::read(list)).collect::<Result<_>>()?;
+        let listed: BTreeSet<&String> = sums.iter().flat_map(|sums| sums.0.keys()).collect();
+        let len = |name: &&String| self.dir.join(name).metadata().map_or(0, |file| file.len());
+        (self.listener)(Event::Begin { task: "Hashing", bytes: listed.iter().map(len).sum() });
+        let mut hashes = BTreeMap::new();
+        for name in listed {
+            let mut hasher = Sha256::new();
+            let read = files::stream(&files::inside(self.dir, name)?, |piece| {
+                hasher.update(piece);
+                (self.listener)(Event::Advance { file: name.clone(), bytes: piece.len() as u64 });
+            });
+            hashes.insert(name, read.map(|()| files::hex(&hasher.finalize())));
+        }
+
+        let members = self.members(models);
+        for (list, sums) in lists.iter().zip(&sums) {
+            let (list, before) = (list.display(), self.faults.len());
+            for (name, expected) in &sums.0 {
+                match &hashes[name] {
+                    Ok(hash) if hash == expected => {}
+                    Ok(hash) => self.faults.push(format!("{name} has the hash {hash}, but {list} lists {expected}")),
+                    Err(error) => self.faults.push(format!("{error:#}, though {list} lists it")),
+                }
+            }
+            let unlisted = members.iter().filter(|name| !sums.0.contains_key(*name));
+            self.faults.extend(unlisted.map(|name| format!("{name} is not listed in {list}")));
+            if self.faults.len() == before {
+                self.verified.lines.push(format!("{} hashes in {list}", sums.0.len()));
+            }
+        }
+        Ok(())
+    }
+
+    /// The files that a runtime may read. A README or a licence beside them is the publisher's own affair.
+    fn members(&self, models: &[Model]) -> BTreeSet<String> {
+        let mut names: BTreeSet<String> = ["config.json", TOKENIZER, "tokenizer/tokenizer_config.json", LATEST].map(Into::into).into();
+        names.extend(Component::ALL.map(|component| format!("config/{component}.json")));
+        names.extend(Variant::names(self.dir).iter().map(|name| Variant::file_name(name)));
+        names.retain(|name| self.dir.join(name).exists());
+        let ggufs = files::list(self.dir).unwrap_or_default().into_iter().filter(|path| path.extension().is_some_and(|end| end == "gguf"));
+        let read = models.iter().flat_map(|model| model.files.values().flatten().cloned());
+        let relative = |path: PathBuf| path.strip_prefix(self.dir).unwrap_or(&path).to_string_lossy().replace('\\', "/");
+        names.extend(ggufs.chain(read).map(relative));
+        names
+    }
+
+    fn values(&mut self, models: &[Model]) {
+        let parts = models.iter().flat_map(|model| Component::ALL.map(|component| (&model.files[&component][0], &model.tensors[&component])));
+        let parts: BTreeMap<&PathBuf, &Tensors> = parts.collect();
+        let len = |rows: &Rows| rows.stored().map_or(0, |tensor| tensor.bytes().len() as u64);
+        let bytes = parts.values().flat_map(|tensors| tensors.values()).map(len).sum();
+        (self.listener)(Event::Begin { task: "Reading", bytes });
+        for (path, tensors) in parts {
+            let file = files::name_of(path);
+            let outcome = tensors.iter().try_for_each(|(name, rows)| {
+                (self.listener)(Event::Advance { file: file.clone(), bytes: len(rows) });
+                ensure!(is_finite(rows), "{file}: {name} holds NaN or infinity");
+                Ok(())
+            });
+            self.note(outcome, format!("{file}: {} tensors, all finite", tensors.len()));
+        }
+    }
+
+    /// A slim head must be, byte for byte, rows of a full head of its type, if the package has any.
+    fn slim_heads(&mut self, models: &[Model]) {
+        let file = |model: &Model| files::name_of(&model.files[&Component::LanguageModel][0]);
+        let dtype = |model: &Model| model.tensors[&Component::LanguageModel][HEAD].stored().map(|head| head.dtype());
+        let heads: BTreeMap<String, (&Model, Option<DType>)> = models.iter().map(|model| (file(model), (model, dtype(model)))).collect();
+        for (name, (slim, dtype)) in heads.iter().filter(|(_, (model, _))| model.form.slim_head) {
+            let fulls: Vec<_> = heads.iter().filter(|(_, (full, other))| !full.form.slim_head && other == dtype).collect();
+            let twin = fulls.iter().find(|(_, (full, _))| kept_bytes(full) == kept_bytes(slim));
+            if let Some((twin, _)) = twin {
+                self.verified.lines.push(format!("{name}: its slim head is rows of the head in {twin}"));
+            } else if let Some((full, _)) = fulls.iter().find(|(_, (full, _))| same_but_for_head(full, slim)) {
+                self.faults.push(format!("{name}: its slim head is not rows of the head in {full}"));
+            }
+        }
+    }
+}
+
+/// The embedded configs were checked against the tensors; the sidecars, which audio.cpp reads, must say the same.
+fn check_sidecars(dir: &Path, model: &Model) -> Result<()> {
+    if Variant::names(dir).is_empty() && !dir.join("config").exists() {
+        return Ok(());
+    }
+    let sidecars = Configs::from_json(|component| files::read_json(&dir.join(format!("config/{component}.json"))))?;
+    if let Some(component) = Component::ALL.into_iter().find(|&component| sidecars.to_json(component) != model.configs.to_json(component)) {
+        bail!("config/{component}.json disagrees with the GGUF");
+    }
+    for name in ["config.json", "tokenizer/tokenizer_config.json"] {
+        ensure!(files::read_json(&dir.join(name))?.is_object(), "{name} is not a JSON object");
+    }
+    let (sidecar, own) = (Tokenizer::read(&dir.join(TOKENIZER))?, &model.tokenizer);
+    ensure!((sidecar.stop, sidecar.first_code) == (own.stop, own.first_code), "{TOKENIZER} disagrees with the GGUF");
+    Ok(())
+}
+
+fn is_finite(rows: &Rows) -> bool {
+    let step = (1usize << 16).div_ceil(rows.width());
+    let finite = (0..rows.len()).into_par_iter().step_by(step).all(|first| {
+        rows.slice(first..rows.len().min(first + step)).runs().iter().all(|run| {
+            let mut values = vec![0.0; run.rows() * rows.width()];
+            run.decode(&mut values);
+            sum_of_squares(&values).is_finite()
+        })
+    });
+    rows.runs().iter().for_each(Run::release);
+    finite
+}
+
+/// The bytes of the rows that a slim head keeps.
+fn kept_bytes(model: &Model) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for run in model.slim_head().iter().flat_map(Rows::runs) {
+        if let Run::Stored(tensor) = run {
+            bytes.extend(tensor.bytes());
+        }
+    }
+    bytes
+}
+
+/// Two fine-tunes may share a folder, and then their heads rightly differ.
+fn same_but_for_head(a: &Model, b: &Model) -> bool {
+    let (a, b) = (&a.tensors[&Component::LanguageModel], &b.tensors[&Component::LanguageModel]);
+    let same = |a: &Rows, b: &Rows| a.stored().map(|tensor| tensor.bytes()) == b.stored().map(|tensor| tensor.bytes());
+    a.len() == b.len() && a.iter().zip(b).all(|((name, a), (_, b))| name == HEAD || same(a, b))
+}
