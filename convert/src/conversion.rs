@@ -7,7 +7,6 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Context, Result, ensure};
 
 use crate::encode::{self, Receipt};
-use crate::{files, sidecars};
 use crate::hub::{self, Missing};
 use crate::lora::Adapter;
 use crate::options::{Event, Listener, Options};
@@ -16,6 +15,7 @@ use crate::package::staging::Staging;
 use crate::plan::{Plan, PlannedFile};
 use crate::source::{Found, Model};
 use crate::spec::Spec;
+use crate::{files, sidecars};
 
 /// Checks the sources and the options, and says what [`convert`] would write. Writes and downloads nothing.
 pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Plan> {
@@ -23,7 +23,9 @@ pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Pla
     if let Some(sources) = hub::localise(&options.sources, Missing::Report, &mut listener)? {
         return Ok(Conversion::prepare(options, &spec, &sources, &mut listener)?.plan);
     }
-    listener(Event::Notice("the files are not here to be checked, so this plan is for the released model's sizes".into()));
+    listener(Event::Notice(
+        "the files are not here to be checked, so this plan is for the released model's sizes".into(),
+    ));
     Plan::new(options, &spec, &sidecars::released_configs(), "", &mut listener)
 }
 
@@ -155,7 +157,9 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (len, Receipt { energy, .. }, outcome) in &self.files {
             let lossy = energy.by_type.iter().filter(|(_, [_, error])| *error > 0.0);
-            let errors: Vec<_> = lossy.map(|(dtype, [signal, error])| format!("{dtype} {:.3}%", 100.0 * (error / signal).sqrt())).collect();
+            let errors: Vec<_> = lossy
+                .map(|(dtype, [signal, error])| format!("{dtype} {:.3}%", 100.0 * (error / signal).sqrt()))
+                .collect();
             let error = if errors.is_empty() { "exact".into() } else { format!("RMS error: {}", errors.join(", ")) };
             let reused = if outcome.is_reused { "; reused" } else { "" };
             writeln!(f, "{:<34} {:>9}  {error}{reused}", outcome.name, files::size(*len))?;

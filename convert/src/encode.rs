@@ -149,7 +149,7 @@ impl Piece<'_> {
             dtype.dequantize(&bytes, other);
             other.iter_mut().zip(&*values).for_each(|(decoded, value)| *decoded -= value);
             let error = sum_of_squares(other);
- energy.by_type.insert(dtype.to_string(), [signal, error]);
+            energy.by_type.insert(dtype.to_string(), [signal, error]);
             // Rounding loses far less than this; values too small for any scale lose everything, and harmlessly.
             let fits = error <= 0.1 * signal || error < 1.0;
             ensure!(fits, "its values are too large for {dtype}; add --keep-type '{name}=f32'");

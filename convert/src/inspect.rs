@@ -58,19 +58,26 @@ pub fn inspect(path: &Path, mut listener: impl FnMut(Event)) -> Result<Inspectio
         listener(Event::Notice(format!("{error:#}")));
     }
 
-    let missing: Vec<_> = Component::ALL.into_iter().filter(|&component| found.ranked(component).is_empty()).map(Component::name).collect();
+    let missing: Vec<_> = Component::ALL
+        .into_iter()
+        .filter(|&component| found.ranked(component).is_empty())
+        .map(Component::name)
+        .collect();
     let model = missing.is_empty().then(|| found.best_model(&mut listener)).transpose()?;
     let mut variants = BTreeMap::new();
     for name in Variant::names(&paths[0]) {
         let variant = Variant::read(&paths[0], &name)?;
-        variants.insert(name, Component::ALL.map(|component| (component.name(), variant.file(component).into())).into());
+        variants
+            .insert(name, Component::ALL.map(|component| (component.name(), variant.file(component).into())).into());
     }
     Ok(Inspection {
         version: 1,
         files: found.sources.iter().map(|(source, _)| summarise(source, &paths[0])).collect(),
         variants,
         missing,
-        configs: model.as_ref().map(|model| Component::ALL.map(|component| (component.name(), model.configs.to_json(component))).into()),
+        configs: model
+            .as_ref()
+            .map(|model| Component::ALL.map(|component| (component.name(), model.configs.to_json(component))).into()),
         slim_head: model.map(|model| model.form.slim_head),
     })
 }
@@ -101,10 +108,18 @@ impl fmt::Display for Inspection {
             let shards = if file.shards > 1 { format!(" in {} shards", file.shards) } else { String::new() };
             writeln!(f, "{}\n  {} layout: {}", file.path, file.layout, file.components.join(" and "))?;
             let (size, types) = (files::size(file.bytes), types.join(", "));
-            writeln!(f, "  {size}{shards}; {} tensors ({types}), of which {} unused", file.tensors, file.unused_tensors)?;
+            writeln!(
+                f,
+                "  {size}{shards}; {} tensors ({types}), of which {} unused",
+                file.tensors, file.unused_tensors
+            )?;
         }
         for (name, files) in &self.variants {
-            writeln!(f, "variant {name}: {}", Component::ALL.map(|component| files[component.name()].as_str()).join(" "))?;
+            writeln!(
+                f,
+                "variant {name}: {}",
+                Component::ALL.map(|component| files[component.name()].as_str()).join(" ")
+            )?;
         }
         for (component, config) in self.configs.iter().flatten() {
             writeln!(f, "{component}: {config}")?;

@@ -11,13 +11,13 @@ use sha2::{Digest, Sha256};
 
 use crate::architecture::HEAD;
 use crate::encode::sum_of_squares;
+use crate::files;
 use crate::options::{Event, Listener};
 use crate::package::open::{open_model, variants};
 use crate::package::{LATEST, SUMS, Sums, TOKENIZER, Variant};
 use crate::rows::{Rows, Run};
 use crate::source::{Model, Tensors};
 use crate::tokenizer::Tokenizer;
-use crate::files;
 
 /// What was found sound. Displays as the summary that `m3-convert verify` prints.
 #[derive(Debug, Default)]
@@ -38,8 +38,12 @@ pub fn verify(dir: &Path, against: Option<&Path>, mut listener: impl FnMut(Event
     let names = variants(dir)?;
     let mut models = Vec::new();
     for name in &names {
-        let model = open_model(dir, Some(name), audit.listener).and_then(|(_, model)| check_sidecars(dir, &model).map(|()| model));
-        let model = audit.note(model.with_context(|| format!("variant {name}")), format!("variant {name}: structure, and shapes against its configs"));
+        let model = open_model(dir, Some(name), audit.listener)
+            .and_then(|(_, model)| check_sidecars(dir, &model).map(|()| model));
+        let model = audit.note(
+            model.with_context(|| format!("variant {name}")),
+            format!("variant {name}: structure, and shapes against its configs"),
+        );
         models.extend(model);
     }
     if names.is_empty() {
@@ -111,19 +115,26 @@ impl Audit<'_> {
 
     /// The files that a runtime may read. A README or a licence beside them is the publisher's own affair.
     fn members(&self, models: &[Model]) -> BTreeSet<String> {
-        let mut names: BTreeSet<String> = ["config.json", TOKENIZER, "tokenizer/tokenizer_config.json", LATEST].map(Into::into).into();
+        let mut names: BTreeSet<String> =
+            ["config.json", TOKENIZER, "tokenizer/tokenizer_config.json", LATEST].map(Into::into).into();
         names.extend(Component::ALL.map(|component| format!("config/{component}.json")));
         names.extend(Variant::names(self.dir).iter().map(|name| Variant::file_name(name)));
         names.retain(|name| self.dir.join(name).exists());
-        let ggufs = files::list(self.dir).unwrap_or_default().into_iter().filter(|path| path.extension().is_some_and(|end| end == "gguf"));
+        let ggufs = files::list(self.dir)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|path| path.extension().is_some_and(|end| end == "gguf"));
         let read = models.iter().flat_map(|model| model.files.values().flatten().cloned());
-        let relative = |path: PathBuf| path.strip_prefix(self.dir).unwrap_or(&path).to_string_lossy().replace('\\', "/");
+        let relative =
+            |path: PathBuf| path.strip_prefix(self.dir).unwrap_or(&path).to_string_lossy().replace('\\', "/");
         names.extend(ggufs.chain(read).map(relative));
         names
     }
 
     fn values(&mut self, models: &[Model]) {
-        let parts = models.iter().flat_map(|model| Component::ALL.map(|component| (&model.files[&component][0], &model.tensors[&component])));
+        let parts = models.iter().flat_map(|model| {
+            Component::ALL.map(|component| (&model.files[&component][0], &model.tensors[&component]))
+        });
         let parts: BTreeMap<&PathBuf, &Tensors> = parts.collect();
         let len = |rows: &Rows| rows.stored().map_or(0, |tensor| tensor.bytes().len() as u64);
         let bytes = parts.values().flat_map(|tensors| tensors.values()).map(len).sum();
@@ -143,9 +154,11 @@ impl Audit<'_> {
     fn slim_heads(&mut self, models: &[Model]) {
         let file = |model: &Model| files::name_of(&model.files[&Component::LanguageModel][0]);
         let dtype = |model: &Model| model.tensors[&Component::LanguageModel][HEAD].stored().map(|head| head.dtype());
-        let heads: BTreeMap<String, (&Model, Option<DType>)> = models.iter().map(|model| (file(model), (model, dtype(model)))).collect();
+        let heads: BTreeMap<String, (&Model, Option<DType>)> =
+            models.iter().map(|model| (file(model), (model, dtype(model)))).collect();
         for (name, (slim, dtype)) in heads.iter().filter(|(_, (model, _))| model.form.slim_head) {
-            let fulls: Vec<_> = heads.iter().filter(|(_, (full, other))| !full.form.slim_head && other == dtype).collect();
+            let fulls: Vec<_> =
+                heads.iter().filter(|(_, (full, other))| !full.form.slim_head && other == dtype).collect();
             let twin = fulls.iter().find(|(_, (full, _))| kept_bytes(full) == kept_bytes(slim));
             if let Some((twin, _)) = twin {
                 self.verified.lines.push(format!("{name}: its slim head is rows of the head in {twin}"));
@@ -162,7 +175,9 @@ fn check_sidecars(dir: &Path, model: &Model) -> Result<()> {
         return Ok(());
     }
     let sidecars = Configs::from_json(|component| files::read_json(&dir.join(format!("config/{component}.json"))))?;
-    if let Some(component) = Component::ALL.into_iter().find(|&component| sidecars.to_json(component) != model.configs.to_json(component)) {
+    if let Some(component) =
+        Component::ALL.into_iter().find(|&component| sidecars.to_json(component) != model.configs.to_json(component))
+    {
         bail!("config/{component}.json disagrees with the GGUF");
     }
     for name in ["config.json", "tokenizer/tokenizer_config.json"] {

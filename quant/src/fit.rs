@@ -75,7 +75,7 @@ pub struct Grid {
 /// The trial with the least error so far, in each lane. Ties go to the earlier trial.
 pub struct Best<const K: usize> {
     error: Lanes,
-    pub choice: [Lanes; K],
+    choice: [Lanes; K],
 }
 
 impl<const K: usize> Best<K> {
@@ -90,6 +90,13 @@ impl<const K: usize> Best<K> {
             *kept = error.if_less(self.error, offered, *kept);
         }
         self.error = error.min(self.error);
+    }
+
+    /// The compiler picks a loop's vector width from how its results are used. Made to store them whole, it does
+    /// not narrow the search to suit the few lanes at a time that go into a block.
+    #[inline(always)]
+    pub fn choice(self) -> [Lanes; K] {
+        std::hint::black_box(self.choice)
     }
 }
 
@@ -140,7 +147,7 @@ impl<const N: usize, W: Weighting> Groups<N, W> {
             // The error, less the sum of squares that every trial has in common.
             best.offer(Lanes::ZERO - scale * sum_qx, [scale]);
         }
-        best.choice[0]
+        best.choice()[0]
     }
 
     /// The best grid with codes in `0..=top` and an offset of zero or more. Each trial lets the least and the
@@ -174,7 +181,7 @@ impl<const N: usize, W: Weighting> Groups<N, W> {
                 scale * (scale * sum_qq - (sum_qx + offset * sum_q) * 2.0) + offset * (offset * sum_w + sum_x * 2.0);
             best.offer(error, [scale, offset]);
         }
-        let [scale, offset] = best.choice;
+        let [scale, offset] = best.choice();
         Grid { scale, offset }
     }
 

@@ -1,1 +1,15 @@
-//! x
+//! Drives `m3-convert` as a user would, in scratch folders.
+
+mod bad_files;
+mod foreign;
+mod hub;
+#[cfg(unix)]
+mod inventory;
+mod layouts;
+mod lora;
+mod mock_hub;
+mod mutation;
+mod package;
+mod specs;
+mod support;
+mod verify;

@@ -12,12 +12,15 @@ use crate::files;
 
 /// `HF_HOME`, or its default.
 pub fn home() -> PathBuf {
-    let cache = || variable("XDG_CACHE_HOME").map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), expand);
+    let cache =
+        || variable("XDG_CACHE_HOME").map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), expand);
     variable("HF_HOME").map_or_else(|| cache().join("huggingface"), expand)
 }
 
 fn expand(path: String) -> PathBuf {
-    path.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| path.clone().into(), |(rest, home)| home.join(rest))
+    path.strip_prefix("~/")
+        .zip(std::env::home_dir())
+        .map_or_else(|| path.clone().into(), |(rest, home)| home.join(rest))
 }
 
 pub struct Cache {
@@ -27,7 +30,9 @@ pub struct Cache {
 
 impl Cache {
     pub fn of(repository: &Repository) -> Self {
-        let root = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).map_or_else(|| home().join("hub"), expand);
+        let root = variable("HF_HUB_CACHE")
+            .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
+            .map_or_else(|| home().join("hub"), expand);
         let name = format!("models--{}", repository.id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
@@ -76,7 +81,9 @@ impl Cache {
         // Whatever is there is a broken link or a cut file.
         let _ = fs::remove_file(&path);
         #[cfg(unix)]
-        if std::os::unix::fs::symlink(format!("{}blobs/{hash}", "../".repeat(2 + name.matches('/').count())), &path).is_ok() {
+        if std::os::unix::fs::symlink(format!("{}blobs/{hash}", "../".repeat(2 + name.matches('/').count())), &path)
+            .is_ok()
+        {
             return Ok(());
         }
         // Without symbolic links, as on most Windows accounts, the snapshot holds the file itself.

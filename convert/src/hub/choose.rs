@@ -6,10 +6,13 @@ use m3_quant::Component;
 
 /// One whole model's files out of `listing`, with sizes, or none. A repository may hold the model several times over.
 pub fn needed<'a>(listing: &[(&'a str, u64)]) -> Vec<&'a str> {
-    let all = |wanted: &dyn Fn(&str) -> bool| -> Vec<&'a str> { listing.iter().map(|file| file.0).filter(|name| wanted(name)).collect() };
+    let all = |wanted: &dyn Fn(&str) -> bool| -> Vec<&'a str> {
+        listing.iter().map(|file| file.0).filter(|name| wanted(name)).collect()
+    };
     let weights_in = |folder: &str| -> Option<Vec<&'a str>> {
         let endings = [".safetensors", ".safetensors.index.json", "/config.json"];
-        let found = all(&|name| name.starts_with(&format!("{folder}/")) && endings.iter().any(|end| name.ends_with(end)));
+        let found =
+            all(&|name| name.starts_with(&format!("{folder}/")) && endings.iter().any(|end| name.ends_with(end)));
         found.iter().any(|name| name.ends_with(".safetensors")).then_some(found)
     };
     // Pruning loses nothing; otherwise the larger file is the more precise.
@@ -24,7 +27,8 @@ pub fn needed<'a>(listing: &[(&'a str, u64)]) -> Vec<&'a str> {
     let ggufs = Component::ALL.map(|component| best(component.name(), ".gguf")).to_vec();
     for (parts, sidecars) in [(diffusers, "tokenizer/"), (comfy, ""), (original, "qwen_7B/"), (ggufs, "tokenizer/")] {
         if let Some(parts) = parts.into_iter().collect::<Option<Vec<_>>>() {
-            let is_tokenizer = |name: &str| !sidecars.is_empty() && name.starts_with(sidecars) && name.ends_with("/tokenizer.json");
+            let is_tokenizer =
+                |name: &str| !sidecars.is_empty() && name.starts_with(sidecars) && name.ends_with("/tokenizer.json");
             let is_config = |name: &str| parts[0][0].ends_with(".gguf") && name.starts_with("config/");
             return [parts.concat(), all(&|name| is_tokenizer(name) || is_config(name))].concat();
         }

@@ -41,6 +41,7 @@ pub struct Client {
 
 impl Client {
     pub fn from_environment() -> Self {
+        #[allow(deprecated, reason = "the successor is a large C library that every install would have to compile")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
@@ -77,8 +78,12 @@ impl Client {
             let status = response.status();
             match status.as_u16() {
                 200 | 206 => return Ok(response),
-                301..=303 | 307 | 308 => url = resolve(&url, header(&response, "location").context("a redirect leads nowhere")?)?,
-                401 | 403 => bail!("{here} answers {status}; check the id, and for a private or gated model set HF_TOKEN to a token with access"),
+                301..=303 | 307 | 308 => {
+                    url = resolve(&url, header(&response, "location").context("a redirect leads nowhere")?)?
+                }
+                401 | 403 => bail!(
+                    "{here} answers {status}; check the id, and for a private or gated model set HF_TOKEN to a token with access"
+                ),
                 404 => bail!("{here} answers {status}; check the id"),
                 408 | 429 | 500.. => return Err(anyhow!("{here} answers {status}").context(Transient)),
                 _ => bail!("{here} answers {status}"),
@@ -89,7 +94,8 @@ impl Client {
 
     pub fn json(&self, path: &str, listener: Listener) -> Result<Value> {
         let text = retry(|| 0, listener, |_| self.get(path, 0)?.body_mut().read_to_vec().context(Transient))?;
-        serde_json::from_slice(&text).with_context(|| format!("{} does not answer as a Hugging Face hub", self.endpoint))
+        serde_json::from_slice(&text)
+            .with_context(|| format!("{} does not answer as a Hugging Face hub", self.endpoint))
     }
 
     /// Completes the file at `partial`. One with the wrong hash is deleted, and fetched once more from the start.
@@ -107,7 +113,14 @@ impl Client {
     }
 
     /// `counted` is how much of the file the listener has been told of.
-    fn append(&self, path: &str, file: &RemoteFile, partial: &Path, counted: &mut u64, listener: Listener) -> Result<()> {
+    fn append(
+        &self,
+        path: &str,
+        file: &RemoteFile,
+        partial: &Path,
+        counted: &mut u64,
+        listener: Listener,
+    ) -> Result<()> {
         let cannot_write = || format!("cannot write {}", partial.display());
         let mut out = File::options().create(true).append(true).open(partial).with_context(cannot_write)?;
         let mut len = out.metadata()?.len();
@@ -117,7 +130,10 @@ impl Client {
         let response = self.get(path, len)?;
         if response.status() == 206 {
             let range = header(&response, "content-range").unwrap_or_default();
-            ensure!(range.starts_with(&format!("bytes {len}-")), "asked for the bytes from {len}, the server sent `{range}`");
+            ensure!(
+                range.starts_with(&format!("bytes {len}-")),
+                "asked for the bytes from {len}, the server sent `{range}`"
+            );
         } else {
             (out, len) = (File::create(partial).with_context(cannot_write)?, 0);
         }
@@ -137,7 +153,11 @@ impl Client {
 }
 
 /// Repeats `attempt` after transient failures, for as long as `progress` keeps reaching new heights.
-fn retry<T>(progress: impl Fn() -> u64, listener: Listener, mut attempt: impl FnMut(Listener) -> Result<T>) -> Result<T> {
+fn retry<T>(
+    progress: impl Fn() -> u64,
+    listener: Listener,
+    mut attempt: impl FnMut(Listener) -> Result<T>,
+) -> Result<T> {
     let (mut furthest, mut failures) = (progress(), 0);
     loop {
         let error: Error = match attempt(listener) {

@@ -31,7 +31,9 @@ pub fn localise(sources: &[PathBuf], missing: Missing, listener: Listener) -> Re
     let default = [PathBuf::from(format!("hf://{RELEASED_MODEL}"))];
     let sources = if sources.is_empty() { &default } else { sources };
     let localise = |source: &PathBuf| match Repository::parse(source)? {
-        Some(repository) => repository.snapshot(missing, listener).with_context(|| format!("the hub model {}", repository.id)),
+        Some(repository) => {
+            repository.snapshot(missing, listener).with_context(|| format!("the hub model {}", repository.id))
+        }
         None => Ok(Some(source.clone())),
     };
     let paths: Vec<_> = sources.iter().map(localise).collect::<Result<_>>()?;
@@ -69,21 +71,28 @@ impl Repository {
         let forced = text.strip_prefix("hf://");
         let (id, revision) = forced.unwrap_or(&text).split_once('@').unwrap_or((forced.unwrap_or(&text), "main"));
         let is_word = |word: &str| {
-            word.starts_with(|c: char| c.is_ascii_alphanumeric()) && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+            word.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         };
         let is_id = id.split_once('/').is_some_and(|(owner, name)| {
             let looks_local = Path::new(owner).exists() || has_weight_extension(source);
             is_word(owner) && is_word(name) && revision.split('/').all(is_word) && (forced.is_some() || !looks_local)
         });
-        ensure!(is_id, "{text} does not exist; a source is a folder, a file, or a hub id such as hf://{RELEASED_MODEL}");
+        ensure!(
+            is_id,
+            "{text} does not exist; a source is a folder, a file, or a hub id such as hf://{RELEASED_MODEL}"
+        );
         Ok(Some(Self { id: id.into(), revision: revision.into() }))
     }
 
     fn snapshot(&self, missing: Missing, listener: Listener) -> Result<Option<PathBuf>> {
         let cache = Cache::of(self);
         let cached = cache.last_snapshot(&self.revision);
-        if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())) {
-            let cached = cached.with_context(|| format!("HF_HUB_OFFLINE is set, and it is not in {}", cache.folder.display()))?;
+        if variable("HF_HUB_OFFLINE")
+            .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+        {
+            let cached = cached
+                .with_context(|| format!("HF_HUB_OFFLINE is set, and it is not in {}", cache.folder.display()))?;
             Found::search(std::slice::from_ref(&cached))?
                 .select_by(|_, offers| offers[0])
                 .context("HF_HUB_OFFLINE is set, and the cached copy is not whole")?;
@@ -107,7 +116,8 @@ impl Repository {
             }
         }
 
-        let held = |file: &RemoteFile| len_of(&cache.blob(&file.hash)).or(len_of(&cache.partial(&file.hash))).unwrap_or(0);
+        let held =
+            |file: &RemoteFile| len_of(&cache.blob(&file.hash)).or(len_of(&cache.partial(&file.hash))).unwrap_or(0);
         let bytes = absent.iter().map(|file| file.size.saturating_sub(held(file))).fold(0, u64::saturating_add);
         if !absent.is_empty() {
             let (verb, size) = (if missing == Missing::Fetch { "fetching" } else { "would fetch" }, files::size(bytes));
@@ -149,13 +159,16 @@ fn fetch(client: &Client, cache: &Cache, path: &str, file: &RemoteFile, listener
 fn needed_files(info: &Value) -> Result<Vec<RemoteFile>> {
     let siblings = || info["siblings"].as_array().into_iter().flatten();
     let size = |entry: &Value| entry["lfs"]["size"].as_u64().or(entry["size"].as_u64());
-    let listing: Vec<_> = siblings().filter_map(|entry| Some((entry["rfilename"].as_str()?, size(entry).unwrap_or(0)))).collect();
+    let listing: Vec<_> =
+        siblings().filter_map(|entry| Some((entry["rfilename"].as_str()?, size(entry).unwrap_or(0)))).collect();
     let names = choose::needed(&listing);
     ensure!(!names.is_empty(), "its {} files are not a layout of MiniMax Music 3 that m3 knows", listing.len());
     let describe = |entry: &Value| {
         let name = entry["rfilename"].as_str().unwrap_or_default();
         match (size(entry), entry["lfs"]["sha256"].as_str().or(entry["blobId"].as_str())) {
-            (Some(size), Some(hash)) if is_hash(hash) => Ok(RemoteFile { name: name.into(), size, hash: hash.to_lowercase() }),
+            (Some(size), Some(hash)) if is_hash(hash) => {
+                Ok(RemoteFile { name: name.into(), size, hash: hash.to_lowercase() })
+            }
             _ => bail!("the hub lists no size and hash for {name}; fetch it with `hf download`, and give that folder"),
         }
     };

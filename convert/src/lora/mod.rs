@@ -175,7 +175,8 @@ impl Settings {
                 bail!("it is {kind} ({key} is {value}), and m3 merges only LoRA, LoKr and .diff adapters");
             }
         }
-        let gate_first = layers.iter().any(|layer| layer.get("swiglu_gate_first").is_some_and(is_set));
+        let gate_first =
+            layers.iter().flatten().any(|(key, value)| key.ends_with("swiglu_gate_first") && is_set(value));
         Ok(Self { layers, gate_first })
     }
 

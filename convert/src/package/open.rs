@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use m3_quant::{Component, WeightFile, Weights};
+use m3_quant::{Component, DType, WeightFile, Weights};
 
 use super::{LATEST, Sums, Variant};
 use crate::container::Container;
@@ -79,7 +79,8 @@ fn open_loose(dir: &Path, wanted: Option<&str>, listener: Listener) -> Result<(S
         Some(model) if component == Component::LanguageModel => model,
         Some(model) => {
             let is_alike = |offer: &&&Source| offer.main_type() == model.main_type();
-            let finer = offers.iter().rev().find(|offer| offer.precision() > model.precision() + 100);
+            let width = |source: &Source| source.main_type().parse().map_or(0, |dtype: DType| dtype.row_bytes(256));
+            let finer = offers.iter().rev().find(|offer| width(offer) > width(model));
             offers.iter().find(is_alike).or(finer).unwrap_or(&offers[0])
         }
         None => offers[0],

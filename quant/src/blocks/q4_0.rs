@@ -9,7 +9,7 @@ use super::{Format, nearest_codes, read_f16, write_f16};
 use crate::fit::{Groups, Weighting, spread};
 
 const CODES: (f32, f32) = (-8.0, 7.0);
-const PEAKS: [f32; 12] = spread(-6.8, -9.0);
+const PEAKS: [f32; 7] = spread(-7.0, -8.8);
 
 pub struct Q4_0;
 

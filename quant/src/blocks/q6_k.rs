@@ -14,7 +14,7 @@ use crate::fit::{Best, Grid, Groups, Weighting, spread};
 use crate::lanes::{Lanes, reciprocal};
 
 const CODES: (f32, f32) = (-32.0, 31.0);
-const PEAKS: [f32; 16] = spread(-27.5, -32.5);
+const PEAKS: [f32; 8] = spread(-28.7, -32.2);
 const HIGH_BITS: usize = 128;
 const SCALES: usize = 192;
 const D: usize = 208;
@@ -54,12 +54,12 @@ impl Format<16> for Q6K {
         let d = write_unit(largest / -128.0, &mut block[D..]);
 
         let mut best = Best::new();
-        for step in [0.0, -1.0, 1.0] {
+        for step in [-0.5, 0.5] {
             let scale = (ideal * reciprocal(d) + step).round_within(-128.0, 127.0);
             best.offer(groups.error(Grid { scale: scale * d, offset: Lanes::ZERO }, CODES), [scale]);
         }
 
-        for (group, (values, scale)) in values.chunks_exact(16).zip(best.choice[0].0).enumerate() {
+        for (group, (values, scale)) in values.chunks_exact(16).zip(best.choice()[0].0).enumerate() {
             block[SCALES + group] = scale as i8 as u8;
             let codes: [i8; 16] = nearest_codes(values, d * scale, 0.0, CODES);
             let [(low, low_shift), (high, high_shift)] = locate(group);

@@ -108,3 +108,15 @@ fn importance_moves_error_away_from_the_columns_that_matter() {
         assert!(error(Some(&[0.0; 768]), &[1.0]) < 1.01 * error(None, &[1.0]), "{dtype} with zero importance");
     }
 }
+
+/// The vectors are random blocks and what Python's `gguf` made of them (`tools/make_convert_fixtures.py`).
+#[test]
+fn blocks_decode_as_in_ggml() {
+    for dtype in quantized_types() {
+        let vector = std::fs::read(format!("{}/tests/blocks/{dtype}.bin", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let (blocks, expected) = vector.split_at(dtype.row_bytes(512));
+        let mut decoded = [f32::NAN; 512];
+        dtype.dequantize(blocks, &mut decoded);
+        assert_eq!(bytemuck::cast_slice::<f32, u8>(&decoded), expected, "{dtype}");
+    }
+}

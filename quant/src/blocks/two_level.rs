@@ -13,11 +13,11 @@ use crate::lanes::{Lanes, max};
 pub const HEADER: usize = 16;
 
 /// How far the extreme values overhang the grid in each first trial, in steps.
-const OVERHANGS: [(f32, f32); 9] =
-    [(0.0, 0.0), (0.0, 0.4), (0.4, 0.0), (0.4, 0.4), (-0.4, 0.0), (0.0, -0.4), (-0.4, 0.4), (0.4, -0.4), (-0.4, -0.4)];
+const OVERHANGS: [(f32, f32); 7] =
+    [(0.0, 0.0), (0.1, 0.45), (0.45, 0.1), (-0.35, 0.0), (0.0, -0.35), (-0.3, 0.4), (0.4, -0.3)];
 
 /// The 6-bit scales and mins that are tried, as distances from the best real ones.
-const NEIGHBOURS: [(f32, f32); 6] = [(0.0, -0.5), (0.0, 0.5), (-1.0, -0.5), (-1.0, 0.5), (1.0, -0.5), (1.0, 0.5)];
+const NEIGHBOURS: [(f32, f32); 4] = [(-0.5, -0.5), (-0.5, 0.5), (0.5, -0.5), (0.5, 0.5)];
 
 /// Each group's `(d * scale, dmin * min)`.
 #[inline(always)]
@@ -55,7 +55,7 @@ pub fn fit_headers(groups: &Groups<32, impl Weighting>, top: f32) -> [[u8; HEADE
         best.offer(groups.error(Grid { scale: d * scale, offset: dmin * min }, (0.0, top)), [scale, min]);
     }
 
-    let [scales, mins] = best.choice;
+    let [scales, mins] = best.choice();
     for (block, header) in headers.iter_mut().enumerate() {
         for i in 0..4 {
             let pair = |lanes: &Lanes| (lanes.0[8 * block + i] as u8, lanes.0[8 * block + i + 4] as u8);

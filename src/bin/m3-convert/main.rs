@@ -31,7 +31,9 @@ fn run(args: Args) -> Result<String> {
     let listener = |event| progress.show(event);
     Ok(match &args.command {
         Some(Command::Verify { dir, against }) => m3_convert::verify(dir, against.as_deref(), listener)?.to_string(),
-        Some(Command::Inspect { path, json: true }) => serde_json::to_string_pretty(&m3_convert::inspect(path, listener)?)? + "\n",
+        Some(Command::Inspect { path, json: true }) => {
+            serde_json::to_string_pretty(&m3_convert::inspect(path, listener)?)? + "\n"
+        }
         Some(Command::Inspect { path, json: false }) => m3_convert::inspect(path, listener)?.to_string(),
         None if args.dry_run => m3_convert::dry_run(&args.options(), listener)?.to_string(),
         None => m3_convert::convert(&args.options(), listener)?.to_string(),

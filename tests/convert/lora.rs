@@ -1,0 +1,188 @@
+//! Adapters in every key convention, against deltas worked out here.
+
+use crate::layouts::{comfy_pruned_text, write_comfy};
+use crate::support::*;
+
+const RANK: usize = 2;
+const QUERY: &str = "model.layers.1.self_attn.q_proj.weight";
+const FF_IN: &str = "transformer_blocks.0.ff_in.weight";
+
+/// Multiples of 1/8, so that every sum is exact.
+fn matrix(rows: usize, cols: usize, seed: u64) -> Array {
+    let mut random = fastrand::Rng::with_seed(seed);
+    Array::new(&[rows, cols], &(0..rows * cols).map(|_| f32::from(random.i8(-8..=8)) / 8.0).collect::<Vec<_>>())
+}
+
+fn product(left: &Array, right: &Array) -> Vec<f32> {
+    let (inner, cols, a, b) = (left.shape[1], right.shape[1], left.values(), right.values());
+    (0..left.shape[0] * cols)
+        .map(|at| (0..inner).map(|k| a[at / cols * inner + k] * b[k * cols + at % cols]).sum())
+        .collect()
+}
+
+/// An adapter of one module, with its delta.
+fn adapter(module: &str, [up, down]: [&str; 2], [rows, cols]: [usize; 2]) -> (Tensors, Vec<f32>) {
+    let (b, a) = (matrix(rows, RANK, 1), matrix(RANK, cols, 2));
+    let delta = product(&b, &a);
+    ([(format!("{module}.{up}.weight"), b), (format!("{module}.{down}.weight"), a)].into(), delta)
+}
+
+fn query_adapter() -> (Tensors, Vec<f32>) {
+    adapter("base_model.model.model.layers.1.self_attn.q_proj", ["lora_B", "lora_A"], [256, 256])
+}
+
+/// Converts with these arguments: `changed`, end to end, must gain `scale * delta`, and no other tensor anything.
+#[track_caller]
+fn assert_merges(scratch: &Scratch, arguments: &str, changed: &[&str], delta: &[f32], scale: f32) -> String {
+    let report = scratch.run(&format!("{arguments} --out merged --type f32 --slim-head"));
+    let mut ours = scratch.gguf("merged/language_model_f32_slim.gguf");
+    ours.append(&mut scratch.gguf("merged/transformer_f32.gguf"));
+    let (mut base, mut delta) = (scratch.load(LM), delta.iter());
+    base.append(&mut scratch.load(DIT));
+    for name in changed {
+        let expected: Vec<f32> =
+            base[*name].values().iter().map(|value| value + scale * delta.next().unwrap()).collect();
+        assert!(relative_error(&ours[*name].to_f32(), &expected) < 1e-6, "{arguments}: {name}");
+    }
+    assert_eq!(delta.len(), 0);
+    let mut others = ours.iter().filter(|(name, _)| !changed.contains(&name.as_str()) && *name != "lm_head.weight");
+    assert!(others.all(|(name, tensor)| tensor.to_f32() == base[name].values()), "{arguments} changed other tensors");
+    report
+}
+
+#[test]
+fn every_key_convention_binds_on_split_and_fused_bases() {
+    let scratch = Scratch::new();
+    write_comfy(&scratch, &comfy_pruned_text(&scratch));
+    let lm = |module: &str| format!("model.layers.1.{module}_proj.weight");
+    let dit = |module: &str| format!("transformer_blocks.0.{module}.weight");
+    let comfy = "diffusion_model.diffusion_transformer.transformer.layers.0";
+    let cases = [
+        (format!("{comfy}.self_attn.to_qkv"), ["attn.to_q", "attn.to_k", "attn.to_v"].map(dit).to_vec(), [192, 64]),
+        (format!("model.{comfy}.self_attn.to_out"), vec![dit("attn.to_out.0")], [64, 64]),
+        (format!("{comfy}.ff.ff.0.proj"), vec![dit("ff_in")], [32, 64]),
+        ("transformer.transformer_blocks.0.attn.to_k".into(), vec![dit("attn.to_k")], [64, 64]),
+        ("base_model.model.proj_in".into(), vec!["proj_in.weight".into()], [64, 12]),
+        ("lora_unet-transformer_blocks-0-attn-to_v".into(), vec![dit("attn.to_v")], [64, 64]),
+        ("language_model.model.layers.1.mlp.down_proj".into(), vec![lm("mlp.down")], [256, 64]),
+        (
+            "text_encoders.model.layers.1.self_attn.qkv_proj".into(),
+            ["self_attn.q", "self_attn.k", "self_attn.v"].map(lm).to_vec(),
+            [384, 256],
+        ),
+        ("lora_te-model-layers-1-self_attn-k_proj".into(), vec![lm("self_attn.k")], [64, 256]),
+    ];
+    let suffixes = [["lora_B", "lora_A"], ["lora_up", "lora_down"], ["lora.up", "lora.down"]];
+    for ((module, changed, shape), suffixes) in cases.iter().zip(suffixes.into_iter().cycle()) {
+        let (tensors, delta) = adapter(module, suffixes, *shape);
+        scratch.save("a.safetensors", &tensors, &[]);
+        for base in ["ckpt", "comfy"] {
+            assert_merges(
+                &scratch,
+                &format!("{base} --lora a.safetensors"),
+                &changed.iter().map(String::as_str).collect::<Vec<_>>(),
+                &delta,
+                1.0,
+            );
+        }
+    }
+}
+
+#[test]
+fn alpha_comes_from_the_tensor_then_the_metadata_then_the_config() {
+    let scratch = Scratch::new();
+    let (mut tensors, delta) = query_adapter();
+    let merges =
+        |arguments: &str, scale| assert_merges(&scratch, &format!("ckpt --lora {arguments}"), &[QUERY], &delta, scale);
+    scratch.save("peft/adapter_model.safetensors", &tensors, &[]);
+    let norm = delta.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    assert_mentions(&merges("peft:-0.5", -0.5), &[&format!("1 tensor(s), delta norm {:.6}", norm / 2.0)]);
+    merges("peft:2 --lora peft/adapter_model.safetensors", 3.0);
+
+    scratch.write("peft/adapter_config.json", r#"{"lora_alpha": 8, "use_dora": false, "init_lora_weights": true}"#);
+    merges("peft", 4.0);
+    scratch
+        .write("peft/adapter_config.json", r#"{"lora_alpha": 8, "alpha_pattern": {"q_proj": 2}, "use_rslora": true}"#);
+    merges("peft", 2f32.sqrt());
+    scratch.write("peft/adapter_config.json", r#"{"lora_alpha": 8}"#);
+    scratch.save("peft/adapter_model.safetensors", &tensors, &[("ss_network_alpha", "6")]);
+    merges("peft", 3.0);
+    tensors.insert("base_model.model.model.layers.1.self_attn.q_proj.alpha".into(), Array::new(&[], &[1.0]));
+    scratch.save("peft/adapter_model.safetensors", &tensors, &[("ss_network_alpha", "6")]);
+    merges("peft", 0.5);
+}
+
+#[test]
+fn gate_first_swaps_the_halves_of_ff_in() {
+    let scratch = Scratch::new();
+    let (tensors, mut delta) = adapter("transformer.transformer_blocks.0.ff_in", ["lora_B", "lora_A"], [32, 64]);
+    scratch.save("a.safetensors", &tensors, &[("swiglu_gate_first", "false")]);
+    assert_merges(&scratch, "ckpt --lora a.safetensors", &[FF_IN], &delta, 1.0);
+    delta.rotate_left(16 * 64);
+    for (metadata, scale) in [
+        (("swiglu_gate_first", "True"), 1.0),
+        (("lora_adapter_metadata", r#"{"transformer.swiglu_gate_first": true, "transformer.lora_alpha": 4}"#), 2.0),
+    ] {
+        scratch.save("a.safetensors", &tensors, &[metadata]);
+        assert_merges(&scratch, "ckpt --lora a.safetensors", &[FF_IN], &delta, scale);
+    }
+}
+
+#[test]
+fn lokr_and_plain_differences() {
+    let scratch = Scratch::new();
+    let (outer, a, b) = (matrix(4, 8, 1), matrix(16, RANK, 2), matrix(RANK, 32, 3));
+    let (w1, w2) = (outer.values(), product(&a, &b));
+    let entry = |row: usize, col: usize| w1[row / 16 * 8 + col / 32] * w2[row % 16 * 32 + col % 32];
+    let delta: Vec<f32> = (0..64 * 256).map(|at| entry(at / 256, at % 256)).collect();
+    let alpha = Array::new(&[], &[1.0]);
+    for (parts, scale) in [
+        (vec![("lokr_w1", outer.clone()), ("lokr_w2_a", a), ("lokr_w2_b", b), ("alpha", alpha.clone())], 0.5),
+        (vec![("lokr_w1", outer), ("lokr_w2", Array::new(&[16, 32], &w2)), ("alpha", alpha)], 1.0),
+        (vec![("diff", Array::new(&[64, 256], &delta))], 1.0),
+    ] {
+        let tensors =
+            parts.into_iter().map(|(part, array)| (format!("lycoris_layers_0_mlp_up_proj.{part}"), array)).collect();
+        scratch.save("a.safetensors", &tensors, &[]);
+        assert_merges(&scratch, "ckpt --lora a.safetensors", &["model.layers.0.mlp.up_proj.weight"], &delta, scale);
+    }
+}
+
+#[test]
+fn the_delta_is_merged_before_quantizing_even_into_blocks_of_the_same_type() {
+    let scratch = Scratch::new();
+    let (tensors, delta) = query_adapter();
+    scratch.save("a.safetensors", &tensors, &[]);
+    scratch.run("ckpt --out base");
+    scratch.run("base --out merged --lora a.safetensors");
+    let [base, merged] =
+        ["base", "merged"].map(|out| scratch.gguf(&format!("{out}/language_model_q8_0.gguf"))[QUERY].to_f32());
+    assert!(relative_error(&merged, &base.iter().zip(delta).map(|(a, b)| a + b).collect::<Vec<_>>()) < 0.01);
+}
+
+#[test]
+fn every_key_binds_or_the_run_fails() {
+    let scratch = Scratch::new();
+    let module = "base_model.model.model.layers.1.self_attn.q_proj";
+    let refuses = |key: &str, array: Array, words: &str| {
+        let (mut tensors, _) = query_adapter();
+        tensors.insert(key.replace('@', module), array);
+        scratch.save("a.safetensors", &tensors, &[]);
+        scratch.refuses("ckpt --out out --lora a.safetensors", &["a.safetensors", words]);
+    };
+    let any = || matrix(RANK, 256, 1);
+    refuses("model.layers.7.self_attn.q_proj.lora_A.weight", any(), "layers.7.self_attn.q_proj is not a layer");
+    refuses("model.layers.0.self_attn.q_proj.lora_A.weight", any(), "missing");
+    refuses("@.lora_B.weight", any(), "do not give the model's [256, 256]");
+    refuses("@.lora_B.weight", Array::new(&[256, RANK], &[0.0; 256 * RANK]), "all zeros");
+    refuses("@.lora_B.weight", Array::new(&[256, RANK], &[f32::NAN; 256 * RANK]), "NaN");
+    refuses("@.lora_B.bias", any(), "lora_B.bias");
+    refuses("@.dora_scale", any(), "DoRA");
+    refuses("@.lora_magnitude_vector", any(), "DoRA");
+    refuses("@.hada_w1_a", any(), "LoHa");
+    refuses("hot_step.pissa.meta", any(), "PiSSA");
+    scratch.save("a.safetensors", &query_adapter().0, &[]);
+    scratch.refuses("ckpt a.safetensors --out out", &["give it with --lora"]);
+    scratch.write("adapter_config.json", r#"{"init_lora_weights": "pissa_niter_4"}"#);
+    scratch.refuses("ckpt --out out --lora a.safetensors", &["PiSSA"]);
+}

@@ -1,0 +1,138 @@
+//! A hub on the loopback interface. Like the real one, it redirects large files to a second server.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use serde_json::{Value, json};
+
+use crate::package::sha256;
+
+pub const COMMIT: &str = "fbdf52fb00000000000000000000000000000000";
+
+/// The one file that is listed by its Git object id, which is from `git hash-object`.
+pub const SMALL_FILE: (&str, &str, &str) = ("qwen_7B/config.json", "{}\n", "0967ef424bce6791893e9a57bb952f80fd536e93");
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    Status(u16),
+    /// Close the connection halfway through the body.
+    Cut,
+    Corrupt,
+    IgnoreRange,
+}
+
+pub struct Request {
+    pub is_storage: bool,
+    pub path: String,
+    pub token: Option<String>,
+    pub from: usize,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// Each is spent on the next request whose path ends with its text: at the storage, if it is a file's.
+    pub faults: Vec<(&'static str, Fault)>,
+    /// Added to each listed size.
+    pub exaggeration: u64,
+    pub requests: Vec<Request>,
+}
+
+pub struct MockHub {
+    pub endpoint: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl MockHub {
+    pub fn serve(files: BTreeMap<String, Vec<u8>>) -> Self {
+        let state = Arc::new(Mutex::new(State { files, ..State::default() }));
+        let [hub, storage] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [endpoint, storage_url] =
+            [&hub, &storage].map(|listener| format!("http://{}", listener.local_addr().unwrap()));
+        for (listener, is_storage) in [(hub, false), (storage, true)] {
+            let (state, storage_url) = (state.clone(), storage_url.clone());
+            std::thread::spawn(move || {
+                for mut stream in listener.incoming().flatten() {
+                    let request = read_request(&stream, is_storage);
+                    let response = state.lock().unwrap().answer(request, &storage_url);
+                    // The client may have heard enough.
+                    let _ = stream.write_all(&response);
+                }
+            });
+        }
+        Self { endpoint, state }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+}
+
+fn read_request(stream: &TcpStream, is_storage: bool) -> Request {
+    let lines: Vec<String> =
+        BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let header = |name: &str| {
+        lines.iter().find(|line| line.to_lowercase().starts_with(name)).map(|line| line[name.len()..].to_owned())
+    };
+    let from = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+    Request {
+        is_storage,
+        path: lines[0].split(' ').nth(1).unwrap().into(),
+        token: header("authorization: bearer "),
+        from,
+    }
+}
+
+fn response(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
+    [
+        format!("HTTP/1.1 {status} Mock\r\nConnection: close\r\nContent-Length: {}\r\n{headers}\r\n", body.len())
+            .as_bytes(),
+        body,
+    ]
+    .concat()
+}
+
+impl State {
+    fn answer(&mut self, request: Request, storage: &str) -> Vec<u8> {
+        let (path, mut from, is_storage) = (request.path.clone(), request.from, request.is_storage);
+        self.requests.push(request);
+        let due =
+            self.faults.iter().position(|(end, _)| path.ends_with(end) && (is_storage || path.starts_with("/api/")));
+        let fault = due.map(|index| self.faults.remove(index).1);
+        if let Some(Fault::Status(status)) = fault {
+            return response(status, "", b"");
+        }
+        if path.starts_with("/api/models/MiniMaxAI/MiniMax-Music3/revision/main") {
+            return response(200, "", self.listing().to_string().as_bytes());
+        } else if let Some(name) = path.strip_prefix(&format!("/MiniMaxAI/MiniMax-Music3/resolve/{COMMIT}/")) {
+            let location = if name.ends_with(".json") { "" } else { storage };
+            return response(302, &format!("Location: {location}/content/{name}\r\n"), b"");
+        }
+        let Some(mut body) = path.strip_prefix("/content/").and_then(|name| self.files.get(name)).cloned() else {
+            return response(404, "", b"");
+        };
+        match fault {
+            Some(Fault::Corrupt) => *body.last_mut().unwrap() ^= 1,
+            Some(Fault::IgnoreRange) => from = 0,
+            _ => {}
+        }
+        let range = format!("Content-Range: bytes {from}-{}/{}\r\n", body.len() - 1, body.len());
+        let mut whole = if from > 0 { response(206, &range, &body[from..]) } else { response(200, "", &body) };
+        if fault == Some(Fault::Cut) {
+            whole.truncate(whole.len() - (body.len() - from) / 2);
+        }
+        whole
+    }
+
+    fn listing(&self) -> Value {
+        let entry = |(name, bytes): (&String, &Vec<u8>)| match bytes.len() as u64 + self.exaggeration {
+            size if name == SMALL_FILE.0 => json!({"rfilename": name, "size": size, "blobId": SMALL_FILE.2}),
+            size => {
+                json!({"rfilename": name, "size": size, "blobId": COMMIT, "lfs": {"sha256": sha256(bytes), "size": size}})
+            }
+        };
+        json!({"sha": COMMIT, "siblings": self.files.iter().map(entry).collect::<Value>()})
+    }
+}
