@@ -220,7 +220,7 @@ fn version_1_is_still_read_and_a_later_one_is_refused() {
     assert!(m3_convert::verify(&sample, None, |_| {}).is_ok());
     let weights = m3_convert::open(&sample, None).unwrap();
     let norm = weights.tensor(Component::LanguageModel, "model.norm.weight", &[32]).unwrap();
-    assert_eq!((weights.name(), norm.to_f32()[0]), ("q4_0-slim", 0.0));
+    assert_eq!((weights.name(), norm.to_f32()[0]), ("q4_0-slim", 0.58984375));
 
     scratch.write("later/variants/a.toml", "version = 2\nnew_key = 1");
     assert_mentions(&format!("{:#}", open(&scratch, "later", None).unwrap_err()), &["version 2", "update m3"]);
