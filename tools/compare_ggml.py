@@ -39,13 +39,14 @@ class Ggml:
         self.library = ctypes.CDLL(str(library))
 
     def quantize(self, name: str, values: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, float]:
-        """The decoded values, and the best time of up to three runs."""
+        """The decoded values, and the best time of three runs."""
         blocks = np.ones(2 * values.size, np.uint8)
         sizes = [ctypes.c_int64(size) for size in (0, *values.shape)]
+        arguments = [TYPES[name][0], pointer(values), pointer(blocks), *sizes, pointer(importance)]
         times: list[float] = []
-        while len(times) < 3 and sum(times) < 1:
+        for _ in range(3):
             start = time.perf_counter()
-            self.library.ggml_quantize_chunk(TYPES[name][0], pointer(values), pointer(blocks), *sizes, pointer(importance))
+            self.library.ggml_quantize_chunk(*arguments)
             times.append(time.perf_counter() - start)
         return self.decode(name, blocks, values.size), min(times)
 
@@ -74,7 +75,8 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=8, help="take one row in so many, from every layer's matrices")
     args = parser.parse_args()
 
-    matrices = [tensor for name, tensor in read_safetensors(args.weights).items() if tensor.ndim == 2 and "layers" in name]
+    tensors = read_safetensors(args.weights)
+    matrices = [tensor for name, tensor in tensors.items() if tensor.ndim == 2 and "layers" in name]
     values = np.concatenate([matrix.reshape(-1, ROW)[:: args.every] for matrix in matrices])
     importance = np.random.default_rng(0).lognormal(size=ROW).astype(np.float32)
     ggml, missed = Ggml(args.library), []
@@ -89,11 +91,13 @@ def main() -> None:
             searched, searched_seconds = ggml.quantize(name, values, importance)
             their_seconds = searched_seconds if name in ("q4_0", "q5_0") else plain_seconds
             error, speed = rmse(values, decoded) / rmse(values, plain), their_seconds / seconds
-            weighted = rmse(values, ours(args.ours, name, folder, True)[1], importance) / rmse(values, searched, importance)
+            guided = ours(args.ours, name, folder, True)[1]
+            weighted = rmse(values, guided, importance) / rmse(values, searched, importance)
             rates = f"{values.size / seconds / 1e6:.0f} | {values.size / their_seconds / 1e6:.1f}"
             print(f"| {name} | {error:.4f} | {weighted:.4f} | {rates} | {speed:.1f} |", flush=True)
             same = np.array_equal(ggml.decode(name, blocks, values.size), decoded)
-            checks = {"error": error <= most_error, "weighted error": weighted <= 1, "speed": speed >= least_speed, "decoding": same}
+            checks = {"error": error <= most_error, "weighted error": weighted <= 1}
+            checks |= {"speed": speed >= least_speed, "decoding": same}
             missed += [f"{name}: {what}" for what, holds in checks.items() if not holds]
     if missed:
         sys.exit("missed: " + ", ".join(missed))

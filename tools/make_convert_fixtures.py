@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Write the converter's test fixtures with other people's code: torch's archives, and blocks that `gguf` decoded."""
 
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -98,10 +97,10 @@ def write_checkpoints() -> None:
     dit["cond_layer_scale"] = torch.nn.Parameter(dit["cond_layer_scale"])
     torch.save(dit, FIXTURES / "flowmatching_vae.pth")
 
-    dav: OrderedDict[str, torch.Tensor] = OrderedDict(original_vocoder(modules["vocoder"]).state_dict())
+    dav = original_vocoder(modules["vocoder"]).state_dict()
     save_file({k: v for k, v in dav.items() if k.startswith("dec")}, FIXTURES / "comfy_dav.safetensors")
     # torch names the folder inside the archive after the file, and the released one was renamed too.
-    torch.save(original_vocoder(modules["vocoder"]).state_dict(), FIXTURES / "62000_generator.pth")
+    torch.save(dav, FIXTURES / "62000_generator.pth")
     (FIXTURES / "62000_generator.pth").replace(FIXTURES / "dav.pth")
     torch.save({"epoch": 2**40, "lr": 0.1, "state_dict": dav}, FIXTURES / "dav_wrapped.pth", pickle_protocol=4)
     torch.save({"module": torch.nn.Identity()}, FIXTURES / "with_code.pth")

@@ -43,7 +43,8 @@ pub fn convert(options: &Options, mut listener: impl FnMut(Event)) -> Result<Rep
     let staging = Staging::open(&options.out, &keys)?;
     let report = conversion.run(&staging, &keys, listener);
     // After a full disk the finished files are worth keeping; after bad input they are not.
-    if !report.as_ref().is_err_and(|error| error.is::<std::io::Error>()) {
+    let is_disk_fault = report.as_ref().is_err_and(|error| error.is::<std::io::Error>());
+    if !(is_disk_fault && keys.iter().any(|key| staging.path(key).exists())) {
         staging.discard();
     }
     report
@@ -124,7 +125,7 @@ impl<'a> Conversion<'a> {
     }
 }
 
-/// A package's files could replace a source's own (`config.json`, `tokenizer/`, GGUFs), so they must not share a folder.
+/// A package's files could replace a source's own (`config.json`, `tokenizer/`, GGUFs), so they stay apart.
 fn refuse_overlap(out: &Path, sources: &[PathBuf], model: &Model) -> Result<()> {
     let Ok(real_out) = out.canonicalize() else { return Ok(()) };
     ensure!(real_out.is_dir(), "--out {} is a file; give a folder", out.display());

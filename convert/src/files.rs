@@ -1,7 +1,7 @@
 //! Small file chores: safe names, bounded reads, hashes, sizes and free space.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -115,12 +115,12 @@ pub fn size(bytes: u64) -> String {
 /// Fails if the disk that holds, or will hold, `folder` is known to have less than `needed` bytes free.
 pub fn ensure_space(folder: &Path, needed: u64, cure: &str) -> Result<()> {
     let absolute = std::path::absolute(folder).unwrap_or_default();
-    if let Some(free) = absolute.ancestors().find(|path| path.exists()).and_then(|path| fs4::available_space(path).ok())
-    {
-        let (folder, wanted, left) = (folder.display(), size(needed), size(free));
-        ensure!(needed <= free, "{folder} needs {wanted}, but its disk has {left} free; make room, or {cure}");
-    }
-    Ok(())
+    let existing = absolute.ancestors().find(|path| path.exists());
+    let free = existing.and_then(|path| fs4::available_space(path).ok()).filter(|&free| free < needed);
+    let Some(free) = free else { return Ok(()) };
+    let (folder, needed, free) = (folder.display(), size(needed), size(free));
+    let message = format!("{folder} needs {needed}, but its disk has {free} free; make room, or {cure}");
+    Err(io::Error::new(io::ErrorKind::StorageFull, message).into())
 }
 
 #[cfg(test)]

@@ -95,7 +95,7 @@ impl Plan {
         Ok(Self { variant, files, configs: configs.clone() })
     }
 
-    /// The weights that a device holds (of the embedding and the head, only the rows that a song reads), and its KV cache.
+    /// A device's weights (of the embedding and the head, only the rows that a song reads), and its KV cache.
     fn device_bytes(&self) -> (usize, usize) {
         let lm = &self.configs.language_model;
         let held = |tensor: &PlannedTensor| match tensor.name.as_str() {

@@ -81,9 +81,7 @@ impl Client {
                 301..=303 | 307 | 308 => {
                     url = resolve(&url, header(&response, "location").context("a redirect leads nowhere")?)?
                 }
-                401 | 403 => bail!(
-                    "{here} answers {status}; check the id, and for a private or gated model set HF_TOKEN to a token with access"
-                ),
+                401 | 403 => bail!("{here} answers {status}; check the id, and set HF_TOKEN if the model is gated"),
                 404 => bail!("{here} answers {status}; check the id"),
                 408 | 429 | 500.. => return Err(anyhow!("{here} answers {status}").context(Transient)),
                 _ => bail!("{here} answers {status}"),

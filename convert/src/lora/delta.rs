@@ -1,4 +1,4 @@
-//! What an adapter adds to one tensor, computed a few rows at a time and in a fixed order, so to the same bits anywhere.
+//! What an adapter adds to one tensor, a few rows at a time. Sums run in a fixed order, to the same bits anywhere.
 
 use std::ops::Range;
 use std::sync::Arc;

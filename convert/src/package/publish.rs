@@ -62,7 +62,7 @@ impl<'a> Publisher<'a> {
             let is_foreign = listed.is_none() && path.exists() && files::sha256_of_file(&path)? != hash;
             ensure!(!is_foreign, "{} would be overwritten, and is not m3's; give another --out", path.display());
             if !used_by_others.is_empty() && listed.is_some_and(|listed| *listed != hash) {
-                // Comfy-Org's copy of the tokenizer differs from diffusers' by a few bytes, and our GGUFs embed their own.
+                // Comfy-Org's tokenizer differs from diffusers' by a few bytes, and our GGUFs embed their own.
                 ensure!(
                     name == TOKENIZER,
                     "{} holds variants of another model ({name} differs); give another --out",

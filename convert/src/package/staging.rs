@@ -17,12 +17,14 @@ pub struct Staging {
     folder: PathBuf,
     /// Keeps other conversions out of the package. The system releases it even if we are killed.
     lock: File,
+    /// The package's folder did not exist before.
+    is_new: bool,
 }
 
 impl Staging {
     /// Takes the package for ourselves, and clears out whatever is not a finished file under one of `keys`.
     pub fn open(out: &Path, keys: &[String]) -> Result<Self> {
-        let folder = out.join(FOLDER);
+        let (folder, is_new) = (out.join(FOLDER), !out.exists());
         files::create_folder(&folder)?;
         let lock = File::create(folder.join(LOCK)).with_context(|| format!("cannot write in {}", out.display()))?;
         // Some network file systems have no locks at all, which is no reason to refuse them.
@@ -35,7 +37,7 @@ impl Staging {
                 fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
             }
         }
-        Ok(Self { folder, lock })
+        Ok(Self { folder, lock, is_new })
     }
 
     pub fn path(&self, key: &str) -> PathBuf {
@@ -52,11 +54,13 @@ impl Staging {
         (files::sha256_of_file(&self.path(key)).ok()? == receipt.sha256).then_some(receipt)
     }
 
-    /// Removes the folder, and the package's folder too if nothing was ever put in it.
+    /// Removes the folder, and the package's folder too if we made it and it is still empty.
     pub fn discard(self) {
         drop(self.lock);
         // What cannot be removed now is cleared by the next conversion.
         let _ = fs::remove_dir_all(&self.folder);
-        let _ = fs::remove_dir(files::folder_of(&self.folder));
+        if self.is_new {
+            let _ = fs::remove_dir(files::folder_of(&self.folder));
+        }
     }
 }

@@ -197,7 +197,7 @@ fn assume(component: Component, known: &mut Value, tensors: &Tensors) -> Result<
     };
     ensure!(
         width % head == 0,
-        "its {component} is {width} wide, which the released model's heads of {head} do not divide; use the diffusers layout"
+        "its {component} is {width} wide, not whole heads of the released {head}; use the diffusers layout"
     );
     known["num_attention_heads"] = (width / head).into();
     Ok(Some(format!("head size ({head})")))

@@ -108,7 +108,7 @@ impl Model {
         let lm = &configs.language_model;
         ensure!(
             tokenizer.first_code + lm.semantic_vocab_size <= lm.vocab_size,
-            "{}: {} tokens and {} semantic codes do not fit in its vocab_size of {}, so it is not Music 3's language model",
+            "{}: {} tokens and {} semantic codes exceed its vocab_size of {}, so it is not Music 3's",
             language_model.container.path.display(),
             tokenizer.first_code,
             lm.semantic_vocab_size,

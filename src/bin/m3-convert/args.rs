@@ -13,12 +13,14 @@ const EXAMPLES: &str = "Examples:
 
 /// Repacks MiniMax Music 3 checkpoints into quantized component GGUFs.
 #[derive(Parser)]
-#[command(name = "m3-convert", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+#[command(name = "m3-convert", version, after_help = EXAMPLES)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Args {
     #[command(subcommand)]
     pub command: Option<Command>,
 
-    /// Folders, files or a hub id: diffusers, Comfy-Org, the original release, or GGUFs [default: MiniMaxAI/MiniMax-Music3]
+    /// Folders, files or a hub id: diffusers, Comfy-Org, the original release, or GGUFs
+    /// [default: MiniMaxAI/MiniMax-Music3]
     #[arg(value_name = "SOURCE")]
     sources: Vec<PathBuf>,
 
