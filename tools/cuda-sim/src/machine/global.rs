@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use super::lanes_in;
 use super::memory::{Allocation, Memory, OFFSET_BITS, Order};
+use super::{lanes_in, with_stand_ins, words};
 use crate::KernelCounters;
 use crate::fault::{Result, fail};
 
@@ -46,7 +46,13 @@ impl Stamps {
             || (self.acquired && published())
     }
 
+    #[inline(always)]
     fn check(&self, stamps: &[u32], verb: &str) -> Result {
+        let plainly = stamps.iter().fold(true, |all, stamp| all & ((*stamp < self.launch) | (*stamp == self.now)));
+        if plainly { Ok(()) } else { self.examine(stamps, verb) }
+    }
+
+    fn examine(&self, stamps: &[u32], verb: &str) -> Result {
         match stamps.iter().find(|stamp| !self.ordered(**stamp)) {
             None => Ok(()),
             Some(stamp) if *stamp < self.block => fail!(LaunchFailed, "global race: {verb} by another block"),
@@ -107,9 +113,15 @@ impl<'a> Global<'a> {
         Ok(self.open.len() - 1)
     }
 
-    /// Checks a request as a whole. Returns the first lane's allocation, and the lanes that point into it.
+    /// Checks the lanes of a request that point into the same allocation as its first.
     #[inline(always)]
-    fn request(&mut self, addresses: &[u64; 32], mask: u32, early: bool, writes: bool) -> Result<(usize, u32)> {
+    fn request<const N: usize>(
+        &mut self,
+        addresses: &[u64; 32],
+        mask: u32,
+        early: bool,
+        writes: bool,
+    ) -> Result<Request> {
         let first = addresses[mask.trailing_zeros() as usize];
         let index = self.find(first)?;
         let open = &mut self.open[index];
@@ -119,9 +131,27 @@ impl<'a> Global<'a> {
         if !std::mem::replace(if writes { &mut open.written } else { &mut open.read }, true) {
             open.allocation.access(self.order, writes)?;
         }
-        let strays = addresses.iter().fold(0, |bits, address| bits | address ^ first) >> OFFSET_BITS != 0;
-        let same = |lane: &usize| (addresses[*lane] ^ first) >> OFFSET_BITS == 0;
-        Ok((index, if strays { lanes_in(mask).filter(same).fold(0, |set, lane| set | 1 << lane) } else { mask }))
+
+        let mut request = Request { index, lanes: mask, offsets: with_stand_ins(addresses, mask) };
+        let mut bits = 0;
+        for offset in &mut request.offsets {
+            *offset ^= open.id << OFFSET_BITS;
+            bits |= *offset;
+        }
+        if bits >> OFFSET_BITS != 0 {
+            request.lanes =
+                lanes_in(mask).filter(|i| request.offsets[*i] >> OFFSET_BITS == 0).fold(0, |set, i| set | 1 << i);
+            request.offsets = with_stand_ins(&request.offsets, request.lanes);
+        }
+        let last = open.allocation.bytes.len() as i64 - N as i64;
+        if request.offsets.iter().fold(false, |wrong, at| wrong | (*at as i64 > last) | !at.is_multiple_of(N as u64)) {
+            for at in request.offsets {
+                if open.allocation.range(at, N)?.start % N != 0 {
+                    fail!(MisalignedAddress, "misaligned global access of {N} bytes at offset {at}");
+                }
+            }
+        }
+        Ok(request)
     }
 
     /// `early` says that the warp has not yet waited for the previous kernel.
@@ -129,39 +159,41 @@ impl<'a> Global<'a> {
     pub fn load<const N: usize>(
         &mut self,
         addresses: &[u64; 32],
-        mask: u32,
+        mut mask: u32,
         early: bool,
         read_only: bool,
     ) -> Result<[[u8; N]; 32]> {
-        let (mut data, mut left) = ([[0; N]; 32], mask);
-        while left != 0 {
-            let (index, lanes) = self.request(addresses, left, early, false)?;
-            let Open { allocation, unsettled, written, .. } = &mut self.open[index];
+        let mut data = [[0; N]; 32];
+        while mask != 0 {
+            let request = self.request::<N>(addresses, mask, early, false)?;
+            let Open { allocation, unsettled, written, .. } = &mut self.open[request.index];
             if read_only && (*unsettled || *written) {
                 // The assembler is free to move an `ld.global.nc` above `griddepcontrol.wait`.
                 fail!(LaunchFailed, "a read-only load is from memory that changes while the kernel runs");
             }
-            let (launch, now) = (self.stamps.launch, self.stamps.now);
-            for lane in lanes_in(lanes) {
-                let (at, words) = locate::<N>(allocation, addresses[lane])?;
-                if !allocation.defined && allocation.writers[words.clone()].iter().fold(false, |any, w| any | (*w == 0))
-                {
-                    fail!(LaunchFailed, "read of uninitialised global memory at offset {at}");
+            if *written || !allocation.defined {
+                for at in request.offsets {
+                    let writers = &allocation.writers[words::<N>(at)];
+                    if !allocation.defined && writers.iter().fold(false, |any, writer| any | (*writer == 0)) {
+                        fail!(LaunchFailed, "read of uninitialised global memory at offset {at}");
+                    }
+                    self.stamps.check(writers, "written")?;
                 }
-                if *written {
-                    self.stamps.check(&allocation.writers[words.clone()], "written")?;
-                }
-                if !read_only {
-                    // The launch's first reader stays: it is the one that a later writer can miss.
-                    allocation.readers[words].iter_mut().for_each(|old| *old = if *old < launch { now } else { *old });
-                }
-                data[lane].copy_from_slice(&allocation.bytes[at..at + N]);
             }
-            left &= !lanes;
+            if !read_only {
+                // The launch's first reader stays: it is the one that a later writer can miss.
+                let (readers, launch, now) = (&mut allocation.readers[..], self.stamps.launch, self.stamps.now);
+                for at in request.offsets {
+                    readers[words::<N>(at)].iter_mut().for_each(|old| *old = if *old < launch { now } else { *old });
+                }
+            }
+            let items = allocation.bytes.as_chunks::<N>().0;
+            lanes_in(request.lanes).for_each(|lane| data[lane] = items[request.offsets[lane] as usize / N]);
+            let bytes = request.sector_bytes();
+            self.counters.bytes_read += bytes;
+            self.counters.weight_bytes_read += if read_only { bytes } else { 0 };
+            mask &= !request.lanes;
         }
-        let bytes = sector_bytes(addresses, mask);
-        self.counters.bytes_read += bytes;
-        self.counters.weight_bytes_read += if read_only { bytes } else { 0 };
         Ok(data)
     }
 
@@ -169,34 +201,35 @@ impl<'a> Global<'a> {
     pub fn store<const N: usize>(
         &mut self,
         addresses: &[u64; 32],
-        mask: u32,
+        mut mask: u32,
         early: bool,
         data: &[[u8; N]; 32],
     ) -> Result {
-        let mut left = mask;
-        while left != 0 {
-            let (index, lanes) = self.request(addresses, left, early, true)?;
-            let allocation = &mut self.open[index].allocation;
-            for lane in lanes_in(lanes) {
-                let (at, words) = locate::<N>(allocation, addresses[lane])?;
+        while mask != 0 {
+            let request = self.request::<N>(addresses, mask, early, true)?;
+            let Allocation { bytes, writers, readers, .. } = &mut self.open[request.index].allocation;
+            let (items, writers, readers) = (bytes.as_chunks_mut::<N>().0, &mut writers[..], &readers[..]);
+            for lane in lanes_in(request.lanes) {
+                let at = request.offsets[lane];
+                // Two halves of a word may have different writers.
                 if N >= 4 {
-                    self.stamps.check(&allocation.writers[words.clone()], "written")?;
+                    self.stamps.check(&writers[words::<N>(at)], "written")?;
                 }
-                self.stamps.check(&allocation.readers[words.clone()], "read")?;
-                allocation.writers[words].fill(self.stamps.now);
-                allocation.bytes[at..at + N].copy_from_slice(&data[lane]);
+                self.stamps.check(&readers[words::<N>(at)], "read")?;
+                writers[words::<N>(at)].fill(self.stamps.now);
+                items[at as usize / N] = data[lane];
             }
-            left &= !lanes;
+            self.counters.bytes_written += request.sector_bytes();
+            mask &= !request.lanes;
         }
-        self.counters.bytes_written += sector_bytes(addresses, mask);
         Ok(())
     }
 
     /// After a fence, an atomic publishes what the block did before its last barrier.
     pub fn atomic(&mut self, address: u64, early: bool, update: impl Fn(u32) -> u32) -> Result<u32> {
-        let (index, _) = self.request(&[address; 32], 1, early, true)?;
+        let Request { index, offsets, .. } = self.request::<4>(&[address; 32], 1, early, true)?;
         let (allocation, stamps) = (&mut self.open[index].allocation, &mut self.stamps);
-        let (at, words) = locate::<4>(allocation, address)?;
+        let (at, words) = (offsets[0] as usize, words::<4>(offsets[0]));
         if !allocation.defined && allocation.writers[words.start] == 0 {
             fail!(LaunchFailed, "atomic on uninitialised global memory at offset {at}");
         }
@@ -226,26 +259,23 @@ impl Drop for Global<'_> {
     }
 }
 
-/// Checks an address, and returns its offset with the words it covers.
-#[inline(always)]
-fn locate<const N: usize>(allocation: &Allocation, address: u64) -> Result<(usize, Range<usize>)> {
-    let at = allocation.range(address, N)?.start;
-    if !at.is_multiple_of(N) {
-        fail!(MisalignedAddress, "misaligned global access of {N} bytes at offset {at}");
-    }
-    Ok((at, at / 4..at / 4 + N.div_ceil(4)))
+/// A checked request to one allocation.
+struct Request {
+    /// In `Global::open`.
+    index: usize,
+    lanes: u32,
+    /// With stand-ins for the other lanes.
+    offsets: [u64; 32],
 }
 
-/// The size of the distinct 32-byte sectors that a request touches.
-#[inline(always)]
-fn sector_bytes(addresses: &[u64; 32], mask: u32) -> u64 {
-    let (mut sectors, mut count, mut highest) = ([0; 32], 0, 0);
-    for sector in lanes_in(mask).map(|lane| addresses[lane] / 32) {
-        if sector > highest || (sector != highest && !sectors[..count].contains(&sector)) {
-            sectors[count] = sector;
-            count += 1;
-            highest = highest.max(sector);
+impl Request {
+    /// The size of the distinct 32-byte sectors that it touches.
+    #[inline(always)]
+    fn sector_bytes(&self) -> u64 {
+        let mut sectors: [u32; 32] = std::array::from_fn(|lane| (self.offsets[lane] / 32) as u32);
+        if !sectors.iter().zip(&sectors[1..]).fold(true, |sorted, (a, b)| sorted & (a <= b)) {
+            sectors.sort_unstable();
         }
+        32 * u64::from(sectors.iter().zip(&sectors[1..]).fold(1, |count, (a, b)| count + u32::from(a != b)))
     }
-    32 * count as u64
 }

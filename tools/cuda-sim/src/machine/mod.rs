@@ -14,7 +14,7 @@ use global::Global;
 pub use memory::{Clock, Memory, Order};
 pub use shared::PendingCopy;
 use shared::Shared;
-pub use warp::{ALL_LANES, Lanes, Slot, Warp, lanes_in};
+pub use warp::{ALL_LANES, Lanes, Slot, Warp, lanes_in, with_stand_ins};
 
 /// These fill the first slots of every register file.
 pub const SPECIAL_REGISTERS: [&str; 13] = [
@@ -32,6 +32,12 @@ pub const SPECIAL_REGISTERS: [&str; 13] = [
     "%ctaid.y",
     "%ctaid.z",
 ];
+
+/// The 4-byte words that an access of `N` bytes covers. Checks keep their records by the word.
+#[inline(always)]
+fn words<const N: usize>(offset: u64) -> Range<usize> {
+    offset as usize / 4..offset as usize / 4 + N.div_ceil(4)
+}
 
 /// Runs an instruction in the lanes of a mask.
 pub type Operation = Box<dyn Fn(&mut Warp, &mut Block, u32) -> Result + Send + Sync>;

@@ -2,7 +2,9 @@
 //!
 //! Each 4-byte word remembers who wrote it and who read it: an epoch, which every barrier advances, above a thread.
 
-use super::lanes_in;
+use std::ops::Range;
+
+use super::{ALL_LANES, lanes_in, with_stand_ins, words};
 use crate::KernelCounters;
 use crate::fault::{Result, fail};
 
@@ -81,21 +83,25 @@ impl Shared {
             || (other / 32 == thread / 32 && earlier < self.warp_floors[thread / 32])
     }
 
-    /// Checks an address, and returns it with the words it covers.
+    /// Checks and counts a request, and returns its addresses with stand-ins for the inactive lanes.
     #[inline(always)]
-    fn locate<const N: usize>(&self, address: u64) -> Result<(usize, std::ops::Range<usize>)> {
-        let at = address as usize;
-        if at.saturating_add(N) > self.bytes.len() {
-            fail!(IllegalAddress, "shared access at {at} is out of bounds of {} bytes", self.bytes.len());
+    fn request<const N: usize>(&mut self, addresses: &[u64; 32], mask: u32) -> Result<[u64; 32]> {
+        let (addresses, size) = (with_stand_ins(addresses, mask), self.bytes.len() as u64);
+        let (beyond, misaligned) =
+            (|at: u64| at.saturating_add(N as u64) > size, |at: u64| !at.is_multiple_of(N as u64));
+        if addresses.iter().fold(false, |wrong, at| wrong | beyond(*at) | misaligned(*at)) {
+            if let Some(at) = addresses.into_iter().find(|at| beyond(*at)) {
+                fail!(IllegalAddress, "shared access at {at} is out of bounds of {size} bytes");
+            }
+            fail!(MisalignedAddress, "misaligned shared access of {N} bytes");
         }
-        if !at.is_multiple_of(N) {
-            fail!(MisalignedAddress, "misaligned shared access of {N} bytes at {at}");
-        }
-        Ok((at, at / 4..at / 4 + N.div_ceil(4)))
+        self.requests += 1;
+        self.conflicts += conflicts::<N>(&addresses, mask);
+        Ok(addresses)
     }
 
     #[cold]
-    fn check_read(&self, words: std::ops::Range<usize>, mark: u32) -> Result {
+    fn check_read(&self, words: Range<usize>, mark: u32) -> Result {
         for word in words {
             match self.writers[word] {
                 0 => fail!(LaunchFailed, "read of uninitialised shared memory at {}", 4 * word),
@@ -107,14 +113,22 @@ impl Shared {
         Ok(())
     }
 
-    /// Threads may write the same word together if `harmless`: the value is the same, or each has its own part.
+    /// Checks a write by `mark`, and files it under `writer`. Threads may write a word together if it is `harmless`:
+    /// the value is the same, or each has its own part.
     #[inline(always)]
-    fn check_write(&self, words: std::ops::Range<usize>, mark: u32, harmless: bool) -> Result {
+    fn claim(&mut self, words: Range<usize>, mark: u32, writer: u32, harmless: bool) -> Result {
+        let earlier = self.writers[words.clone()].iter().zip(&self.readers[words.clone()]);
+        if earlier.fold(false, |recent, (writer, reader)| recent | (*writer.max(reader) >= self.block_floor)) {
+            self.check_write(words.clone(), mark, harmless)?;
+        }
+        self.writers[words].fill(writer);
+        Ok(())
+    }
+
+    fn check_write(&self, words: Range<usize>, mark: u32, harmless: bool) -> Result {
         for word in words {
             let (writer, reader) = (self.writers[word], self.readers[word]);
-            if writer.max(reader) < self.block_floor {
-                continue;
-            } else if writer == IN_FLIGHT {
+            if writer == IN_FLIGHT {
                 fail!(LaunchFailed, "shared memory at {} is written before its cp.async wait", 4 * word);
             } else if !harmless && !self.ordered(writer, mark) {
                 return race(word, "written", writer);
@@ -127,26 +141,21 @@ impl Shared {
 
     #[inline(always)]
     pub fn load<const N: usize>(&mut self, warp: usize, addresses: &[u64; 32], mask: u32) -> Result<[[u8; N]; 32]> {
-        let (mut data, floor) = ([[0; N]; 32], self.block_floor);
-        let mut previous = None;
+        let addresses = self.request::<N>(addresses, mask)?;
+        let (mut data, floor, first_mark) = ([[0; N]; 32], self.block_floor, self.mark(warp, 0));
+        let (items, writers, readers) = (self.bytes.as_chunks::<N>().0, &self.writers[..], &mut self.readers[..]);
+        // The latest writer of each part of an access, less one, so that "never" comes last.
+        let mut latest = [0; 4];
         for lane in lanes_in(mask) {
-            if let Some((address, bytes)) = previous
-                && address == addresses[lane]
-            {
-                data[lane] = bytes;
-                continue;
-            }
-            let ((at, words), mark) = (self.locate::<N>(addresses[lane])?, self.mark(warp, lane));
-            if !self.writers[words.clone()].iter().fold(true, |old, writer| old & (writer.wrapping_sub(1) < floor - 1))
-            {
-                self.check_read(words.clone(), mark)?;
-            }
+            let (at, mark) = (addresses[lane], first_mark + lane as u32);
+            latest.iter_mut().zip(&writers[words::<N>(at)]).for_each(|(a, b)| *a = b.wrapping_sub(1).max(*a));
             // The first reader since the barrier stays: warps run in order, so it is the one a later warp can miss.
-            self.readers[words].iter_mut().for_each(|reader| *reader = if *reader < floor { mark } else { *reader });
-            data[lane].copy_from_slice(&self.bytes[at..at + N]);
-            previous = Some((addresses[lane], data[lane]));
+            readers[words::<N>(at)].iter_mut().for_each(|old| *old = if *old < floor { mark } else { *old });
+            data[lane] = items[at as usize / N];
         }
-        self.count::<N>(addresses, mask);
+        if latest.iter().any(|writer| *writer >= floor - 1) {
+            lanes_in(mask).try_for_each(|lane| self.check_read(words::<N>(addresses[lane]), self.mark(warp, lane)))?;
+        }
         Ok(data)
     }
 
@@ -158,23 +167,21 @@ impl Shared {
         mask: u32,
         data: &[[u8; N]; 32],
     ) -> Result {
+        let addresses = self.request::<N>(addresses, mask)?;
         for lane in lanes_in(mask) {
-            let ((at, words), mark) = (self.locate::<N>(addresses[lane])?, self.mark(warp, lane));
-            self.check_write(words.clone(), mark, N < 4 || self.bytes[at..at + N] == data[lane])?;
-            self.writers[words].fill(mark);
-            self.bytes[at..at + N].copy_from_slice(&data[lane]);
+            let (at, mark) = (addresses[lane], self.mark(warp, lane));
+            let old = std::mem::replace(&mut self.bytes.as_chunks_mut().0[at as usize / N], data[lane]);
+            self.claim(words::<N>(at), mark, mark, N < 4 || old == data[lane])?;
         }
-        self.count::<N>(addresses, mask);
         Ok(())
     }
 
+    #[inline(always)]
     pub fn begin_copy(&mut self, warp: usize, targets: &[u64; 32], mask: u32) -> Result {
+        let targets = self.request::<16>(targets, mask)?;
         for lane in lanes_in(mask) {
-            let (_, words) = self.locate::<16>(targets[lane])?;
-            self.check_write(words.clone(), self.mark(warp, lane), false)?;
-            self.writers[words].fill(IN_FLIGHT);
+            self.claim(words::<16>(targets[lane]), self.mark(warp, lane), IN_FLIGHT, false)?;
         }
-        self.count::<16>(targets, mask);
         Ok(())
     }
 
@@ -188,42 +195,39 @@ impl Shared {
 
     /// Atomics race with plain accesses but not with each other, so they are filed as reads.
     pub fn atomic(&mut self, warp: usize, lane: usize, address: u64, update: impl Fn(u32) -> u32) -> Result<u32> {
-        let ((at, words), mark) = (self.locate::<4>(address)?, self.mark(warp, lane));
-        self.check_read(words, mark)?;
+        let (at, mark) = (self.request::<4>(&[address; 32], ALL_LANES)?[0] as usize, self.mark(warp, lane));
+        self.check_read(words::<4>(address), mark)?;
         self.readers[at / 4] = mark;
         let old = bytemuck::pod_read_unaligned(&self.bytes[at..at + 4]);
         self.bytes[at..at + 4].copy_from_slice(&update(old).to_le_bytes());
         Ok(old)
     }
-
-    /// The hardware serves 128 bytes' worth of lanes at a time, in one pass for each distinct row in its busiest bank.
-    #[inline(always)]
-    fn count<const N: usize>(&mut self, addresses: &[u64; 32], mask: u32) {
-        let unit = N.max(4) as u64;
-        let together = (128 / unit) as u32;
-        self.requests += 1;
-        for first in (0..32).step_by(together as usize) {
-            let group = mask & (!u32::MAX.unbounded_shl(together) << first);
-            let (mut used, mut rows, mut clash) = (0_u32, [0; 32], false);
-            for lane in lanes_in(group) {
-                let (bank, row) = ((addresses[lane] % 128 / unit) as usize, addresses[lane] / 128);
-                clash |= used >> bank & 1 == 1 && rows[bank] != row as u16;
-                (used, rows[bank]) = (used | 1 << bank, row as u16);
-            }
-            if clash {
-                self.conflicts += passes(lanes_in(group).map(|lane| addresses[lane] / unit).collect(), together) - 1;
-            }
-        }
-    }
 }
 
-#[cold]
-fn passes(mut units: Vec<u64>, banks: u32) -> u64 {
-    units.sort_unstable();
-    units.dedup();
-    let mut depths = [0; 32];
-    units.iter().for_each(|unit| depths[(unit % u64::from(banks)) as usize] += 1);
-    depths.into_iter().max().unwrap_or(1)
+/// The hardware serves 128 bytes' worth of lanes at a time, in one pass for each distinct row in its busiest bank.
+#[inline(always)]
+fn conflicts<const N: usize>(addresses: &[u64; 32], mask: u32) -> u64 {
+    let together = 128 / N.max(4);
+    let units: [u32; 32] = std::array::from_fn(|lane| addresses[lane] as u32 / N.max(4) as u32);
+    let mut conflicts = 0;
+    for (index, units) in units.chunks_exact(together).enumerate() {
+        // The common cases are quick to see: all in one row, or each in a bank of its own.
+        let differences = units.iter().fold(0, |bits, unit| bits | unit ^ units[0]);
+        let banks = units.iter().fold(0_u32, |banks, unit| banks | 1 << (*unit as usize % together));
+        if differences as usize >= together && banks.count_ones() as usize != together {
+            conflicts += extra_passes(units, mask >> (index * together));
+        }
+    }
+    conflicts
+}
+
+fn extra_passes(units: &[u32], mask: u32) -> u64 {
+    let (mut seen, mut depths) = ([u32::MAX; 32], [0; 32]);
+    for (lane, unit) in units.iter().enumerate().filter(|(lane, _)| mask >> lane & 1 == 1) {
+        depths[*unit as usize % units.len()] += u32::from(!seen.contains(unit));
+        seen[lane] = *unit;
+    }
+    depths.into_iter().fold(1, u32::max) as u64 - 1
 }
 
 #[cold]

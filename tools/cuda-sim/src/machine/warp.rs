@@ -30,6 +30,25 @@ impl Slot {
     }
 }
 
+const LANE_BITS: Lanes = {
+    let (mut bits, mut lane) = ([0; 32], 0);
+    while lane < 32 {
+        bits[lane] = 1 << lane;
+        lane += 1;
+    }
+    bits
+};
+
+/// `values`, with those of inactive lanes replaced by the first active one's, so that all 32 can be treated alike.
+#[inline(always)]
+pub fn with_stand_ins<T: Copy>(values: &[T; 32], mask: u32) -> [T; 32] {
+    let (first, mut values) = (values[mask.trailing_zeros() as usize], *values);
+    if mask != ALL_LANES {
+        lanes_in(!mask).for_each(|lane| values[lane] = first);
+    }
+    values
+}
+
 /// The set bits of a mask.
 #[inline(always)]
 pub fn lanes_in(mut mask: u32) -> impl Iterator<Item = usize> {
@@ -124,15 +143,7 @@ impl Warp {
 
     #[inline(always)]
     pub fn lanes_where(&self, predicate: Slot) -> u32 {
-        let bits: Lanes = const {
-            let (mut bits, mut lane) = ([0; 32], 0);
-            while lane < 32 {
-                bits[lane] = 1 << lane;
-                lane += 1;
-            }
-            bits
-        };
-        self.get(predicate).iter().zip(bits).fold(0, |mask, (value, bit)| mask | value & bit)
+        self.get(predicate).iter().zip(LANE_BITS).fold(0, |mask, (value, bit)| mask | value & bit)
     }
 
     /// Runs to the next barrier and returns its place, or to the end.

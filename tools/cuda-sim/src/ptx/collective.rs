@@ -46,8 +46,10 @@ fn multiply<const K: usize>(form: &Form) -> Result<Operation> {
         move |warp, _| {
             let mut sums = [accumulator(warp, c[0], c[1]), accumulator(warp, c[2], c[3])];
             for step in 0..K {
-                let transposed = widen(warp.get(b[step]));
-                let b: [[f32; 8]; 8] = from_fn(|k| [0, 2, 4, 6, 1, 3, 5, 7].map(|n| transposed[8 * n + k]));
+                // Rows of B, with their columns in the order of the sums'.
+                let columns: &[[u16; 8]; 8] = bytemuck::cast_ref(warp.get(b[step]));
+                let rows: [u16; 64] = from_fn(|i| columns[i % 4 * 2 + i / 4 % 2][i / 8]);
+                let b: [[f32; 8]; 8] = bytemuck::cast(widen(&bytemuck::cast(rows)));
                 for (half, sums) in sums.iter_mut().enumerate() {
                     add_product(sums, &widen(warp.get(a[step][half])), &b);
                 }
@@ -71,13 +73,22 @@ fn accumulator(warp: &Warp, even: Slot, odd: Slot) -> [[f32; 8]; 8] {
 fn add_product(sums: &mut [[f32; 8]; 8], a: &[f32; 64], b: &[[f32; 8]; 8]) {
     for (k, b) in b.iter().enumerate() {
         for (row, sums) in sums.iter_mut().enumerate() {
-            // Hidden from the optimiser, which would otherwise vectorise across rows and spend its time shuffling.
-            let factor = std::hint::black_box(a)[8 * row + k];
-            for (sum, b) in sums.iter_mut().zip(b) {
-                *sum = factor.mul_add(*b, *sum);
-            }
+            *sums = multiply_add(a[8 * row + k], *b, *sums);
         }
     }
+}
+
+/// Spelt out for x86-64, where the optimiser would vectorise across rows and spend its time shuffling.
+#[inline(always)]
+fn multiply_add(factor: f32, row: [f32; 8], sums: [f32; 8]) -> [f32; 8] {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: no kernel runs before `cuInit`, which fails on a host without AVX2 and FMA.
+    unsafe {
+        use std::arch::x86_64::{_mm256_fmadd_ps, _mm256_set1_ps};
+        bytemuck::cast(_mm256_fmadd_ps(_mm256_set1_ps(factor), bytemuck::cast(row), bytemuck::cast(sums)))
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    from_fn(|column| factor.mul_add(row[column], sums[column]))
 }
 
 /// Lanes `8m` to `8m + 7` give the addresses of matrix `m`'s rows.

@@ -1,12 +1,10 @@
 //! Loads, stores, asynchronous copies, atomics and the instructions that order them.
 
-use std::array::from_fn;
-
 use super::decode::{Form, Place};
 use super::lanewise::operation;
 use super::parse::type_bits;
 use crate::fault::{Result, fail};
-use crate::machine::{Block, Operation, PendingCopy, Slot, Warp, lanes_in};
+use crate::machine::{Block, Lanes, Operation, PendingCopy, Slot, Warp, lanes_in, with_stand_ins};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Space {
@@ -23,7 +21,6 @@ struct Transfer {
     base: Slot,
     offset: i64,
     registers: Vec<Slot>,
-    element_bytes: usize,
     signed: bool,
 }
 
@@ -91,9 +88,14 @@ fn load_or_store(form: &Form) -> Result<Operation> {
     let halves = |slot: &Slot| [Slot { wide: false, ..*slot }, slot.high()];
     let registers = if bits == 64 { data.slots().iter().flat_map(halves).collect() } else { data.slots().to_vec() };
     let (element_bytes, signed) = (bits.min(32) as usize / 8, kind.starts_with('s'));
-    let transfer = Transfer { space, base: *base, offset: *offset, registers, element_bytes, signed };
+    let transfer = Transfer { space, base: *base, offset: *offset, registers, signed };
+    // Of what is narrower than a word, our kernels move only single unsigned halves.
+    if element_bytes < 4 && (signed || transfer.registers.len() > 1) {
+        return form.unsupported();
+    }
     Ok(match (verb, transfer.registers.len() * element_bytes) {
-        ("ld", 1) => transfer.load::<1>(),
+        ("ld", _) if space == Space::Parameter && element_bytes == 4 => transfer.load_parameters(),
+        _ if space == Space::Parameter => return form.unsupported(),
         ("ld", 2) => transfer.load::<2>(),
         ("ld", 4) => transfer.load::<4>(),
         ("ld", 8) => transfer.load::<8>(),
@@ -107,30 +109,53 @@ fn load_or_store(form: &Form) -> Result<Operation> {
 }
 
 impl Transfer {
+    fn load_parameters(self) -> Operation {
+        operation(
+            #[inline(always)]
+            move |warp, block, mask| {
+                let addresses = with_stand_ins(warp.get(self.base), mask);
+                if addresses != [addresses[0]; 32] {
+                    fail!(LaunchFailed, "lanes read different parameters, which a card does one lane at a time");
+                }
+                let start = addresses[0].wrapping_add(self.offset as u32) as usize;
+                let Some(bytes) = block.parameters.get(start..start + 4 * self.registers.len()) else {
+                    fail!(IllegalAddress, "read past the kernel's parameters");
+                };
+                for (slot, word) in self.registers.iter().zip(bytes.as_chunks().0) {
+                    self.deliver(warp, *slot, &[u32::from_le_bytes(*word); 32], mask);
+                }
+                Ok(())
+            },
+        )
+    }
+
+    /// Sets a register, extending the values if it is wider than they are.
+    #[inline(always)]
+    fn deliver(&self, warp: &mut Warp, slot: Slot, lanes: &Lanes, mask: u32) {
+        warp.set(slot, lanes, mask);
+        if slot.wide {
+            warp.set(slot.high(), &lanes.map(|low| if self.signed { (low as i32 >> 31) as u32 } else { 0 }), mask);
+        }
+    }
+
     fn load<const N: usize>(self) -> Operation {
         operation(
             #[inline(always)]
             move |warp, block, mask| {
                 let addresses = warp.addresses(self.base, self.offset);
                 let data: [[u8; N]; 32] = match self.space {
-                    Space::Parameter => read_parameters(block.parameters, &addresses, mask)?,
                     Space::Shared => block.shared.load(warp.index, &addresses, mask)?,
                     space => block.global.load(&addresses, mask, warp.early & mask != 0, space == Space::ReadOnly)?,
                 };
                 for (index, slot) in self.registers.iter().enumerate() {
-                    let at = index * self.element_bytes;
-                    let lanes: [u32; 32] = match (self.element_bytes, self.signed) {
-                        (1, false) => from_fn(|i| data[i][at].into()),
-                        (1, true) => from_fn(|i| data[i][at] as i8 as u32),
-                        (2, false) => from_fn(|i| u16::from_le_bytes(bytes_at(&data[i], at)).into()),
-                        (2, true) => from_fn(|i| i16::from_le_bytes(bytes_at(&data[i], at)) as u32),
-                        _ => from_fn(|i| u32::from_le_bytes(bytes_at(&data[i], at))),
-                    };
-                    warp.set(*slot, &lanes, mask);
-                    if slot.wide {
-                        let upper = lanes.map(|low| if self.signed { (low as i32 >> 31) as u32 } else { 0 });
-                        warp.set(slot.high(), &upper, mask);
+                    let mut lanes = [0; 32];
+                    for (value, bytes) in lanes.iter_mut().zip(&data) {
+                        *value = match bytes.as_chunks().0 {
+                            [] => u16::from_le_bytes([bytes[0], bytes[1]]).into(),
+                            words => u32::from_le_bytes(words[index % words.len()]),
+                        };
                     }
+                    self.deliver(warp, *slot, &lanes, mask);
                 }
                 Ok(())
             },
@@ -144,11 +169,8 @@ impl Transfer {
                 let mut data = [[0; N]; 32];
                 for (index, slot) in self.registers.iter().enumerate() {
                     for (bytes, value) in data.iter_mut().zip(warp.get(*slot)) {
-                        match self.element_bytes {
-                            1 => bytes[index] = *value as u8,
-                            2 => bytes[2 * index..][..2].copy_from_slice(&(*value as u16).to_le_bytes()),
-                            _ => bytes[4 * index..][..4].copy_from_slice(&value.to_le_bytes()),
-                        }
+                        let width = N.min(4);
+                        bytes[4 * index % N..][..width].copy_from_slice(&value.to_le_bytes()[..width]);
                     }
                 }
                 let addresses = warp.addresses(self.base, self.offset);
@@ -159,26 +181,6 @@ impl Transfer {
             },
         )
     }
-}
-
-#[inline(always)]
-fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    bytes[at..at + N].try_into().expect("N bytes")
-}
-
-#[inline(always)]
-fn read_parameters<const N: usize>(parameters: &[u8], addresses: &[u64; 32], mask: u32) -> Result<[[u8; N]; 32]> {
-    let read = |address: u64| match parameters.get(address as usize..).and_then(<[u8]>::first_chunk) {
-        Some(bytes) => Ok(*bytes),
-        None => fail!(IllegalAddress, "read past the kernel's parameters"),
-    };
-    let mut data = [read(addresses[mask.trailing_zeros() as usize])?; 32];
-    if addresses.iter().fold(0, |differ, address| differ | address ^ addresses[0]) != 0 {
-        for lane in lanes_in(mask) {
-            data[lane] = read(addresses[lane])?;
-        }
-    }
-    Ok(data)
 }
 
 /// A 16-byte `cp.async`. The source is read now and the target is written at the wait, the two extremes allowed.
@@ -195,11 +197,12 @@ fn copy_async(form: &Form) -> Result<Operation> {
     Ok(operation(
         #[inline(always)]
         move |warp, block, mask| {
-            let sizes = source_bytes.map_or([16; 32], |slot| *warp.get(slot));
-            if lanes_in(mask).any(|lane| sizes[lane] != 0 && sizes[lane] != 16) {
+            let reading = source_bytes.map_or(mask, |slot| {
+                lanes_in(mask).fold(0, |set, lane| set | u32::from(warp.get(slot)[lane] != 0) << lane)
+            });
+            if source_bytes.is_some_and(|slot| lanes_in(reading).any(|lane| warp.get(slot)[lane] != 16)) {
                 fail!(LaunchFailed, "the simulator copies all 16 bytes or none");
             }
-            let reading = lanes_in(mask).filter(|lane| sizes[*lane] == 16).fold(0, |set, lane| set | 1 << lane);
             let sources = warp.addresses(source, source_offset);
             let data = block.global.load(&sources, reading, warp.early & mask != 0, false)?;
             let targets = warp.addresses(target, target_offset);
