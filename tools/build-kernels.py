@@ -47,7 +47,8 @@ def compile_source(nvrtc: ctypes.CDLL, source: Path, target: int) -> str:
     headers = sorted(SOURCES.glob("*.cuh"))
     texts, names = strings([h.read_bytes() for h in headers]), strings([h.name.encode() for h in headers])
     program = ctypes.c_void_p()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), len(headers), texts, names)
+    text, name = source.read_bytes(), source.name.encode()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, name, len(headers), texts, names)
     options = [f"--gpu-architecture=compute_{target}", "--std=c++17", "--fmad=false", "-default-device"]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), strings([option.encode() for option in options]))
     if (log := fetch("ProgramLog").strip()) or failed:

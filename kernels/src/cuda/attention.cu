@@ -56,7 +56,9 @@ struct Work {
 
     DEVICE u32 token(u32 query) const { return (first + min(query, count - 1)) / group; }
     DEVICE u32 query_head(u32 query) const { return head * group + (first + min(query, count - 1)) % group; }
-    DEVICE u32 limit(const Attention& op, u32 query) const { return span.past() + (op.causal ? token(query) + 1 : op.tokens); }
+    DEVICE u32 limit(const Attention& op, u32 query) const {
+        return span.past() + (op.causal ? token(query) + 1 : op.tokens);
+    }
 };
 
 // Prepares the block's queries and, if no earlier launch did, the new keys and values that fall to this split.
@@ -126,7 +128,9 @@ DEVICE void scan(const Attention& op, const Work& work, const Queries& queries, 
         }
         UNROLL for (int k = 0; k < KEYS; k++) {
             UNROLL for (int i = 0; i < 8; i++) {
-                UNROLL for (int q = 0; q < QUERIES; q++) state.sums[q][i] = fmaf(scores[q][k], value[k][i], state.sums[q][i]);
+                UNROLL for (int q = 0; q < QUERIES; q++) {
+                    state.sums[q][i] = fmaf(scores[q][k], value[k][i], state.sums[q][i]);
+                }
             }
         }
     }
@@ -193,10 +197,10 @@ DEVICE float load_coherent(const float* address) {
     return value;
 }
 
-DEVICE float merge_splits(const float* shares, u32 stride, u32 splits, u32 i, u32 dim) {
+DEVICE float merge_splits(const float* shares, u32 splits, u32 i, u32 dim) {
     float highest[MAX_SPLITS], totals[MAX_SPLITS], sums[MAX_SPLITS], top = LOWEST, total = 0.0f, sum = 0.0f;
     UNROLL for (int split = 0; split < MAX_SPLITS; split++) {
-        const float* share = shares + min(split, splits - 1) * stride;
+        const float* share = shares + min(split, splits - 1) * QUERIES * (dim + SHARE_EXTRA);
         sums[split] = load_coherent(share + i);
         highest[split] = load_coherent(share + dim);
         totals[split] = load_coherent(share + dim + 1);
@@ -228,9 +232,13 @@ DEVICE void attend(const Attention& op) {
         ROLLED for (u32 at = threadIdx.x; at < work.count * op.dim; at += THREADS) body(at / op.dim, at % op.dim);
     };
     const auto store = [&](u32 q, u32 i, float value) {
-        op.output.store(work.sequence * op.tokens + work.token(q), work.query_head(q) * op.dim + i, value * Eight<T>::SCALE);
+        const u32 row = work.sequence * op.tokens + work.token(q);
+        op.output.store(row, work.query_head(q) * op.dim + i, value * Eight<T>::SCALE);
     };
-    if (splits == 1) return each_value([&](u32 q, u32 i) { store(q, i, pooled.sum_of(q, i, lanes) / pooled.total_of(q)); });
+    if (splits == 1) {
+        each_value([&](u32 q, u32 i) { store(q, i, pooled.sum_of(q, i, lanes) / pooled.total_of(q)); });
+        return;
+    }
 
     const u32 unit = blockIdx.x * gridDim.y + blockIdx.y, width = op.dim + SHARE_EXTRA;
     float* shares = op.shares + u64(unit) * gridDim.z * QUERIES * width;
@@ -240,7 +248,7 @@ DEVICE void attend(const Attention& op) {
         if (i == 0) share[op.dim] = pooled.highest_of(q), share[op.dim + 1] = pooled.total_of(q);
     });
     if (!arrives_last(op.arrivals + unit, splits)) return;
-    each_value([&](u32 q, u32 i) { store(q, i, merge_splits(shares + q * width, QUERIES * width, splits, i, op.dim)); });
+    each_value([&](u32 q, u32 i) { store(q, i, merge_splits(shares + q * width, splits, i, op.dim)); });
 }
 
 KERNEL(THREADS, 2) attend_f16(ARGUMENTS Attention op) { attend<u16>(op); }
@@ -255,7 +263,8 @@ DEVICE void store_tokens(const Attention& op) {
     const u32 head = (op.queries ? 0 : op.heads) + blockIdx.y * (blockDim.x / 32) + warp_id();
     if (head >= op.heads + 2 * op.cache_heads) return;
     const Span span = op.spans[row / op.tokens];
-    T* target = head < op.heads ? (T*)op.queries + (u64(row) * op.heads + head) * op.dim : new_cell<T>(op, span, token, head - op.heads);
+    T* target = head < op.heads ? (T*)op.queries + (u64(row) * op.heads + head) * op.dim
+                                : new_cell<T>(op, span, token, head - op.heads);
     op.prepare_head(row, head, span.past() + token, [&](u32 i, float value) { store_cached(target + i, value); });
 }
 

@@ -9,7 +9,9 @@ struct Span {
     u32 shared_start, shared_len, own_start, own_len;
 
     DEVICE u32 past() const { return shared_len + own_len; }
-    DEVICE u32 cell(u32 position) const { return position + (position < shared_len ? shared_start : own_start - shared_len); }
+    DEVICE u32 cell(u32 position) const {
+        return position + (position < shared_len ? shared_start : own_start - shared_len);
+    }
 };
 
 DEVICE void store_cached(float* at, float value) { *at = value; }
@@ -29,7 +31,7 @@ struct Attention {
     float scale;  // log2(e) / sqrt(dim)
     u32 heads, cache_heads, dim, rotary, cells, tokens, causal;
     u32 stores_tokens;  // whether `attend` also fills the cache
-    u32 unused;
+    u32 padding;
 
     // `head` counts the heads of keys, then those of values.
     template <class T>

@@ -40,7 +40,7 @@ struct Arguments {
     tokens: u32,
     causal: u32,
     stores_tokens: u32,
-    unused: u32,
+    padding: u32,
 }
 
 pub fn plan(planner: &mut Planner, op: &Attention) {

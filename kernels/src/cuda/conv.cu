@@ -38,7 +38,9 @@ DEVICE void stage_rows(const Conv& op, float* staged, long long first_row, u32 r
             values[i] = real && first + i * step < rows && row < op.input_rows ? op.input[row][channel] : 0.0f;
         }
         UNROLL for (int i = 0; i < BATCH; i++) {
-            if (first + i * step < rows) staged[i * THREADS + threadIdx.x] = op.alpha ? snake(values[i], alpha, inverse) : values[i];
+            if (first + i * step < rows) {
+                staged[i * THREADS + threadIdx.x] = op.alpha ? snake(values[i], alpha, inverse) : values[i];
+            }
         }
     }
 }
@@ -55,7 +57,9 @@ DEVICE void conv(const Conv& op) {
 
     ROLLED for (u32 chunk = 0; chunk < op.chunks; chunk++) {
         const float4* filter = op.filter + u64(blockIdx.y * op.chunks + chunk) * filter_quads;
-        _Pragma("unroll 2") for (u32 i = threadIdx.x; i < filter_quads; i += THREADS) copy_async(shared + i, filter + i);
+        _Pragma("unroll 2") for (u32 i = threadIdx.x; i < filter_quads; i += THREADS) {
+            copy_async(shared + i, filter + i);
+        }
         commit_copies();
         stage_rows(op, (float*)staged, op.origin + first_row, ROWS + (op.taps - 1) * op.dilation, chunk);
         await_copies<0>();
@@ -63,12 +67,13 @@ DEVICE void conv(const Conv& op) {
         ROLLED for (u32 tap = 0; tap < op.taps; tap++) {
             ROLLED for (u32 quad = 0; quad < row_quads; quad++, weights += 4 * WIDTH) {
                 float4 x[DOWN];
-                UNROLL for (int i = 0; i < DOWN; i++) x[i] = staged[(line + i * LINES + tap * op.dilation) * row_quads + quad];
+                UNROLL for (int i = 0; i < DOWN; i++) {
+                    x[i] = staged[(line + i * LINES + tap * op.dilation) * row_quads + quad];
+                }
                 UNROLL for (int j = 0; j < 4 * QUADS; j++) {
-                    const int channel = j / QUADS;
                     const float4 w = weights[j * ACROSS];
                     UNROLL for (int i = 0; i < DOWN; i++) {
-                        const float value = channel == 0 ? x[i].x : channel == 1 ? x[i].y : channel == 2 ? x[i].z : x[i].w;
+                        const float values[4] = {x[i].x, x[i].y, x[i].z, x[i].w}, value = values[j / QUADS];
                         float* sum = sums[i] + j % QUADS * 4;
                         sum[0] = fmaf(value, w.x, sum[0]), sum[1] = fmaf(value, w.y, sum[1]);
                         sum[2] = fmaf(value, w.z, sum[2]), sum[3] = fmaf(value, w.w, sum[3]);
@@ -85,7 +90,9 @@ DEVICE void conv(const Conv& op) {
     const auto each_sum = [&](auto body) {
         UNROLL for (int i = 0; i < DOWN; i++) {
             const u32 row = first_row + line + i * LINES;
-            UNROLL for (int j = 0; j < 4 * QUADS; j++) body(row, j * ACROSS, row < op.rows && first + j * ACROSS < op.outputs, sums[i][j]);
+            UNROLL for (int j = 0; j < 4 * QUADS; j++) {
+                body(row, j * ACROSS, row < op.rows && first + j * ACROSS < op.outputs, sums[i][j]);
+            }
         }
     };
     UNROLL for (int j = 0; j < 4 * QUADS; j++) {
@@ -93,7 +100,9 @@ DEVICE void conv(const Conv& op) {
         UNROLL for (int i = 0; i < DOWN; i++) sums[i][j] += bias;
     }
     if (op.residual.data) {
-        each_sum([&](u32 row, int at, bool wanted, float& sum) { sum += wanted ? (op.residual[row] + first)[at] : 0.0f; });
+        each_sum([&](u32 row, int at, bool wanted, float& sum) {
+            sum += wanted ? (op.residual[row] + first)[at] : 0.0f;
+        });
     }
     each_sum([&](u32 row, int at, bool wanted, float& sum) {
         if (wanted) (op.output[row] + first)[at] = sum;

@@ -63,7 +63,8 @@ pub fn start() -> Result<i32> {
     };
     ensure!(
         version >= OLDEST_DRIVER,
-        "the NVIDIA driver supports CUDA {}, and m3 needs 12.0; update it to version 525 or later, or use --backend cpu",
+        "the NVIDIA driver supports CUDA {}, and m3 needs 12.0; update it to version 525 or later, \
+         or use --backend cpu",
         version_name(version)
     );
     Ok(version)

@@ -62,8 +62,11 @@ struct Flash {
             UNROLL for (int group = 0; group < KEYS / 8; group++) {
                 u32 b[4];
                 load_matrices<false>(b, rows + 8 * group * (DIM + 8) + 32 * step);
-                UNROLL for (int band = 0; band < BANDS; band++) mma(scores[band][group], queries[band][2 * step], b[0], b[1]);
-                UNROLL for (int band = 0; band < BANDS; band++) mma(scores[band][group], queries[band][2 * step + 1], b[2], b[3]);
+                UNROLL for (int half = 0; half < 2; half++) {
+                    UNROLL for (int band = 0; band < BANDS; band++) {
+                        mma(scores[band][group], queries[band][2 * step + half], b[2 * half], b[2 * half + 1]);
+                    }
+                }
             }
         }
     }

@@ -50,8 +50,10 @@ DEVICE void accumulate(const Linear& op, const u8* const (&bands)[2], u32 band_t
             const uint4* column = &stages[stage][lane / 4][(lane % 4 * 2 + half) ^ lane / 4 % 2];
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 const uint4 x = column[64 * group];
-                UNROLL for (int band = 0; band < 2; band++) mma(sums[band][group], operands[band][2 * half], x.x, x.y);
-                UNROLL for (int band = 0; band < 2; band++) mma(sums[band][group], operands[band][2 * half + 1], x.z, x.w);
+                mma(sums[0][group], operands[0][2 * half], x.x, x.y);
+                mma(sums[1][group], operands[1][2 * half], x.x, x.y);
+                mma(sums[0][group], operands[0][2 * half + 1], x.z, x.w);
+                mma(sums[1][group], operands[1][2 * half + 1], x.z, x.w);
             }
         }
     }
@@ -66,7 +68,8 @@ DEVICE void finish(const Linear& op, const Projection& projection, u32 first, fl
     const auto each_row = [&](auto body) {
         UNROLL for (int group = 0; group < GROUPS; group++) {
             UNROLL for (int odd = 0; odd < 2; odd++) {
-                float* values[4] = {&sums[0][group][odd], &sums[0][group][odd + 2], &sums[1][group][odd], &sums[1][group][odd + 2]};
+                float *low = sums[0][group] + odd, *high = sums[1][group] + odd;
+                float* values[4] = {low, low + 2, high, high + 2};
                 body(first_row + 8 * group + odd, values);
             }
         }

@@ -62,7 +62,8 @@ DEVICE void accumulate(const Linear& op, const Share& share, float (&sums)[GROUP
     u32 inputs[GROUPS];
     UNROLL for (int group = 0; group < GROUPS; group++) {
         // Lanes with no row of their own repeat the last one, which costs no traffic.
-        inputs[group] = min(8 * group + lane / 4, op.rows - 1 - 8 * GROUPS * blockIdx.x) * u32(op.input.stride) + lane % 4 * 32;
+        const u32 row = min(8 * group + lane / 4, op.rows - 1 - 8 * GROUPS * blockIdx.x);
+        inputs[group] = row * u32(op.input.stride) + lane % 4 * 32;
     }
     ROLLED for (u32 first = start; first < tiles; first += stride) {
         const u8 *address = band + first * T::BYTES, *input = op.input[8 * GROUPS * blockIdx.x] + first * 128;
@@ -127,7 +128,8 @@ KERNEL(32 * MAX_WARPS, 2) gemv_exact(ARGUMENTS Linear op) {
                 const float4 x = input[i];
                 UNROLL for (int half = 0; half < 2; half++) {
                     const float* w = weights[half] + 4 * i;
-                    sums[row][half] = fmaf(x.w, w[3], fmaf(x.z, w[2], fmaf(x.y, w[1], fmaf(x.x, w[0], sums[row][half]))));
+                    float& sum = sums[row][half];
+                    sum = fmaf(x.w, w[3], fmaf(x.z, w[2], fmaf(x.y, w[1], fmaf(x.x, w[0], sum))));
                 }
             }
         }

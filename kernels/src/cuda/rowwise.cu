@@ -14,7 +14,7 @@ struct Normalize {
     float eps;
     u32 width;
     u32 padded_width;  // of the output, which is filled up with zeros
-    u32 unused;
+    u32 padding;
 };
 
 // Gives every thread the block's sum of `sum`, and its maxima of `a` and `b`.
@@ -85,7 +85,7 @@ struct Embed {
     Lookup lookups[MAX_TERMS];
     Rows<float> output;
     float scale;
-    u32 terms, width, unused;
+    u32 terms, width, padding;
 };
 
 // A thread takes 16 columns: one lane's share of a tile.
@@ -117,7 +117,9 @@ KERNEL(256) blend(ARGUMENTS Blend op) {
     take_turn();
     for (u32 column = column_id(); column < op.width; column += gridDim.y * blockDim.x) {
         float sum = 0.0f;
-        _Pragma("unroll 4") for (u32 term = 0; term < op.count; term++) sum += op.weights[term] * op.terms[term][blockIdx.x][column];
+        _Pragma("unroll 4") for (u32 term = 0; term < op.count; term++) {
+            sum += op.weights[term] * op.terms[term][blockIdx.x][column];
+        }
         op.output[blockIdx.x][column] = sum;
     }
 }

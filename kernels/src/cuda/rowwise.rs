@@ -34,7 +34,7 @@ struct Normalize {
     eps: f32,
     width: u32,
     padded_width: u32,
-    unused: u32,
+    padding: u32,
 }
 
 /// Writes `norm(input)` to `output`, whose stride is in bytes: as scaled halves if there are `row_scales`.
@@ -53,7 +53,7 @@ pub fn stage(planner: &mut Planner, input: &View, norm: Option<&Norm>, output: R
         eps,
         width: input.cols as u32,
         padded_width: width as u32,
-        unused: 0,
+        padding: 0,
     };
     let threads = threads_for(input.cols.div_ceil(4), 1024);
     planner.push(ROWWISE.kernel("normalize").call([input.rows, 1, 1], threads, &arguments));
@@ -81,7 +81,7 @@ struct Embed {
     scale: f32,
     terms: u32,
     width: u32,
-    unused: u32,
+    padding: u32,
 }
 
 pub fn embed(planner: &mut Planner, op: &ops::Embed) {

@@ -28,7 +28,9 @@ DEVICE u64 mix(u64 value) {
     return value ^ value >> 31;
 }
 
-DEVICE float gumbel(u64 stream, u32 code) { return -logf(-logf((float(u32(mix(stream ^ code) >> 41)) + 0.5f) * 0x1p-23f)); }
+DEVICE float gumbel(u64 stream, u32 code) {
+    return -logf(-logf((float(u32(mix(stream ^ code) >> 41)) + 0.5f) * 0x1p-23f));
+}
 
 // An integer that sorts as the float does. Both zeros give the same.
 DEVICE u32 sort_key(float value) {

@@ -207,8 +207,8 @@ impl Memory {
             let memory = card.memory()?;
             let [wanted, free, total] = [bytes, memory.free, memory.total].map(|bytes| bytes.div_ceil(1 << 20));
             bail!(
-                "{card} is out of memory: {wanted} MiB more are needed, and {free} of {total} MiB are free; close other \
-                 programs that use the card, or choose a smaller variant or a shorter --duration"
+                "{card} is out of memory: {wanted} MiB more are needed, and {free} of {total} MiB are free; close \
+                 other programs that use the card, or choose a smaller variant or a shorter --duration"
             );
         }
         check(status, "allocating memory")?;

@@ -7,6 +7,7 @@
 
 // In the order of DType::ALL.
 enum Type : u32 { F32, F16, BF16, Q8_0, Q6_K, Q5_K, Q5_0, Q4_K, Q4_0 };
+constexpr int TYPE_BITS[] = {32, 16, 16, 8, 6, 5, 5, 4, 4};
 
 struct Weights {
     const u8* data;
@@ -40,12 +41,14 @@ constexpr u32 BOTH = 0x10001, HALF_1024 = 0x6400 * BOTH, HALF_1 = 0x3c00 * BOTH,
 DEVICE u32 unbias(u32 spliced, u32 offset) { return fma_halves(spliced, HALF_1, (0xe400 + offset) * BOTH); }
 
 // The same for integers spliced in four bits higher: a sixteenth, less 64 and `offset`.
-DEVICE u32 unbias_high(u32 spliced, u32 offset) { return fma_halves(spliced, 0x2c00 * BOTH, (0xd400 + 16 * offset) * BOTH); }
+DEVICE u32 unbias_high(u32 spliced, u32 offset) {
+    return fma_halves(spliced, 0x2c00 * BOTH, (0xd400 + 16 * offset) * BOTH);
+}
 
 // One lane's share of a tile.
 template <Type TYPE>
 struct Tile {
-    static constexpr int BITS = TYPE == F32 ? 32 : TYPE <= BF16 ? 16 : TYPE == Q8_0 ? 8 : TYPE == Q6_K ? 6 : TYPE <= Q5_0 ? 5 : 4;
+    static constexpr int BITS = TYPE_BITS[TYPE];
     static constexpr bool QUANTIZED = BITS <= 8, HAS_MIN = TYPE == Q4_K || TYPE == Q5_K;
     static constexpr int WORDS = BITS < 8 ? 4 : BITS, HIGH_WORDS = BITS - WORDS;
     static constexpr int HEADER_WORDS = HAS_MIN ? 2 : TYPE == Q6_K;
@@ -59,7 +62,8 @@ struct Tile {
 
         DEVICE void load(const u8* band, u32 tiles, u32 tile, u32 lane) {
             if constexpr (HEADER_WORDS > 0) {
-                load_weights<HEADER_WORDS>(words, band + (tiles * BYTES + (tile / 4 * 8 + lane / 4) * 4 * HEADER_WORDS));
+                const u32 offset = tiles * BYTES + (tile / 4 * 8 + lane / 4) * 4 * HEADER_WORDS;
+                load_weights<HEADER_WORDS>(words, band + offset);
             }
         }
     };
@@ -67,7 +71,9 @@ struct Tile {
     u32 words[WORDS], high[2], scales;
 
     DEVICE void load(const u8* tile, u32 lane) {
-        UNROLL for (int plane = 0; plane < WORDS / 4; plane++) load_weights<4>(words + 4 * plane, tile + 512 * plane + 16 * lane);
+        UNROLL for (int plane = 0; plane < WORDS / 4; plane++) {
+            load_weights<4>(words + 4 * plane, tile + 512 * plane + 16 * lane);
+        }
         if constexpr (HIGH_WORDS > 0) load_weights<HIGH_WORDS>(high, tile + 512 + 4 * HIGH_WORDS * lane);
         if constexpr (QUANTIZED) load_weights<1>(&scales, tile + 128 * BITS + lane / 2 * 4);
     }
@@ -118,7 +124,9 @@ struct Tile {
         UNROLL for (int row = 0; row < 2; row++) {
             float scale = 1.0f, minimum = 0.0f;
             if constexpr (QUANTIZED) scale = half_of(scales, row);
-            if constexpr (HEADER_WORDS > 0) scale = half_of(small_scales(HAS_MIN ? 0 : lane % 2), row) * half_of(header.words[0], row);
+            if constexpr (HEADER_WORDS > 0) {
+                scale = half_of(small_scales(HAS_MIN ? 0 : lane % 2), row) * half_of(header.words[0], row);
+            }
             if constexpr (HAS_MIN) minimum = half_of(small_scales(1), row) * half_of(header.words[1], row);
             UNROLL for (int i = 0; i < 16; i++) {
                 float& value = values[row][i];

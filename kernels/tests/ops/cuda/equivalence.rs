@@ -104,3 +104,28 @@ fn offsets_beyond_four_gibibytes() {
         }
     });
 }
+
+/// The last row of a table, which is sent to the card in many pieces.
+fn last_row_arrives(rows: usize) {
+    let (device, _gpu) = open(&Config::default(), Precision::Fast);
+    let (width, expected) = (4096, noise(3, 4096, 1.0));
+    let mut bytes = vec![0; 4 * rows * width];
+    bytes[4 * (rows - 1) * width..].copy_from_slice(bytemuck::cast_slice(&expected));
+    let table = device.table(Tensor::from_bytes(DType::F32, &[rows, width], bytes).unwrap()).unwrap();
+    let lookups = vec![Lookup { table, first_row: 1, indices: device.upload(&[rows as u32 - 2], 1).unwrap() }];
+    let (mut program, output) = (Program::new(Workload::Step), device.buffer(1, width).unwrap());
+    program.push(Embed { lookups, scale: 1.0, output: output.clone() });
+    device.run_once(program).unwrap();
+    assert_eq!(device.read::<f32>(&output).unwrap(), expected);
+}
+
+#[test]
+fn weights_of_several_pieces() {
+    last_row_arrives(4099);
+}
+
+#[test]
+#[ignore = "takes 9 GiB of memory"]
+fn weights_beyond_four_gibibytes() {
+    last_row_arrives((1 << 18) + 19);
+}

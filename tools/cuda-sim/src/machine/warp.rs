@@ -132,13 +132,12 @@ impl Warp {
     /// A register of either width, plus an offset.
     #[inline(always)]
     pub fn addresses(&self, base: Slot, offset: i64) -> [u64; 32] {
-        let low = self.get(base);
-        if base.wide {
-            let high = self.get(base.high());
-            from_fn(|lane| (u64::from(high[lane]) << 32 | u64::from(low[lane])).wrapping_add_signed(offset))
-        } else {
-            from_fn(|lane| low[lane].wrapping_add(offset as u32).into())
+        let (low, high) = (self.get(base), if base.wide { self.get(base.high()) } else { &[0; 32] });
+        let (mut addresses, width) = ([0; 32], if base.wide { u64::MAX } else { u32::MAX.into() });
+        for lane in 0..32 {
+            addresses[lane] = (u64::from(high[lane]) << 32 | u64::from(low[lane])).wrapping_add_signed(offset) & width;
         }
+        addresses
     }
 
     #[inline(always)]
