@@ -1,13 +1,13 @@
 //! [`Attention`]: store the new keys and values, then for each cache head and band of queries, two GEMMs around a
-//! softmax. Every sum runs in order of position, so results do not depend on bands, pages or spans.
+//! softmax. Every sum runs in order of position, so results do not depend on bands or spans.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::buffer::{Aligned, Input, Output, Tile, pieces, row_norm};
-use super::cache::{Cell, Head, Heads, PAGE};
-use super::gemm::{Strided, gemm};
+use super::cache::{Cell, Head, Heads};
+use super::gemm::{DEPTH_BLOCK, Strided, gemm};
 use super::math::{self, RowNorm};
 use super::simd::Simd;
 use crate::ops::{Attention, Span};
@@ -131,19 +131,16 @@ fn score<'a, S: Simd, C: Cell>(
     scores: &'a mut Aligned,
 ) -> Strided<&'a mut [f32]> {
     let (head_dim, count) = (queries.stride, queries.data.len() / queries.stride);
-    // Whole vectors of keys are scored, so each run of cells needs some room at either end.
-    let widen = |cells: &Range<usize>| cells.start / S::LANES * S::LANES..cells.end.next_multiple_of(S::LANES);
+    // Whole panels of keys are scored, so each run of cells needs some room at either end.
+    let widen = |cells: &Range<usize>| cells.start / S::TILE_COLS * S::TILE_COLS..cells.end.next_multiple_of(S::TILE_COLS);
     let stride = cells.clone().map(|cells| widen(&cells).len()).sum();
     let scores = scores.zeroed(count * stride);
     let (mut column, mut position) = (0, 0);
     for cells in cells {
         let wide = widen(&cells);
-        for page in wide.start / PAGE..wide.end.div_ceil(PAGE) {
-            let (first, end) = (wide.start.max(page * PAGE), wide.end.min((page + 1) * PAGE));
-            let keys = &head.keys[page * PAGE * head_dim + first % PAGE..];
-            let b = Strided { data: bytemuck::cast_slice(keys), stride: PAGE };
+        for first in wide.clone().step_by(S::TILE_COLS) {
             let c = Strided { data: &mut scores[column + first - wide.start..], stride };
-            gemm::<S, C>(simd, [count, end - first, head_dim], queries, b, c);
+            gemm(simd, [count, S::TILE_COLS, head_dim], queries, head.keys(first, head_dim), c);
         }
         let found = column + cells.start - wide.start;
         if found != position {
@@ -165,11 +162,12 @@ fn weigh<'a, S: Simd, C: Cell>(
     let (head_dim, count) = (sums.stride, sums.data.len() / sums.stride);
     let mut position = 0;
     for cells in cells {
-        for block in pieces(cells.len(), 2 * PAGE) {
+        for block in pieces(cells.len(), DEPTH_BLOCK) {
             let a = Strided { data: &weights.data[position + block.start..], ..weights };
-            let values = &head.values[(cells.start + block.start) * head_dim..];
-            let b = Strided { data: bytemuck::cast_slice(values), stride: head_dim };
-            gemm::<S, C>(simd, [count, head_dim, block.len()], a, b, Strided { data: sums.data, stride: head_dim });
+            for (cols, values) in pieces(head_dim, S::TILE_COLS).zip(head.values(cells.start + block.start)) {
+                let c = Strided { data: &mut sums.data[cols.start..], stride: head_dim };
+                gemm(simd, [count, cols.len(), block.len()], a, values, c);
+            }
         }
         position += cells.len();
     }

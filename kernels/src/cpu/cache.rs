@@ -2,7 +2,7 @@
 
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
-use bytemuck::Pod;
+use bytemuck::zeroed_vec;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -10,11 +10,8 @@ use super::simd::Element;
 use crate::Cache;
 use crate::ops::{CACHE_HEADROOM, CopyCache};
 
-/// The cells of a page of keys.
-pub const PAGE: usize = 64;
-
 /// A type that a cache can be kept in.
-pub trait Cell: Element + Pod {
+pub trait Cell: Element {
     /// Stored values are the true ones divided by this.
     const SCALE: f32;
 
@@ -37,34 +34,55 @@ impl Cell for f16 {
     }
 }
 
-/// One head's keys, `[pages, head_dim, PAGE]`, and values, `[cells, head_dim]`.
+/// One head's keys and values, both as panels of the GEMM's `width`.
 pub struct Head<C> {
-    pub keys: Vec<C>,
-    pub values: Vec<C>,
+    width: usize,
+    /// `[cells / width, head_dim, width]`
+    keys: Vec<C>,
+    /// `[head_dim / width][cells, width]`
+    values: Vec<Vec<C>>,
 }
 
 impl<C: Cell> Head<C> {
-    /// Where a cell's key starts. Its values are [`PAGE`] apart.
-    fn key_at(cell: usize, head_dim: usize) -> usize {
-        cell / PAGE * PAGE * head_dim + cell % PAGE
+    /// The panel of the keys of `width` cells from `first`, which is a multiple of `width`.
+    pub fn keys(&self, first: usize, head_dim: usize) -> &[C] {
+        &self.keys[first * head_dim..]
+    }
+
+    /// For each `width` of the head's values, the panel of the cells from `first` on.
+    pub fn values(&self, first: usize) -> impl Iterator<Item = &[C]> {
+        self.values.iter().map(move |panel| &panel[first * self.width..])
+    }
+
+    fn key_indices(&self, cell: usize, head_dim: usize) -> impl Iterator<Item = usize> + use<C> {
+        let (width, lane) = (self.width, cell % self.width);
+        (0..head_dim).map(move |index| (cell - lane) * head_dim + index * width + lane)
     }
 
     pub fn store(&mut self, cell: usize, key: &[C], value: &[C]) {
-        let head_dim = key.len();
-        for (stored, &key) in self.keys[Self::key_at(cell, head_dim)..].iter_mut().step_by(PAGE).zip(key) {
-            *stored = key;
+        self.key_indices(cell, key.len()).zip(key).for_each(|(index, &key)| self.keys[index] = key);
+        for (panel, value) in self.values.iter_mut().zip(value.chunks(self.width)) {
+            panel[cell * self.width..][..value.len()].copy_from_slice(value);
         }
-        self.values[cell * head_dim..][..head_dim].copy_from_slice(value);
     }
 }
 
 pub struct Heads<C>(RwLock<Vec<Head<C>>>);
 
+/// The stored values of one head.
+pub fn head_len(cells: usize, head_dim: usize, width: usize) -> usize {
+    cells.next_multiple_of(width) * head_dim + cells * head_dim.next_multiple_of(width)
+}
+
 impl<C: Cell> Heads<C> {
     /// The system provides the zeroed pages when they are first written, so a short song costs little.
-    pub fn new(cells: usize, heads: usize, head_dim: usize) -> Self {
-        let zeros = || bytemuck::zeroed_vec(cells.next_multiple_of(PAGE) * head_dim);
-        Self(RwLock::new((0..heads).map(|_| Head { keys: zeros(), values: zeros() }).collect()))
+    pub fn new(cells: usize, heads: usize, head_dim: usize, width: usize) -> Self {
+        let head = |_| Head {
+            width,
+            keys: zeroed_vec(cells.next_multiple_of(width) * head_dim),
+            values: (0..head_dim.div_ceil(width)).map(|_| zeroed_vec(cells * width)).collect(),
+        };
+        Self(RwLock::new((0..heads).map(head).collect()))
     }
 
     pub fn of(cache: &Cache) -> RwLockWriteGuard<'_, Vec<Head<C>>> {
@@ -73,13 +91,11 @@ impl<C: Cell> Heads<C> {
 }
 
 pub fn copy<C: Cell>(op: &CopyCache) {
-    let head_dim = op.from.head_dim;
-    let mut key = Vec::new();
     for (from, to) in Heads::<C>::of(&op.from).iter().zip(Heads::<C>::of(&op.to).iter_mut()) {
         for (from_cell, to_cell) in (op.from_cell..).zip(op.to_cell..).take(op.cells) {
-            key.clear();
-            key.extend(from.keys[Head::<C>::key_at(from_cell, head_dim)..].iter().step_by(PAGE).take(head_dim));
-            to.store(to_cell, &key, &from.values[from_cell * head_dim..][..head_dim]);
+            let key = Vec::from_iter(from.key_indices(from_cell, op.from.head_dim).map(|index| from.keys[index]));
+            let value = Vec::from_iter(from.values(from_cell).flat_map(|panel| &panel[..from.width]).copied());
+            to.store(to_cell, &key, &value[..key.len()]);
         }
     }
 }

@@ -62,9 +62,8 @@ pub fn run<S: Simd>(simd: S, op: &Conv) {
                 for tap in 0..taps {
                     let a = Strided { data: &slab[tap * op.dilation * slab_stride..], stride: slab_stride };
                     let weights = &panel[(tap * inputs + channels.start) * S::TILE_COLS..];
-                    let b = Strided { data: bytemuck::cast_slice(weights), stride: S::TILE_COLS };
                     let c = Strided { data: &mut results[strip.start..], stride };
-                    gemm::<S, f32>(simd, [rows.len(), strip.len(), channels.len()], a, b, c);
+                    gemm(simd, [rows.len(), strip.len(), channels.len()], a, weights, c);
                 }
             }
         }

@@ -1,6 +1,5 @@
 //! The float kernels: a register-tiled GEMM for many rows, and dot products for few.
 
-use super::buffer::pieces;
 use super::simd::{Element, Simd};
 
 /// The depth that one call of [`gemm`] should cover, so that its panel stays in the near caches.
@@ -16,60 +15,41 @@ pub struct Strided<T> {
     pub stride: usize,
 }
 
-/// `c[rows, cols] += a[rows, depth] · b[depth, cols]`, where `b` holds `E`s and `cols` is a whole number of vectors.
+/// `c[rows, cols] += a[rows, depth] · b[depth, cols]`, where `b` is a panel of `E`s, `S::TILE_COLS` wide, and `cols` is
+/// a whole number of vectors up to that.
 ///
 /// Each element of `c` takes its products one by one, in order, so its value does not depend on the tiling.
-pub fn gemm<S: Simd, E: Element>(
-    simd: S,
-    [rows, cols, depth]: [usize; 3],
-    a: Strided<&[f32]>,
-    b: Strided<&[u8]>,
-    c: Strided<&mut [f32]>,
-) {
-    for strip in pieces(cols, S::TILE_COLS) {
-        let b = Strided { data: &b.data[strip.start * E::BYTES..], ..b };
-        let c = Strided { data: &mut c.data[strip.start..], stride: c.stride };
-        match strip.len() / S::LANES {
-            4 if S::TILE_VECTORS >= 4 => gemm_strip::<S, E, 4>(simd, rows, depth, a, b, c),
-            3 if S::TILE_VECTORS >= 3 => gemm_strip::<S, E, 3>(simd, rows, depth, a, b, c),
-            2 => gemm_strip::<S, E, 2>(simd, rows, depth, a, b, c),
-            _ => gemm_strip::<S, E, 1>(simd, rows, depth, a, b, c),
-        }
+pub fn gemm<S: Simd, E: Element>(simd: S, [rows, cols, depth]: [usize; 3], a: Strided<&[f32]>, b: &[E], c: Strided<&mut [f32]>) {
+    let b = bytemuck::cast_slice(&b[..depth * S::TILE_COLS]);
+    match cols / S::LANES {
+        4 if S::TILE_VECTORS >= 4 => tiles::<S, E, 4>(simd, rows, a, b, c),
+        3 if S::TILE_VECTORS >= 3 => tiles::<S, E, 3>(simd, rows, a, b, c),
+        2 => tiles::<S, E, 2>(simd, rows, a, b, c),
+        _ => tiles::<S, E, 1>(simd, rows, a, b, c),
     }
 }
 
-fn gemm_strip<S: Simd, E: Element, const VECTORS: usize>(
-    simd: S,
-    rows: usize,
-    depth: usize,
-    a: Strided<&[f32]>,
-    b: Strided<&[u8]>,
-    c: Strided<&mut [f32]>,
-) {
+fn tiles<S: Simd, E: Element, const VECTORS: usize>(simd: S, rows: usize, a: Strided<&[f32]>, b: &[u8], c: Strided<&mut [f32]>) {
     let mut row = 0;
     while row < rows {
         let a = Strided { data: &a.data[row * a.stride..], ..a };
         let c = Strided { data: &mut c.data[row * c.stride..], stride: c.stride };
         row += match rows - row {
-            6.. => tile::<S, E, 6, VECTORS>(simd, depth, a, b, c),
-            4.. => tile::<S, E, 4, VECTORS>(simd, depth, a, b, c),
-            _ => tile::<S, E, 1, VECTORS>(simd, depth, a, b, c),
+            6.. => tile::<S, E, 6, VECTORS>(simd, a, b, c),
+            4.. => tile::<S, E, 4, VECTORS>(simd, a, b, c),
+            _ => tile::<S, E, 1, VECTORS>(simd, a, b, c),
         };
     }
 }
 
 /// One tile, summed in registers. Returns its rows.
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-fn tile<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    depth: usize,
-    a: Strided<&[f32]>,
-    b: Strided<&[u8]>,
-    c: Strided<&mut [f32]>,
-) -> usize {
+fn tile<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(simd: S, a: Strided<&[f32]>, b: &[u8], c: Strided<&mut [f32]>) -> usize {
     simd.run(
         #[inline(always)]
         move || {
+            let row_bytes = S::TILE_COLS * E::BYTES;
+            let depth = b.len() / row_bytes;
             let mut a_rows = [&a.data[..depth]; ROWS];
             let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
             for row in 0..ROWS {
@@ -78,18 +58,18 @@ fn tile<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
                     sums[row][vector] = simd.load(&c.data[row * c.stride + vector * S::LANES..]);
                 }
             }
-            for (k, b_row) in (0..depth).zip(b.data.chunks(b.stride * E::BYTES)) {
-                let b_row = &b_row[..VECTORS * S::LANES * E::BYTES];
-                let mut b_vectors = [simd.splat(0.0); VECTORS];
-                for vector in 0..VECTORS {
-                    b_vectors[vector] = E::load(simd, &b_row[vector * S::LANES * E::BYTES..]);
-                }
+            // Four steps at a time, so that the loop's own instructions do not crowd out the arithmetic.
+            for (quad, b_rows) in b.chunks_exact(4 * row_bytes).enumerate() {
+                let mut a_quads = a_rows;
                 for row in 0..ROWS {
-                    let a_value = simd.splat(a_rows[row][k]);
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = simd.mul_add(a_value, b_vectors[vector], sums[row][vector]);
-                    }
+                    a_quads[row] = &a_rows[row].as_chunks::<4>().0[quad];
                 }
+                for k in 0..4 {
+                    add_products::<S, E, ROWS, VECTORS>(simd, &a_quads, k, &b_rows[k * row_bytes..], &mut sums);
+                }
+            }
+            for k in depth / 4 * 4..depth {
+                add_products::<S, E, ROWS, VECTORS>(simd, &a_rows, k, &b[k * row_bytes..], &mut sums);
             }
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
@@ -99,6 +79,26 @@ fn tile<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
         },
     );
     ROWS
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+fn add_products<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    a: &[&[f32]; ROWS],
+    k: usize,
+    b: &[u8],
+    sums: &mut [[S::Floats; VECTORS]; ROWS],
+) {
+    let mut b_vectors = [simd.splat(0.0); VECTORS];
+    for vector in 0..VECTORS {
+        b_vectors[vector] = E::load(simd, &b[vector * S::LANES * E::BYTES..]);
+    }
+    for row in 0..ROWS {
+        for vector in 0..VECTORS {
+            sums[row][vector] = simd.mul_add(simd.splat(a[row][k]), b_vectors[vector], sums[row][vector]);
+        }
+    }
 }
 
 /// Turns row-major weights `[outputs, depth]` into the `b` of a [`gemm`]: `[depth, S::TILE_COLS]`.

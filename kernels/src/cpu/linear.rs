@@ -303,10 +303,9 @@ fn project_by_gemm<S: Simd>(
         for rows in pieces(input.data.len() / input.stride, ROWS) {
             for (index, panel) in panels.chunks_exact(panel_len).enumerate() {
                 let a = Strided { data: &input.data[rows.start * input.stride + depth.start..], ..input };
-                let b = Strided { data: bytemuck::cast_slice(panel), stride: S::TILE_COLS };
                 let at = rows.start * results.stride + index * S::TILE_COLS;
                 let c = Strided { data: &mut results.data[at..], stride: results.stride };
-                gemm::<S, f32>(simd, [rows.len(), S::TILE_COLS, depth.len()], a, b, c);
+                gemm(simd, [rows.len(), S::TILE_COLS, depth.len()], a, panel, c);
             }
         }
     }

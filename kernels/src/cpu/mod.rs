@@ -150,7 +150,7 @@ impl<S: Simd> Backend for Cpu<S> {
             }
             Resource::Cache { cells, heads, head_dim } => {
                 let element = if self.precision == Precision::Fast { size_of::<f16>() } else { size_of::<f32>() };
-                2 * cells.next_multiple_of(cache::PAGE) * heads * head_dim * element
+                heads * cache::head_len(cells, head_dim, S::TILE_COLS) * element
             }
         };
         bytes as u64
@@ -175,8 +175,8 @@ impl<S: Simd> Backend for Cpu<S> {
                 Box::new(self.pool.install(|| conv::Panels::new::<S>(&filter)))
             }
             Resource::Cache { cells, heads, head_dim } => match self.precision {
-                Precision::Fast => Box::new(Heads::<f16>::new(cells, heads, head_dim)),
-                Precision::Exact => Box::new(Heads::<f32>::new(cells, heads, head_dim)),
+                Precision::Fast => Box::new(Heads::<f16>::new(cells, heads, head_dim, S::TILE_COLS)),
+                Precision::Exact => Box::new(Heads::<f32>::new(cells, heads, head_dim, S::TILE_COLS)),
             },
         })
     }

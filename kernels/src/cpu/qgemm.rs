@@ -136,9 +136,13 @@ pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], 
                             strips[1] = Strip::unpack::<F>(simd, header, run, lane + S::LANES);
                         }
                         for (x, sums) in activations.iter().zip(sums.iter_mut()) {
-                            for (index, strip) in strips[..S::STRIPS].iter().enumerate() {
-                                let sums = &mut sums[lane + index * S::LANES..];
-                                simd.store(strip.accumulate::<F>(simd, x, simd.load(sums)), sums);
+                            // With no store between the strips, they share each broadcast activation.
+                            let mut totals = [simd.splat(0.0); 2];
+                            for index in 0..S::STRIPS {
+                                totals[index] = strips[index].accumulate::<F>(simd, x, simd.load(&sums[lane + index * S::LANES..]));
+                            }
+                            for (index, &total) in totals[..S::STRIPS].iter().enumerate() {
+                                simd.store(total, &mut sums[lane + index * S::LANES..]);
                             }
                         }
                     }

@@ -8,6 +8,7 @@ mod avx2;
 mod avx512;
 mod portable;
 
+use bytemuck::Pod;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -72,7 +73,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 }
 
 /// A type in which a kernel's operand is stored.
-pub trait Element: Send + Sync + 'static {
+pub trait Element: Pod + Send + Sync {
     const BYTES: usize;
 
     fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats;

@@ -1,0 +1,122 @@
+"""Run m3 and its CPU peers in turn, at the real shapes on the same threads, and print the ratios as Markdown.
+
+Each figure is the median of several paired runs. Run it through tools/bench/run, with nothing else running.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import llama_peer
+
+QUANTIZED = ["q4_0", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k"]
+# How many times as fast as its peer m3 has to be.
+DIT_TARGETS = {"q4_0": 1.25, "q8_0": 1.0, "f16": 0.9, "bf16": 0.9, "f32": 0.9}
+AVX2 = {"M3_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+PROMPT_TOKENS, STEPS = 71, 10
+
+
+class Comparison:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        # For each row: m3's seconds, the peer's, and m3's share of the machine's limit, run by run.
+        self.runs: dict[tuple[str, str, float], list[tuple[float, float, str, float]]] = defaultdict(list)
+        self.limits: list[tuple[float, float]] = []
+        self.device = ""
+
+    def ours(self, part: str, type_name: str, *options: object) -> dict[str, Any]:
+        common = ["bench", "--backend", "cpu", "--json", "--threads", self.args.threads, "--layers", self.args.layers]
+        command = [str(word) for word in (self.args.m3_run, *common, "--only", part, "--type", type_name, *options)]
+        results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        self.device = results["device"]
+        self.limits.append((results["limit_gb_per_s"], results["limit_gflop_per_s"]))
+        return {stage["name"]: stage for stage in results["stages"]}
+
+    def torch(self, part: str) -> float:
+        script = Path(__file__).with_name("torch_peer.py")
+        command = [str(word) for word in (sys.executable, script, part, self.args.threads, self.args.layers)]
+        return float(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    def add(self, row: str, peer: str, target: float, stage: dict[str, Any], peer_seconds: float) -> None:
+        rate = stage["gb_per_s" if stage["bound_by"] == "bandwidth" else "gflop_per_s"]
+        self.runs[row, peer, target].append((stage["seconds"] / stage["count"], peer_seconds, stage["bound_by"], rate))
+        print(row, *self.runs[row, peer, target][-1], file=sys.stderr)
+
+    def language_model(self, type_name: str, program: Path, model: Path) -> None:
+        headline = type_name == "q4_0"
+        peer = llama_peer.measure(program, model, self.args.threads, PROMPT_TOKENS if headline else 2, STEPS, [2, 8][: 1 + headline])
+        # Only the headline type's prompt pass is compared, but m3's benchmark always has one.
+        ours = self.ours("ar", type_name, "--duration", STEPS / 25 if headline else 0.16)
+        self.add(f"LM step, {type_name}, two rows", "llama.cpp", 1.5 if headline else 1.0, ours["LM step"], peer["2"])
+        if headline:
+            self.add("Prompt token, q4_0", "llama.cpp", 1.3, ours["prompt token"], peer["prompt"])
+            frame = ours["frame"]
+            reading = frame["seconds"] / frame["count"] * frame["gb_per_s"] / self.limits[-1][0]
+            self.add("Whole frame, q4_0", "reading its bytes", 0.7, frame, reading)
+            eight = self.ours("ar", type_name, "--duration", 0.16, "--takes", 4)["LM step"]
+            self.add("LM step, q4_0, eight rows", "llama.cpp", 1.3, eight, peer["8"])
+
+    def dit(self, types: list[str]) -> None:
+        peer = self.torch("dit")
+        for type_name in types:
+            ours = self.ours("dit", type_name, "--duration", 8)["DiT step"]
+            self.add(f"DiT step, {type_name}, 689 latents", "PyTorch f32", DIT_TARGETS[type_name], ours, peer)
+
+    def vocoder(self) -> None:
+        peer = self.torch("vocoder")
+        self.add("Vocoder, 172 latents", "PyTorch f32", 2.0, self.ours("vocoder", "f32", "--duration", 2)["vocoder window"], peer)
+
+    def report(self) -> bool:
+        """Prints the table, and returns whether every target holds."""
+        bandwidth, arithmetic = (statistics.median(limits) for limits in zip(*self.limits, strict=True))
+        print(f"{self.device}, {self.args.layers} layers: reads {bandwidth:.1f} GB/s, f32 FMA peak {arithmetic:.0f} GFLOP/s\n")
+        print("| Stage | m3 | Peer | m3 is | Target | Of the machine's limit |\n|---|---|---|---|---|---|")
+        holds = True
+        for (row, peer, target), runs in self.runs.items():
+            ours, theirs, rate = (statistics.median(float(run[index]) for run in runs) for index in (0, 1, 3))
+            ratio = statistics.median(run[1] / run[0] for run in runs)
+            limit = f"{rate / bandwidth:.0%} of bandwidth" if runs[0][2] == "bandwidth" else f"{rate / arithmetic:.0%} of f32 FMA"
+            verdict = "" if ratio >= target else ", missed"
+            print(f"| {row} | {1e3 * ours:,.0f} ms | {peer}, {1e3 * theirs:,.0f} ms | {ratio:.2f}x | {target}x{verdict} | {limit} |")
+            holds &= ratio >= target
+        return holds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("m3_run", type=Path)
+    parser.add_argument("cache", type=Path, help="a folder for the peers, with 8 GB free")
+    parser.add_argument("--parts", nargs="+", choices=["lm", "dit", "vocoder"], default=["lm", "dit", "vocoder"])
+    parser.add_argument("--types", nargs="+", default=list(dict.fromkeys([*QUANTIZED, *DIT_TARGETS])))
+    parser.add_argument("--layers", type=int, default=36, help="fewer give the same ratios sooner")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--avx2", action="store_true", help="hold all three programs to AVX2")
+    args = parser.parse_args()
+    os.environ.update(AVX2 if args.avx2 else {})
+
+    comparison = Comparison(args)
+    for type_name in (name for name in args.types if name in QUANTIZED and "lm" in args.parts):
+        program = llama_peer.build(args.cache, args.avx2)
+        with tempfile.TemporaryDirectory(dir=args.cache) as folder:
+            llama_peer.write_model(Path(folder, "model.gguf"), type_name, args.layers)
+            os.sync()
+            for _ in range(args.rounds):
+                comparison.language_model(type_name, program, Path(folder, "model.gguf"))
+    for _ in range(args.rounds):
+        if "dit" in args.parts:
+            comparison.dit([name for name in args.types if name in DIT_TARGETS])
+        if "vocoder" in args.parts:
+            comparison.vocoder()
+    sys.exit(0 if comparison.report() else 1)
+
+
+if __name__ == "__main__":
+    main()
