@@ -132,7 +132,8 @@ fn score<'a, S: Simd, C: Cell>(
 ) -> Strided<&'a mut [f32]> {
     let (head_dim, count) = (queries.stride, queries.data.len() / queries.stride);
     // Whole panels of keys are scored, so each run of cells needs some room at either end.
-    let widen = |cells: &Range<usize>| cells.start / S::TILE_COLS * S::TILE_COLS..cells.end.next_multiple_of(S::TILE_COLS);
+    let widen =
+        |cells: &Range<usize>| cells.start / S::TILE_COLS * S::TILE_COLS..cells.end.next_multiple_of(S::TILE_COLS);
     let stride = cells.clone().map(|cells| widen(&cells).len()).sum();
     let scores = scores.zeroed(count * stride);
     let (mut column, mut position) = (0, 0);

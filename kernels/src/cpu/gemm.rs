@@ -19,7 +19,13 @@ pub struct Strided<T> {
 /// a whole number of vectors up to that.
 ///
 /// Each element of `c` takes its products one by one, in order, so its value does not depend on the tiling.
-pub fn gemm<S: Simd, E: Element>(simd: S, [rows, cols, depth]: [usize; 3], a: Strided<&[f32]>, b: &[E], c: Strided<&mut [f32]>) {
+pub fn gemm<S: Simd, E: Element>(
+    simd: S,
+    [rows, cols, depth]: [usize; 3],
+    a: Strided<&[f32]>,
+    b: &[E],
+    c: Strided<&mut [f32]>,
+) {
     let b = bytemuck::cast_slice(&b[..depth * S::TILE_COLS]);
     match cols / S::LANES {
         4 if S::TILE_VECTORS >= 4 => tiles::<S, E, 4>(simd, rows, a, b, c),
@@ -29,7 +35,13 @@ pub fn gemm<S: Simd, E: Element>(simd: S, [rows, cols, depth]: [usize; 3], a: St
     }
 }
 
-fn tiles<S: Simd, E: Element, const VECTORS: usize>(simd: S, rows: usize, a: Strided<&[f32]>, b: &[u8], c: Strided<&mut [f32]>) {
+fn tiles<S: Simd, E: Element, const VECTORS: usize>(
+    simd: S,
+    rows: usize,
+    a: Strided<&[f32]>,
+    b: &[u8],
+    c: Strided<&mut [f32]>,
+) {
     let mut row = 0;
     while row < rows {
         let a = Strided { data: &a.data[row * a.stride..], ..a };
@@ -44,7 +56,12 @@ fn tiles<S: Simd, E: Element, const VECTORS: usize>(simd: S, rows: usize, a: Str
 
 /// One tile, summed in registers. Returns its rows.
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-fn tile<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(simd: S, a: Strided<&[f32]>, b: &[u8], c: Strided<&mut [f32]>) -> usize {
+fn tile<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    a: Strided<&[f32]>,
+    b: &[u8],
+    c: Strided<&mut [f32]>,
+) -> usize {
     simd.run(
         #[inline(always)]
         move || {

@@ -41,6 +41,8 @@ enum Token {
     Avx512(simd::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::Neon),
     Portable(simd::Portable),
 }
 
@@ -52,6 +54,8 @@ macro_rules! with_simd {
             Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             Token::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($simd) => $body,
             Token::Portable($simd) => $body,
         }
     };
@@ -66,6 +70,8 @@ impl InstructionSet {
             simd::Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
             simd::Avx2::detect().map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            simd::Neon::detect().map(Token::Neon),
             Some(Token::Portable(simd::Portable)),
         ];
         tokens.into_iter().flatten().map(Self).collect()

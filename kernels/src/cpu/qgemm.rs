@@ -139,7 +139,8 @@ pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], 
                             // With no store between the strips, they share each broadcast activation.
                             let mut totals = [simd.splat(0.0); 2];
                             for index in 0..S::STRIPS {
-                                totals[index] = strips[index].accumulate::<F>(simd, x, simd.load(&sums[lane + index * S::LANES..]));
+                                totals[index] =
+                                    strips[index].accumulate::<F>(simd, x, simd.load(&sums[lane + index * S::LANES..]));
                             }
                             for (index, &total) in totals[..S::STRIPS].iter().enumerate() {
                                 simd.store(total, &mut sums[lane + index * S::LANES..]);
