@@ -192,13 +192,13 @@ fn pack_panel<S: Simd, F: Format>(rows: &[u8], row_bytes: usize, block_bytes: us
     }
 }
 
-fn panel_bytes_of<S, F: Format>(inputs: usize) -> usize {
+fn panel_bytes_of<F: Format>(inputs: usize) -> usize {
     inputs / (F::RUNS * RUN) * F::BLOCK_BYTES
 }
 
 /// The bytes of one packed panel.
 pub fn panel_bytes(dtype: DType, inputs: usize) -> usize {
-    with_format!(dtype, panel_bytes_of::<()>(inputs))
+    with_format!(dtype, panel_bytes_of(inputs))
 }
 
 fn pack<S: Simd, F: Format>(simd: S, tensor: &Tensor, packed: &mut [u8]) {

@@ -108,8 +108,8 @@ impl Simd for Avx2 {
             let mut total = start;
             for first in (0..weights.len() / run).map(|index| index * run) {
                 let mut narrow = _mm256_setzero_si256();
-                for index in first..first + run {
-                    let (weight, activation) = (weights[index], _mm256_set1_epi32(quad(activations, index)));
+                for (index, &weight) in (first..).zip(&weights[first..first + run]) {
+                    let activation = _mm256_set1_epi32(quad(activations, index));
                     let pairs = if bits == 8 {
                         // The instruction wants one unsigned operand, so the sign moves to the other.
                         _mm256_maddubs_epi16(_mm256_abs_epi8(weight), _mm256_sign_epi8(activation, weight))
