@@ -48,10 +48,8 @@ fn the_default_source_is_fetched_once_into_the_standard_cache() {
     for request in &hub.state().requests {
         assert_eq!(request.token.as_deref(), (!request.is_storage).then_some("test-token"), "{}", request.path);
     }
-    assert_eq!(
-        (hub.state().requests.iter().filter(|request| request.is_storage).count(), fetched(&hub).len()),
-        (5, 11)
-    );
+    assert_eq!(hub.state().requests.iter().filter(|request| request.is_storage).count(), 5);
+    assert_eq!(fetched(&hub).len(), 11);
     assert_eq!(scratch.text(&format!("{CACHE}/refs/main")), COMMIT);
     assert!(scratch.read(&format!("{CACHE}/snapshots/{COMMIT}/{WEIGHTS}")) == scratch.read(LM));
     assert!(cfg!(windows) || scratch.path(&format!("{CACHE}/blobs/{}", sha256(&scratch.read(LM)))).exists());
