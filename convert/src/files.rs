@@ -62,7 +62,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         let metadata = path.metadata()?;
         ensure!(metadata.is_file(), "it is not a file");
         ensure!(metadata.len() <= LARGEST_TEXT, "it is over the limit of {}", size(LARGEST_TEXT));
-        let text = fs::read_to_string(path)?;
+        let text = String::from_utf8(fs::read(path)?).ok().context("it is not UTF-8 text; save it as that")?;
         refuse_placeholder(text.as_bytes())?;
         Ok(text.trim_start_matches('\u{feff}').into())
     };

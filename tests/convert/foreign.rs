@@ -56,7 +56,7 @@ fn quantized(scratch: &Scratch, component: Component, dtype: DType) -> BTreeMap<
 
 #[test]
 fn audiocpp_packages_run_and_convert() {
-    let scratch = Scratch::new();
+    let scratch = Scratch::with(&runnable_configs());
     let write = |component: Component, dtype: DType, suffix: &str| {
         let tensors = quantized(&scratch, component, dtype);
         let header = audiocpp_header(tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.shape())));
@@ -78,8 +78,11 @@ fn audiocpp_packages_run_and_convert() {
     let weights = m3_convert::open(&scratch.path("theirs"), Some("q4_0")).unwrap();
     let names: Vec<_> = weights.files().map(|file| file.name.as_str()).collect();
     assert_eq!(names[..2], ["language_model_q4_0.gguf", "rvq_depth_decoder_q8_0.gguf"]);
-    assert_eq!((names[3], weights.configs()), ("transformer_q4_0.gguf", &configs()));
+    assert_eq!((names[3], weights.configs()), ("transformer_q4_0.gguf", &runnable_configs()));
     weights.tensor(Component::Vocoder, "conv_out.weight_g", &[1, 1, 1]).unwrap();
+
+    scratch.run("theirs theirs/rvq_depth_decoder_q8_0.gguf --out widened --type f32");
+    assert!(relative_error(&scratch.song("theirs --variant q8_0"), &scratch.song("widened")) < 1e-4);
 
     // Blocks that have the right type already are copied, not quantized again.
     scratch.run("theirs --out out --type q8_0");
@@ -90,7 +93,7 @@ fn audiocpp_packages_run_and_convert() {
 
 #[test]
 fn minimaxmusic_packages_run_and_convert() {
-    let scratch = Scratch::new();
+    let scratch = Scratch::with(&runnable_configs());
     let tokenizer: Value = serde_json::from_slice(&scratch.read("ckpt/tokenizer/tokenizer.json")).unwrap();
     let vocabulary: BTreeMap<_, _> = tokenizer["model"]["vocab"]
         .as_object()
@@ -120,12 +123,13 @@ fn minimaxmusic_packages_run_and_convert() {
     }
 
     let weights = m3_convert::open(&scratch.path("theirs"), None).unwrap();
-    assert_eq!((weights.name(), weights.configs()), ("q6_k", &configs()));
+    assert_eq!((weights.name(), weights.configs()), ("q6_k", &runnable_configs()));
     assert_eq!(weights.tokenizer_json(), scratch.text("ckpt/tokenizer/tokenizer.json"));
     weights.tensor(Component::Vocoder, "snake_out.alpha", &[1, 1, 1]).unwrap();
     weights.tensor(Component::Vocoder, "blocks.0.snake1.alpha", &[1, 16, 1]).unwrap();
 
     scratch.run("theirs --out out --type f32");
+    assert!(relative_error(&scratch.song("theirs"), &scratch.song("out")) < 1e-4);
     let refolded = fold(&scratch.gguf("out/vocoder.gguf"));
     assert!(refolded.keys().eq(folded.keys()));
     for (name, tensor) in refolded {

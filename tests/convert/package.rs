@@ -91,14 +91,15 @@ fn a_slim_head_has_the_very_bytes_of_the_full_one() {
 
 #[test]
 fn the_ggufs_alone_are_enough() {
-    let scratch = Scratch::new();
+    let scratch = Scratch::with(&runnable_configs());
     scratch.run("ckpt --out out --type q5_k --slim-head");
     for (name, bytes) in scratch.tree("out").iter().filter(|(name, _)| name.ends_with(".gguf")) {
         scratch.write(&format!("moved/{name}"), bytes);
     }
     let weights = open(&scratch, "moved", None).unwrap();
-    assert_eq!((weights.name(), weights.configs()), ("q5_k-slim", &configs()));
+    assert_eq!((weights.name(), weights.configs()), ("q5_k-slim", &runnable_configs()));
     assert_eq!(weights.tokenizer_json(), scratch.text("ckpt/tokenizer/tokenizer.json"));
+    assert!(scratch.song("moved") == scratch.song("out"));
     scratch.run("moved --out again --type q5_k --slim-head");
     scratch.assert_same("again", "out");
 }
@@ -111,7 +112,7 @@ fn variants_share_files_and_never_replace_each_others() {
     assert_eq!(scratch.run("ckpt --out out --spec ar-q4").matches("reused").count(), 4);
     let tweak = |dtype| format!("ckpt --out out --type q4_0 --name mine --keep-type *.q_proj.weight={dtype}");
     assert_mentions(&scratch.run(&tweak("f16")), &["language_model_q4_0.gguf is taken"]);
-    assert_mentions(&scratch.run(&tweak("bf16")), &["replaced the variant mine"]);
+    assert_mentions(&scratch.run(&tweak("bf16")), &["will replace the variant mine"]);
 
     let now = scratch.tree("out");
     assert!(

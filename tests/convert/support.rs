@@ -40,6 +40,15 @@ pub fn configs() -> Configs {
     configs
 }
 
+/// The same, with layers as wide as `m3-run` needs.
+pub fn runnable_configs() -> Configs {
+    let mut configs = configs();
+    let dit = &mut configs.transformer;
+    (dit.in_channels, dit.condition_dim, dit.ff_inner_dim, dit.fourier_embedding_dim) = (32, 32, 32, 32);
+    (configs.condition_encoder.out_dim, configs.vocoder.latent_channels) = (32, 32);
+    configs
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/convert/fixtures").join(name)
 }
@@ -59,10 +68,16 @@ impl Scratch {
         Self { folder, environment }
     }
 
-    /// With a diffusers checkpoint in `ckpt`, whose f32 components torch wrote.
-    pub fn new() -> Self {
+    /// With a diffusers checkpoint in `ckpt`.
+    pub fn with(configs: &Configs) -> Self {
         let scratch = Self::empty();
-        synthetic::write_checkpoint(&scratch.path("ckpt"), &configs(), &synthetic::tiny_tokenizer(), 1).unwrap();
+        synthetic::write_checkpoint(&scratch.path("ckpt"), configs, &synthetic::tiny_tokenizer(), 1).unwrap();
+        scratch
+    }
+
+    /// With a checkpoint of [`configs`], whose f32 components torch wrote.
+    pub fn new() -> Self {
+        let scratch = Self::with(&configs());
         for component in ["condition_encoder", "transformer", "vocoder"] {
             let to = format!("ckpt/{component}/diffusion_pytorch_model.safetensors");
             scratch.install(&format!("{component}.safetensors"), &to);
@@ -147,6 +162,17 @@ impl Scratch {
     pub fn refuses(&self, arguments: &str, words: &[&str]) {
         assert_mentions(&self.exits(1, arguments), words);
         assert!(!self.path("out").exists(), "m3-convert {arguments} left output behind");
+    }
+
+    /// The samples of a short song that `m3-run` makes from a model, in exact arithmetic.
+    #[track_caller]
+    pub fn song(&self, model: &str) -> Vec<f32> {
+        let options = "--backend cpu --precision exact --caption folk --lyrics la --seed 1 --min-duration 0.2 \
+                       --duration 0.2 --steps 2 --sample-format f32 --out song.wav --model";
+        let words = options.split_whitespace().chain(model.split_whitespace());
+        let output = self.command(env!("CARGO_BIN_EXE_m3-run")).args(words).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        hound::WavReader::open(self.path("song.wav")).unwrap().samples().map(Result::unwrap).collect()
     }
 
     pub fn load(&self, name: &str) -> Tensors {

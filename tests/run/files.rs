@@ -73,3 +73,17 @@ fn a_dry_run_prints_the_plan_and_a_refusal_names_a_duration_that_fits() {
     assert!(plan(&format!("{tight} --duration {seconds}")).starts_with("staged: "));
     folder.refuses(&format!("{tight} --duration {}", seconds + 1), 1, "not enough memory");
 }
+
+#[test]
+fn a_refusal_names_the_variants_that_fit() {
+    let folder = Folder::new();
+    let mut request = request(10);
+    (request.lyrics, request.settings.steps) = ("la".into(), 2);
+    let plan = engine(weights("q4_0")).plan(&request).unwrap();
+    let limit = plan.compose_bytes.max(plan.render_bytes);
+    for dry_run in ["", "--dry-run"] {
+        let words = format!("--variant f32 --memory-limit {limit} {dry_run}");
+        folder.refuses(&words, 1, "--variant q4_0 or q4_0-slim would fit");
+    }
+    folder.run(&format!("--variant q4_0 --memory-limit {limit}"));
+}

@@ -24,6 +24,21 @@ fn files_as_people_save_them_give_one_prompt() {
 }
 
 #[test]
+fn likely_slips_get_a_note() {
+    let folder = Folder::new();
+    folder.write("words.txt", "la");
+    assert!(!folder.run("--out a.wav --takes 1").contains("note:"));
+    for (words, note) in [
+        ("--lyrics words.txt", "--lyrics-file reads that file"),
+        (r"--lyrics la\nla", "not a line break"),
+        ("--replay a.json --top-k 5", "keeps the recipe's codes"),
+        ("--takes 2 --prefix-frames 10", "share the whole song"),
+    ] {
+        assert!(folder.run(words).contains(note), "{words}");
+    }
+}
+
+#[test]
 fn an_instrumental_is_bare_section_tags() {
     let text = prompt(&Folder::new(), "--instrumental");
     let lyrics = text.split("<|lyrics_start|>").nth(1).unwrap().split("<|lyrics_end|>").next().unwrap();
@@ -37,7 +52,9 @@ fn bad_options_are_named() {
     let folder = Folder::new();
     folder.write("blank.txt", " \n");
     folder.write("huge.txt", "la ".repeat(200_000));
+    folder.write("stars.txt", ["*".repeat(999), "*".repeat(999)].join("a"));
     for (words, status, message) in [
+        ("--caption-file stars.txt", 2, "levels of `**`"),
         ("--duration 0.01", 2, "--duration is 0.01"),
         ("--duration -3", 2, "--duration is -3"),
         ("--duration NaN", 2, "--duration is NaN"),

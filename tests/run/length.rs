@@ -16,6 +16,14 @@ fn with_no_duration_a_song_runs_to_its_stop_code_and_does_not_fade() {
 }
 
 #[test]
+fn a_song_that_ends_by_itself_says_so() {
+    let folder = Folder::new();
+    folder.write("a.json", generate(&mut engine(stopping_weights()), &request(900)).1.songs[0].recipe.to_json());
+    assert!(folder.run("--replay a.json --metrics metrics.json").contains("the model ended the song"));
+    assert_eq!(folder.json("metrics.json")["stop_reason"], "end");
+}
+
+#[test]
 fn a_cap_is_announced_and_fades_out() {
     let folder = Folder::new();
     assert!(folder.run("--duration 1 --sample-format f32").contains("--duration cut the song, so it fades out"));

@@ -1,6 +1,7 @@
 //! The public API, and what one model carries from job to job.
 
 use m3::{Backend, Cancelled, Event, Model, Options, Request, Residency, Stage};
+use m3_convert::synthetic;
 use m3_quant::Component;
 use m3_runtime::music3::{Engine, Probe};
 
@@ -78,14 +79,32 @@ fn memory_is_as_planned_and_does_not_grow_with_jobs() {
 
 #[test]
 fn a_longer_song_needs_only_more_kv_cache() {
-    let engine = engine(weights("q4_0-slim"));
+    // Heads as wide as the real ones: the CPU's cache pads narrower ones.
+    let (folder, mut configs) = (Folder::new(), configs());
+    configs.language_model.head_dim = 128;
+    synthetic::write_checkpoint(&folder.path("checkpoint"), &configs, &synthetic::tiny_tokenizer(), 0).unwrap();
+    convert(&folder.path("checkpoint"), &folder.path("package"), &[("q4_0", true)]);
+    let engine = engine(m3_convert::open(&folder.path("package"), None).unwrap());
     let [short, long] = [900, 8999].map(|frames| engine.plan(&request(frames)).unwrap());
-    let config = configs().language_model;
+    let config = configs.language_model;
     // Two rows of f16 keys and values, and a row of the RoPE table.
     let per_frame =
         2 * 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim + 4 * config.head_dim;
     let growth = (long.peak_bytes() - short.peak_bytes()) as f64 / (8099 * per_frame) as f64;
     assert!((0.99..1.01).contains(&growth) && long.residency == Some(Residency::Resident), "{growth}");
+}
+
+/// The longer song's samples alone are 32 MB more, as floats.
+#[cfg(target_os = "linux")]
+#[test]
+fn the_process_keeps_no_audio() {
+    let folder = Folder::new();
+    let [short, long] = [20, 110].map(|seconds| {
+        let length = format!("--duration {seconds} --min-duration {seconds}");
+        folder.run(&format!("{length} --steps 1 --threads 1 --normalize --metrics metrics.json"));
+        folder.json("metrics.json")["peak_host_bytes"].as_u64().unwrap()
+    });
+    assert!(long < short + 16_000_000, "from {short} to {long} bytes");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use m3::{Event, Recipe};
 use m3_runtime::music3::{Engine, Probe};
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::common::*;
@@ -63,6 +64,49 @@ fn an_interruption_while_rendering_loses_no_song() {
     the_first_recipe_is_enough(&mut engine, 230);
 }
 
+#[test]
+fn an_interruption_inside_a_kept_opening_loses_none_of_it() {
+    let mut engine = engine(weights("q4_0-slim"));
+    let first = generate(&mut engine, &request(230)).1.songs.remove(0).recipe;
+    let mut continued = first.continue_from(220, 77).unwrap();
+    continued.takes = 2;
+    for (request, frames, ending) in [(continued, 220, None), (first.replay(), 230, first.stop_reason)] {
+        let stopped = engine.generate(&request, Probe::default(), &mut |event| match event {
+            Event::Recipe { take, recipe } => {
+                assert!(recipe.codes == first.codes[..=frames] && recipe.stop_reason == ending);
+                if take + 1 == request.takes { Err(m3::Cancelled.into()) } else { Ok(()) }
+            }
+            _ => Ok(()),
+        });
+        assert!(stopped.unwrap_err().is::<m3::Cancelled>());
+    }
+}
+
+#[test]
+fn a_song_in_another_kind_of_file_keeps_its_recipe() {
+    let folder = Folder::new();
+    folder.run("--out a.flac");
+    let recipe = folder.read("a.json");
+    assert!(folder.run("--out a.wav --seed 6").contains("the earlier song's recipe is now a.old1.json"));
+    folder.run("--out a.wav --seed 7");
+    assert_eq!(folder.names(), ["a.flac", "a.json", "a.old1.json", "a.wav"]);
+    assert!(folder.read("a.old1.json") == recipe);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_run_that_logs_outlives_its_terminal() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    let folder = Folder::new();
+    let mut child = folder.command("--out a.wav --duration 8 --steps 30").stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    lines.find(|line| line.starts_with("seed")).unwrap();
+    ends_with(0, Command::new("sh").args(["-c", &format!("kill -HUP {}", child.id())]));
+    assert!(lines.any(|line| line.starts_with("done")) && child.wait().unwrap().success());
+}
+
 #[cfg(unix)]
 #[test]
 fn ctrl_c_keeps_both_recipes_and_the_earlier_audio() {
@@ -101,10 +145,38 @@ fn damaged_recipes_are_refused() {
         (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 2"), "update m3"),
         (good.replace("\"steps\"", "\"stpes\""), "stpes"),
         (good.replace("\"hop_frames\": 100", "\"hop_frames\": 0"), "--hop-frames is 0"),
+        (good.replace("\"normalize_db\": null", "\"normalize_db\": 6"), "normalize_db"),
+        (format!("{}]]}}", &good[..good.find("],").unwrap()]), "no frames"),
         (good.replace("\n    [", "\n    [1, "), "step 0 of the recipe does not fit"),
         (good.replace("\n    [", "\n    [999"), "step 0 of the recipe does not fit"),
     ] {
         folder.write("bad.json", text);
         folder.refuses("--replay bad.json", 1, message);
     }
+}
+
+#[test]
+fn any_value_in_any_field_gives_an_error_or_a_song() {
+    let mut good: Value = serde_json::from_str(include_str!("recipe-format-1.json")).unwrap();
+    good["settings"]["steps"] = json!(1);
+    let keys = |value: &Value| Vec::from_iter(value.as_object().unwrap().keys().cloned());
+    let settings = keys(&good["settings"]).into_iter().map(|key| format!("settings/{key}"));
+    let fields = keys(&good).into_iter().chain(settings).chain(["codes/0".into(), "codes/5/7".into()]);
+    let values = json!([null, 0, 1, -1, 0.5, 1e300, u64::MAX, "", "end", [], [[]], [[0, 0, 0, 0, 0, 0, 0, 0]]]);
+    let (mut engine, mut songs) = (engine(weights("q4_0-slim")), 0);
+    for field in fields {
+        for value in values.as_array().unwrap() {
+            let mut recipe = good.clone();
+            *recipe.pointer_mut(&format!("/{field}")).unwrap() = value.clone();
+            let Ok(mut request) = Recipe::from_json(&recipe.to_string()).map(|recipe| recipe.replay()) else {
+                continue;
+            };
+            request.settings.duration.get_or_insert(0.2);
+            if let Ok(report) = engine.generate(&request, Probe::default(), &mut |_| Ok(())) {
+                assert!(report.songs[0].samples > 0 && report.songs[0].recipe.frames() > 0, "{field} = {value}");
+                songs += 1;
+            }
+        }
+    }
+    assert!(songs > 20);
 }

@@ -13,14 +13,25 @@ use crate::common::*;
 #[test]
 fn the_demo_needs_no_files_and_says_what_it_is() {
     let folder = Folder::new();
-    let output = ends_with(0, &mut folder.bare("--demo --backend cpu --duration 1"));
+    let output = ends_with(0, &mut folder.bare("--demo --backend cpu --min-duration 1 --duration 1 --steps 2"));
     assert_eq!(output.stdout, b"song.wav\n");
     let said = String::from_utf8(output.stderr).unwrap();
     assert!(
-        said.contains("untrained") && said.contains(&format!("seed {}", folder.json("song.json")["seed"])),
+        said.contains("demo model") && said.contains(&format!("seed {}", folder.json("song.json")["seed"])),
         "{said}"
     );
-    assert_eq!(hound::WavReader::open(folder.path("song.wav")).unwrap().duration(), 86 * 512);
+    let wav = hound::WavReader::open(folder.path("song.wav")).unwrap();
+    assert!((1.0..1.1).contains(&(f64::from(wav.duration()) / f64::from(wav.spec().sample_rate))));
+}
+
+#[test]
+fn a_processor_with_no_avx2_gives_the_same_song() {
+    let folder = Folder::new();
+    let options = "--variant f32 --sample-format f32 --out";
+    folder.run(&format!("{options} a.wav"));
+    let said = ends_with(0, folder.command(&format!("{options} b.wav")).env("M3_ISA", "portable")).stderr;
+    assert!(String::from_utf8(said).unwrap().contains("portable"));
+    assert!(snr_db(&folder.samples("a.wav"), &folder.samples("b.wav")) > 50.0);
 }
 
 #[test]

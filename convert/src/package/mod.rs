@@ -4,7 +4,7 @@ pub mod open;
 pub mod publish;
 pub mod staging;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -47,7 +47,7 @@ impl Variant {
     pub fn names(dir: &Path) -> Vec<String> {
         let paths = files::list(&dir.join("variants")).unwrap_or_default();
         let names = paths.iter().filter_map(|path| files::name_of(path).strip_suffix(".toml").map(String::from));
-        names.filter(|name| !name.starts_with('.')).collect()
+        BTreeSet::from_iter(names.filter(|name| !name.starts_with('.'))).into_iter().collect()
     }
 
     pub fn read(dir: &Path, name: &str) -> Result<Self> {

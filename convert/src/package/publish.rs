@@ -73,7 +73,11 @@ impl<'a> Publisher<'a> {
                 sidecars.push((name, text));
             }
         }
-        Ok(Self { out, previous: Variant::read(out, &variant).ok(), variant, sums, used_by_others, sidecars })
+        let previous = Variant::read(out, &variant).ok();
+        if previous.is_some() {
+            listener(Event::Notice(format!("this will replace the variant {variant}; --name keeps variants apart")));
+        }
+        Ok(Self { out, previous, variant, sums, used_by_others, sidecars })
     }
 
     /// The variant file goes in after all that it names, and old files go out last.
@@ -97,9 +101,6 @@ impl<'a> Publisher<'a> {
             }
             self.sums.0.insert(outcome.name.clone(), receipt.sha256.clone());
             outcomes.push(outcome);
-        }
-        if self.previous.is_some() && outcomes.iter().any(|outcome| !outcome.is_reused) {
-            listener(Event::Notice(format!("replaced the variant {}; --name keeps variants apart", self.variant)));
         }
 
         let variant = Variant::new(Component::ALL.into_iter().zip(outcomes.iter().map(|outcome| outcome.name.clone())));

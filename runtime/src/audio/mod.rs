@@ -7,10 +7,14 @@ mod wav;
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use m3_quant::atomic::AtomicFile;
+
+/// What a song may be normalised to, in dBFS.
+pub const PEAK_LEVELS: RangeInclusive<f32> = -60.0..=0.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -20,6 +24,8 @@ pub enum Container {
 }
 
 impl Container {
+    pub const EXTENSIONS: [&str; 3] = ["wav", "flac", "mp3"];
+
     /// By a file's extension.
     pub fn of(path: &Path) -> Result<Self> {
         match path.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {

@@ -1,7 +1,7 @@
 //! The whole pipeline: it plans memory, loads the model's halves, and runs them in turn or side by side.
 
 use std::sync::{Arc, mpsc};
-use std::thread;
+use std::{fmt, thread};
 
 use anyhow::{Result, anyhow, bail};
 use m3_kernels::profile::Profile;
@@ -20,6 +20,18 @@ use super::studio::{Listener, Studio};
 
 /// Free memory that a plan leaves alone, for the driver's own modules and graphs, or for the rest of the process.
 const RESERVE: u64 = 192 << 20;
+
+/// The error for a request that needs more memory than there is.
+#[derive(Debug)]
+pub struct DoesNotFit(pub String);
+
+impl fmt::Display for DoesNotFit {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for DoesNotFit {}
 
 /// The queues that compose and render.
 #[derive(Clone)]
@@ -117,7 +129,10 @@ impl Engine {
 
     /// Why a request cannot run, and what would.
     pub fn refusal(&self, request: &Request, plan: &Plan) -> Result<String> {
-        let shorter = self.longest_duration(request)?.map(|seconds| format!("--duration {seconds} would fit"));
+        let shorter = self.longest_duration(request)?.map(|seconds| match request.settings.min_duration {
+            Some(least) if least >= seconds as f64 => format!("--duration {seconds} would fit, without --min-duration"),
+            _ => format!("--duration {seconds} would fit"),
+        });
         let fewer = (request.takes > 1).then(|| "fewer --takes need less".to_owned());
         let smallest = "the smallest variant comes from `m3-convert --spec q4_0-depth-q4_k --slim-head`".to_owned();
         let cures: Vec<String> = [shorter, fewer, Some(smallest)].into_iter().flatten().collect();
@@ -127,7 +142,7 @@ impl Engine {
     pub fn generate(&mut self, request: &Request, probe: Probe, listener: &mut Listener) -> Result<Report> {
         let job = self.job(request, probe)?;
         let plan = self.plan_job(&job)?;
-        let Some(residency) = plan.residency else { bail!(self.refusal(request, &plan)?) };
+        let Some(residency) = plan.residency else { bail!(DoesNotFit(self.refusal(request, &plan)?)) };
 
         let mut listener = |event: Event| listener(event);
         let mut studio = Studio::new(&job, self.weights.configs(), |take| self.recipe(request, take), &mut listener);

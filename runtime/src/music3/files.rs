@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use m3_quant::atomic::{self, AtomicFile};
 use sha2::{Digest, Sha256};
 
 use super::recipe::Recipe;
-use crate::audio::{AudioWriter, Format};
+use crate::audio::{AudioWriter, Container, Format};
 
 /// A recipe of 9,000 frames is under 1 MB.
 const MAX_RECIPE_BYTES: u64 = 16 << 20;
@@ -45,6 +45,8 @@ pub struct SongFiles {
     reserved: bool,
     /// The recipe of the song that this one replaces. It is kept until the audio is replaced too.
     earlier: Option<PathBuf>,
+    /// Whether that song is not replaced after all, being a file of another kind under the same stem.
+    earlier_stays: bool,
 }
 
 impl SongFiles {
@@ -53,14 +55,18 @@ impl SongFiles {
         let recipe = audio.with_extension("json");
         check_writable(audio).and_then(|()| check_writable(&recipe))?;
         let exists = fs::metadata(&recipe).is_ok_and(|metadata| metadata.len() > 0);
-        ensure!(
-            !exists || read_recipe(&recipe).is_ok(),
-            "the song's recipe would replace {}, which is not a recipe; choose another --out",
-            recipe.display()
-        );
+        let Ok(held) = exists.then(|| read_recipe(&recipe)).transpose() else {
+            bail!("the song's recipe would replace {}, which is not a recipe; choose another --out", recipe.display())
+        };
+        let has_sibling = Container::EXTENSIONS
+            .map(|end| audio.with_extension(end))
+            .iter()
+            .any(|path| path != audio && path.exists());
+        let earlier_stays =
+            has_sibling && held.and_then(|held| held.audio_sha256).is_some_and(|hash| sha256(audio).ok() != Some(hash));
         let earlier = exists.then(|| unused_backup(&recipe));
         let writer = Some(AudioWriter::create(audio, format)?);
-        Ok(Self { audio: Some(audio.to_owned()), recipe, format, writer, reserved: false, earlier })
+        Ok(Self { audio: Some(audio.to_owned()), recipe, format, writer, reserved: false, earlier, earlier_stays })
     }
 
     /// Files under the first of `names` that no song has. The audio goes to `stream` instead, if there is one.
@@ -73,14 +79,15 @@ impl SongFiles {
                 result => result
                     .with_context(|| format!("cannot write {}; choose another place with --out", recipe.display()))?,
             };
-            let mut files = Self { audio: None, recipe, format, writer: None, reserved: true, earlier: None };
+            let mut files =
+                Self { audio: None, recipe, format, writer: None, reserved: true, earlier: None, earlier_stays: false };
             files.writer = Some(match stream {
                 Some(stream) => AudioWriter::stream(stream, format)?,
                 None => AudioWriter::create(files.audio.insert(audio), format)?,
             });
             return Ok(files);
         }
-        anyhow::bail!("every name is taken; choose one with --out")
+        bail!("every name is taken; choose one with --out")
     }
 
     fn cannot_write(&self) -> String {
@@ -105,7 +112,12 @@ impl SongFiles {
     pub fn finish(&mut self, recipe: &Recipe) -> Result<()> {
         self.writer.take().map_or(Ok(()), AudioWriter::finish).with_context(|| self.cannot_write())?;
         self.save(&Recipe { audio_sha256: self.audio.as_deref().map(sha256).transpose()?, ..recipe.clone() })?;
-        Ok(self.earlier.take().map_or(Ok(()), fs::remove_file)?)
+        Ok(self.earlier.take_if(|_| !self.earlier_stays).map_or(Ok(()), fs::remove_file)?)
+    }
+
+    /// Where the recipe that had this one's name has gone, while its song is still there.
+    pub fn moved_recipe(&self) -> Option<String> {
+        self.earlier.as_ref().map(|path| format!("the earlier song's recipe is now {}", path.display()))
     }
 
     /// After a failure, what was saved.
@@ -114,10 +126,8 @@ impl SongFiles {
         if !saved || self.writer.is_none() {
             return Vec::new();
         }
-        let earlier = self.earlier.iter().map(|path| format!("the earlier song's recipe is now {}", path.display()));
-        earlier
-            .chain([format!("the song is saved as a recipe: --replay {} renders it", self.recipe.display())])
-            .collect()
+        let replay = format!("the song is saved as a recipe: --replay {} renders it", self.recipe.display());
+        self.moved_recipe().into_iter().chain([replay]).collect()
     }
 }
 

@@ -70,7 +70,7 @@ impl<'a> Job<'a> {
     pub fn known_ending(&self) -> Option<StopReason> {
         match self.known().len() {
             steps if steps > self.max_frames => Some(StopReason::Duration),
-            steps => (self.request.known_to_end && steps > self.min_frames).then_some(StopReason::End),
+            steps => (self.request.known_to_end && steps > self.min_frames.max(1)).then_some(StopReason::End),
         }
     }
 
@@ -99,6 +99,11 @@ impl<'a> Job<'a> {
                 "with this prompt of {tokens} tokens, a song passes the model's {trained} trained positions after \
                  {seconds:.0} s and may lose its way there; shorten the text, or set --duration"
             ));
+        }
+        if self.request.takes > 1 && self.shared_steps() == self.steps() {
+            notices.push(
+                "the takes share the whole song's codes; give fewer --prefix-frames or a longer --duration".into(),
+            );
         }
         notices
     }

@@ -16,7 +16,7 @@ pub mod text;
 mod trace;
 mod windows;
 
-pub use engine::{Devices, Engine};
+pub use engine::{Devices, DoesNotFit, Engine};
 pub use event::{Event, Report, Song, Stage, Times};
 pub use job::Probe;
 pub use plan::{Plan, Residency, Size};

@@ -60,6 +60,12 @@ impl Tokenizer {
     }
 
     pub fn prompt(&self, caption: &str, lyrics: &str) -> Result<Prompt> {
+        let mut notices = Vec::new();
+        if lyrics.contains(r"\n") && !lyrics.trim().contains('\n') {
+            notices.push(
+                r"`\n` in the lyrics is two characters, not a line break; use real ones, or --lyrics-file".into(),
+            );
+        }
         let (caption, (lyrics, moved)) = (text::caption(caption)?, text::lyrics(lyrics)?);
         let (mut text, mut ids) = (String::new(), Vec::new());
         for ((control, control_ids), words) in self.template.iter().zip([&caption, &lyrics, ""]) {
@@ -75,9 +81,10 @@ impl Tokenizer {
         let mut unconditional = ids.clone();
         unconditional[1..ids.len() - 2].fill(self.unconditional);
 
-        let lines: Vec<String> = moved.iter().map(usize::to_string).collect();
-        let notice =
-            format!("words after a section tag were moved to a line of their own (lyrics line {})", lines.join(", "));
-        Ok(Prompt { text, ids: [ids, unconditional], notices: Vec::from_iter((!moved.is_empty()).then_some(notice)) })
+        if !moved.is_empty() {
+            let lines = Vec::from_iter(moved.iter().map(usize::to_string)).join(", ");
+            notices.push(format!("words after a section tag were moved to a line of their own (lyrics line {lines})"));
+        }
+        Ok(Prompt { text, ids: [ids, unconditional], notices })
     }
 }

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::request::{Request, Settings};
 use super::windows::MAX_FRAMES;
+use crate::audio::PEAK_LEVELS;
 
 pub(crate) const FORMAT: u32 = 1;
 
@@ -63,6 +64,11 @@ impl Recipe {
         }
         let recipe: Self = serde_json::from_value(value)?;
         ensure!(recipe.frames() <= MAX_FRAMES, "it has {} frames, and the limit is {MAX_FRAMES}", recipe.frames());
+        ensure!(recipe.stop_reason.is_none() || recipe.frames() > 0, "it has an ending, but no frames");
+        ensure!(
+            recipe.normalize_db.is_none_or(|db| PEAK_LEVELS.contains(&db)),
+            "its normalize_db is not from -60 to 0"
+        );
         recipe.replay().validate().context("its settings are out of range")?;
         Ok(recipe)
     }

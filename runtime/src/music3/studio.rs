@@ -138,17 +138,30 @@ impl<'a> Studio<'a> {
     /// Renders every window that is ready, and between steps takes in what a composer on another thread has sent.
     pub fn render(&mut self, session: &mut Session, inbox: Option<&Receiver<Result<Message>>>) -> Result<()> {
         while let Some((take, window)) = self.next_window() {
-            let recipe = &self.takes[take].recipe;
-            // Inside a shared opening, a later take's own seed would not replay it.
-            if recipe.stop_reason.is_none() && (take == 0 || recipe.codes.len() >= self.job.shared_steps()) {
-                (self.listener)(Event::Recipe { take, recipe })?;
-            }
+            self.tell_unfinished_recipe(take)?;
             let latents = self.denoise(session, take, &window, inbox)?;
             let audio = timed(&mut self.times.vocoder_s, || session.decode(&window, &latents))?;
             self.tell_rendered(Stage::Vocoder, 1, 1)?;
             self.deliver(take, &window, audio)?;
         }
         Ok(())
+    }
+
+    /// Gives out the recipe of a take that is still being composed, if its seed would draw the rest.
+    fn tell_unfinished_recipe(&mut self, take: usize) -> Result<()> {
+        let mut recipe = self.takes[take].recipe.clone();
+        if recipe.stop_reason.is_some() {
+            return Ok(());
+        }
+        // Codes from an earlier recipe were drawn with another seed, or other weights.
+        if recipe.codes.len() < self.job.known().len() {
+            (recipe.codes, recipe.stop_reason) = (self.job.known().to_vec(), self.job.known_ending());
+        }
+        // A shared opening is drawn with the first take's seed.
+        if take > 0 && recipe.codes.len() < self.job.shared_steps() {
+            return Ok(());
+        }
+        self.tell(Event::Recipe { take, recipe: &recipe })
     }
 
     fn denoise(

@@ -11,6 +11,9 @@ use fancy_regex::{Captures, Regex, Replacer};
 /// Far above the 5,000 tokens of a prompt, and small enough to refuse a wrong file at once.
 pub const MAX_BYTES: usize = 200_000;
 
+/// Each level of nested bold costs a pass over the line.
+const DEEPEST_BOLD: usize = 32;
+
 /// The lyrics of a song with no singing.
 pub const INSTRUMENTAL: &str = "[intro]\n[instrumental]\n[solo]\n[instrumental]\n[outro]";
 
@@ -46,6 +49,9 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
     let zeros_at = |parity: usize| bytes.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
     let text = match bytes {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Err("UTF-32"),
+        // Both can be valid UTF-8, and TextEdit saves the first by default.
+        _ if bytes.starts_with(br"{\rtf") => Err("rich text (RTF)"),
+        _ if bytes.starts_with(b"%PDF-") => Err("a PDF"),
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         // With no byte order mark, UTF-16 shows by the zero in every other byte of Latin text.
@@ -84,7 +90,11 @@ pub fn caption(text: &str) -> Result<String> {
 fn without_markdown(line: &str) -> Result<String> {
     let mut line = replace(line, regex!(r"^(\s{0,3}#{1,6}\s+)?(\s*[*+-]\s+)?(\s*\*\s+)?"), "")?;
     let bold = regex!(r"\*\*([^*]+)\*\*");
-    while bold.is_match(&line)? {
+    for depth in 0.. {
+        if !bold.is_match(&line)? {
+            break;
+        }
+        ensure!(depth < DEEPEST_BOLD, "the caption has over {DEEPEST_BOLD} levels of `**`; take them out");
         line = replace(&line, bold, "$1")?;
     }
     Ok(replace(&line, regex!(r"(?<!\*)\*([^*]+)\*(?!\*)"), "$1")?.trim_end_matches(is_space).to_owned())
@@ -156,6 +166,8 @@ mod tests {
             (&b"caf\xe9"[..], "Windows-1252"),
             (b"\xff\xfe\0\0a\0\0\0", "UTF-32"),
             (b"\xff\xfea\0\0\xd8", "damaged UTF-16"),
+            (br"{\rtf1\ansi [Verse]\par la}", "RTF"),
+            (b"%PDF-1.4\n", "PDF"),
             (b"PK\x03\x04\x14\0\x06\x01\x08\x01", "not plain text"),
         ] {
             assert!(decode(bytes).unwrap_err().to_string().contains(name), "{name}");

@@ -6,7 +6,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, Parser, Subcommand};
 use m3::internal::bench::Part;
 use m3::{Backend, Options, Precision, Preset};
-use m3_runtime::audio::SampleFormat;
+use m3_runtime::audio::{Container, PEAK_LEVELS, SampleFormat};
 
 const EXAMPLES: &str = "Examples:
   m3-run --caption \"Slow indie folk, warm female vocal\" --lyrics-file lyrics.txt --out song.flac
@@ -138,7 +138,7 @@ pub struct Output {
     #[arg(long, value_name = "DIR")]
     pub out_dir: Option<PathBuf>,
     /// The kind of file when there is no --out [default: wav]
-    #[arg(long, value_parser = ["wav", "flac", "mp3"])]
+    #[arg(long, value_parser = Container::EXTENSIONS)]
     pub format: Option<String>,
     /// The samples of a WAV or FLAC file [default: s16]
     #[arg(long, value_name = "FORMAT", value_parser = choice(SampleFormat::ALL.map(|format| (format.name(), format))))]
@@ -269,7 +269,7 @@ fn choice<T: Copy + Send + Sync + 'static, const N: usize>(
 }
 
 fn peak_level(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|db| (-60.0..=0.0).contains(db)).ok_or("give a level from -60 to 0")
+    text.parse().ok().filter(|db| PEAK_LEVELS.contains(db)).ok_or("give a level from -60 to 0")
 }
 
 /// As in `du`: G and GiB are powers of 1024, and GB of 1000.

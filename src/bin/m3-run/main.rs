@@ -56,7 +56,19 @@ fn run(cli: Cli) -> Result<()> {
     }
 }
 
+/// The interrupt handler takes hang-ups too, which would undo `nohup`. Threads inherit the mask, so this comes first.
+#[cfg(unix)]
+fn outlive_the_terminal_if_logging() {
+    use nix::sys::signal::{SigSet, Signal};
+
+    if !io::IsTerminal::is_terminal(&io::stderr()) {
+        let _ = SigSet::from(Signal::SIGHUP).thread_block();
+    }
+}
+
 fn main() -> ExitCode {
+    #[cfg(unix)]
+    outlive_the_terminal_if_logging();
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;

@@ -10,7 +10,7 @@ use m3_runtime::music3::files::read_up_to;
 use m3_runtime::music3::text;
 
 use crate::args::Song;
-use crate::usage;
+use crate::{say, usage};
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
 const DEMO_SECONDS: f64 = 10.0;
@@ -81,5 +81,25 @@ pub fn build(args: &Song, recipe: Option<&Recipe>) -> Result<Request> {
     set(&mut request.lyrics, &text.instrumental.then(|| m3::INSTRUMENTAL.to_owned()));
     // Empty text is refused now, before a model is opened.
     text::caption(&request.caption).and(text::lyrics(&request.lyrics)).map_err(usage)?;
+    note_likely_slips(args);
     Ok(request)
+}
+
+/// Options that are valid, but may well not do what was meant. A song takes too long to find that out by ear.
+fn note_likely_slips(Song { text, composing, .. }: &Song) {
+    for (option, value) in [("--caption", &text.caption), ("--lyrics", &text.lyrics)] {
+        if let Some(value) = value.as_ref().filter(|value| Path::new(value).is_file()) {
+            say(format_args!("note: {option} takes `{value}` as the text itself; {option}-file reads that file"));
+        }
+    }
+    let has_text =
+        text.caption.is_some() || text.caption_file.is_some() || text.lyrics.is_some() || text.lyrics_file.is_some();
+    let changes_the_draw =
+        has_text || text.instrumental || composing.ar_guidance.is_some() || composing.top_k.is_some();
+    if text.replay.is_some() && changes_the_draw {
+        say(
+            "note: --replay keeps the recipe's codes, whatever the text, --ar-guidance and --top-k; to draw new ones, \
+             use --continue with --prefix-frames",
+        );
+    }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Error, Result, anyhow, bail};
 use m3::{Cancelled, Event, Precision, Recipe, Report, Request, StopReason};
 use m3_kernels::profile::Profile;
 use m3_quant::{Weights, atomic};
 use m3_runtime::audio::Format;
 use m3_runtime::music3::files::{SongFiles, read_recipe};
-use m3_runtime::music3::{Devices, Engine, Probe, Tokenizer, Trace};
+use m3_runtime::music3::{Devices, DoesNotFit, Engine, Probe, Tokenizer, Trace};
 use serde_json::json;
 
 use crate::args::Song;
@@ -34,7 +34,8 @@ pub fn run(args: &Song) -> Result<()> {
 
     let demo = args.model.demo.then(m3::internal::demo_package).transpose()?;
     let dir = demo.as_ref().map(|demo| demo.path().to_owned()).or(args.model.model.clone());
-    let weights = open_weights(&dir.unwrap_or_else(m3::default_model_dir), args, recipe.as_ref())?;
+    let dir = dir.unwrap_or_else(m3::default_model_dir);
+    let weights = open_weights(&dir, args, recipe.as_ref())?;
     if args.inspect.print_prompt {
         let prompt = Tokenizer::load(&weights)?.prompt(&request.caption, &request.lyrics)?;
         prompt.notices.iter().for_each(|notice| say(format_args!("note: {notice}")));
@@ -51,7 +52,15 @@ pub fn run(args: &Song) -> Result<()> {
     if args.inspect.dry_run {
         let plan = engine.plan(&request)?;
         print(&plan)?;
-        return if plan.residency.is_some() { Ok(()) } else { bail!(engine.refusal(&request, &plan)?) };
+        return match plan.residency {
+            Some(_) => Ok(()),
+            None => Err(with_variants_that_fit(
+                DoesNotFit(engine.refusal(&request, &plan)?).into(),
+                &dir,
+                &engine,
+                &request,
+            )),
+        };
     }
     say(if args.model.demo { DEMO_NOTICE } else { LICENCE_NOTICE });
     match request.takes as u64 {
@@ -61,8 +70,9 @@ pub fn run(args: &Song) -> Result<()> {
 
     let opening_s = started.elapsed().as_secs_f64();
     let probe = Probe { force: force.as_ref(), trace: args.inspect.trace.is_some() };
-    let report = generate(&mut engine, &request, probe, &mut files).inspect_err(|_| {
+    let report = generate(&mut engine, &request, probe, &mut files).map_err(|error| {
         files.iter().flat_map(SongFiles::remains).for_each(|notice| say(format_args!("note: {notice}")));
+        with_variants_that_fit(error, &dir, &engine, &request)
     })?;
     if let Some((path, trace)) = args.inspect.trace.as_ref().zip(report.trace.as_ref()) {
         atomic::write(path, trace.to_bytes()?)?;
@@ -120,6 +130,17 @@ fn open_engine(
     Engine::new(weights, devices)
 }
 
+/// Adds to a refusal for want of memory the folder's variants that the request would fit with.
+fn with_variants_that_fit(error: Error, dir: &Path, engine: &Engine, request: &Request) -> Error {
+    if !error.is::<DoesNotFit>() {
+        return error;
+    }
+    let plan = |name: &str| Engine::new(m3_convert::open(dir, Some(name))?, engine.devices().clone())?.plan(request);
+    let mut variants = m3_convert::variants(dir).unwrap_or_default();
+    variants.retain(|name| plan(name).is_ok_and(|plan| plan.residency.is_some()));
+    if variants.is_empty() { error } else { anyhow!("{error}; --variant {} would fit", variants.join(" or ")) }
+}
+
 fn generate(engine: &mut Engine, request: &Request, probe: Probe, files: &mut [SongFiles]) -> Result<Report> {
     let (mut progress, sample_rate) = (Progress::default(), engine.weights().configs().vocoder.sampling_rate as f64);
     engine.generate(request, probe, &mut |event| {
@@ -140,6 +161,7 @@ fn generate(engine: &mut Engine, request: &Request, probe: Probe, files: &mut [S
                 };
                 let (seconds, recipe) = (song.samples as f64 / sample_rate, files[take].recipe.display());
                 progress.say(format_args!("{name}: {seconds:.1} s; {why}; recipe in {recipe}"));
+                files[take].moved_recipe().into_iter().for_each(|notice| progress.say(format_args!("note: {notice}")));
                 song.warnings.iter().for_each(|warning| progress.say(format_args!("warning: {name}: {warning}")));
             }
             _ => {}

@@ -173,7 +173,8 @@ impl<'a> Batch<'a> {
                 }
                 ensure!(
                     stopped_at > 1,
-                    "the model ended the song before its first frame; try another --seed, or --min-duration"
+                    "with seed {}, the model ended the song before its first frame; try another --seed, or --min-duration",
+                    self.job.request.seed_of(lane)
                 );
                 let takes = if lanes == 1 { 0..self.job.request.takes } else { lane..lane + 1 };
                 for step in steps.start..steps.end.min(stopped_at as usize) {
