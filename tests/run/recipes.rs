@@ -100,7 +100,12 @@ fn a_run_that_logs_outlives_its_terminal() {
     use std::process::{Command, Stdio};
 
     let folder = Folder::new();
-    let mut child = folder.command("--out a.wav --duration 8 --steps 30").stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = folder
+        .command("--out a.wav --duration 8 --steps 30")
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     lines.find(|line| line.starts_with("seed")).unwrap();
     ends_with(0, Command::new("sh").args(["-c", &format!("kill -HUP {}", child.id())]));
@@ -144,6 +149,7 @@ fn damaged_recipes_are_refused() {
         ("[1]".to_owned(), "not a recipe"),
         (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 2"), "update m3"),
         (good.replace("\"steps\"", "\"stpes\""), "stpes"),
+        (good.replace("\"seed\": 3", "\"seed\": \"3\""), "at line 17"),
         (good.replace("\"hop_frames\": 100", "\"hop_frames\": 0"), "--hop-frames is 0"),
         (good.replace("\"normalize_db\": null", "\"normalize_db\": 6"), "normalize_db"),
         (format!("{}]]}}", &good[..good.find("],").unwrap()]), "no frames"),

@@ -56,13 +56,15 @@ pub struct Recipe {
 impl Recipe {
     /// Reads a recipe of this or any earlier release.
     pub fn from_json(json: &str) -> Result<Self> {
-        let value: Value = serde_json::from_str(json.trim_start_matches('\u{feff}')).context("it is not valid JSON")?;
+        let json = json.trim_start_matches('\u{feff}');
+        let value: Value = serde_json::from_str(json).context("it is not valid JSON")?;
         match value["m3_recipe"].as_u64() {
             None => bail!("it is not a recipe; give the .json file that m3-run wrote beside a song"),
             Some(1) => {}
             Some(format) => bail!("it has recipe format {format}, and this release reads format {FORMAT}; update m3"),
         }
-        let recipe: Self = serde_json::from_value(value)?;
+        // From the text again, so that an error gives its line.
+        let recipe: Self = serde_json::from_str(json)?;
         ensure!(recipe.frames() <= MAX_FRAMES, "it has {} frames, and the limit is {MAX_FRAMES}", recipe.frames());
         ensure!(recipe.stop_reason.is_none() || recipe.frames() > 0, "it has an ending, but no frames");
         ensure!(
