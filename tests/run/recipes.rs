@@ -47,7 +47,7 @@ fn continuing_keeps_the_opening() {
 pub fn the_first_recipe_is_enough(engine: &mut Engine, frames: usize) {
     let mut saved = None;
     let stopped = engine.generate(&request(frames), Probe::default(), &mut |event| match event {
-        Event::Recipe { recipe, .. } => Err(saved.insert(recipe.to_json()).clone()).map_err(m3::Error::msg),
+        Event::Recipe { recipe, .. } => Err(m3::Error::msg(saved.insert(recipe.to_json()).clone())),
         Event::Audio { .. } => panic!("audio came before a recipe"),
         _ => Ok(()),
     });
