@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::suite::{self, Scope};
 use m3_kernels::{Device, Limits, Precision, cuda};
@@ -57,11 +58,15 @@ impl Options {
         Ok(cuda.then(|| self.device.unwrap_or(0)))
     }
 
+    fn cuda_options(&self, card: usize) -> cuda::Options {
+        cuda::Options { tiles: Some(cache_folder("tiles")), ..cuda::Options::new(card, self.precision) }
+    }
+
     /// One queue, with no self-test.
     #[doc(hidden)]
     pub fn open_device(&self) -> Result<Device> {
         match self.card()? {
-            Some(card) => cuda::open(cuda::Options::new(card, self.precision)),
+            Some(card) => cuda::open(self.cuda_options(card)),
             None => cpu::open(InstructionSet::chosen()?, self.precision, self.threads),
         }
     }
@@ -76,10 +81,13 @@ impl Options {
             }
             return Ok(devices);
         };
-        test_once(&devices.compose, notify)?;
         if let Some(second) = self.flow_device.filter(|&second| second != card) {
-            (devices.render, devices.two_cards) = (cuda::open(cuda::Options::new(second, self.precision))?, true);
-            test_once(&devices.render, notify)?;
+            (devices.render, devices.two_cards) = (cuda::open(self.cuda_options(second))?, true);
+        }
+        let options = self.cuda_options(card);
+        test_once(&devices.compose, &options, notify)?;
+        if devices.two_cards {
+            test_once(&devices.render, &options, notify)?;
         }
         Ok(devices)
     }
@@ -93,9 +101,14 @@ impl Options {
     }
 }
 
+/// A folder in the user's cache, beside the default package.
+fn cache_folder(name: &str) -> PathBuf {
+    crate::default_model_dir().with_file_name(name)
+}
+
 /// Runs the quick self-test the first time that this build meets a card and driver, so that a wrong kernel gives an
 /// error and never noise.
-fn test_once(device: &Device, notify: &mut dyn FnMut(&str)) -> Result<()> {
+fn test_once(device: &Device, options: &cuda::Options, notify: &mut dyn FnMut(&str)) -> Result<()> {
     let card = device.backend().description();
     // Builds from git share a version number, so the executable's own date stands for the build.
     let built = std::env::current_exe().and_then(fs::metadata).and_then(|executable| executable.modified()).ok();
@@ -103,9 +116,10 @@ fn test_once(device: &Device, notify: &mut dyn FnMut(&str)) -> Result<()> {
         env!("CARGO_PKG_VERSION"),
         built,
         &card,
-        device.precision() as u8,
+        // A pass with a feature turned off says nothing of a run with it on.
+        (options.precision as u8, options.graphs, options.overlap),
     ));
-    let folder = crate::default_model_dir().with_file_name("selftest");
+    let folder = cache_folder("selftest");
     let record = folder.join(format!("{key:016x}"));
     if record.exists() {
         return Ok(());
@@ -115,12 +129,13 @@ fn test_once(device: &Device, notify: &mut dyn FnMut(&str)) -> Result<()> {
     // On a queue of its own, so that its memory is no part of the song's.
     let queue = Device::new(device.backend().fork()?);
     for case in suite::cases(Scope::Quick) {
-        case.run(&queue).with_context(|| {
-            format!(
+        case.run(&queue).map_err(|error| match error.is::<cuda::OutOfMemory>() {
+            true => error,
+            false => error.context(format!(
                 "the self-test \"{}\" failed on {card}; use --backend cpu, and please send the output of \
                  `m3-run selftest` with a bug ticket",
                 case.name
-            )
+            )),
         })?;
     }
     // Where the cache cannot be written, the test runs each time.

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use m3::{Backend, Options, Precision, Request, StopReason};
-use m3_kernels::random;
+use m3::{Precision, Request, StopReason};
+use m3_kernels::cpu::InstructionSet;
 use m3_kernels::suite::snr_db;
+use m3_kernels::{Device, random};
 use m3_quant::{Component, Tensor, Weights};
-use m3_runtime::music3::{Engine, Probe, Seam, Trace};
+use m3_runtime::music3::{Devices, Engine, Probe, Seam, Trace};
 use serde::Deserialize;
 
 use crate::model;
@@ -15,6 +16,20 @@ use crate::model;
 const EXACT_DB: f64 = 80.0;
 /// Eight-bit weights and activations give about 28 dB.
 const Q8_DB: f64 = 24.0;
+
+/// Opens a back end.
+type Backend = fn(Precision) -> Device;
+
+fn cpu(precision: Precision) -> Device {
+    m3_kernels::cpu::open(InstructionSet::chosen().unwrap(), precision, None).unwrap()
+}
+
+/// A simulated card, or with `M3_REAL_CUDA=1` the first real one.
+#[cfg(target_os = "linux")]
+fn cuda(precision: Precision) -> Device {
+    let ordinal = m3_cuda_sim::Gpu::new(&Default::default()).map_or(0, |gpu| gpu.ordinal());
+    m3_kernels::cuda::open(m3_kernels::cuda::Options::new(ordinal, precision)).unwrap()
+}
 
 #[derive(Deserialize)]
 struct Case {
@@ -75,10 +90,8 @@ impl Case {
         let settings = &mut request.settings;
         (request.seed, settings.duration, settings.steps) = (self.seed, Some(self.duration), self.steps);
         (settings.guidance, settings.ar_guidance, settings.top_k) = (self.guidance, self.ar_guidance, self.top_k);
-        let mut options = Options::default();
-        (options.backend, options.precision) = (backend, precision);
 
-        let mut engine = Engine::new(weights, options.open_devices(&mut |_| ()).unwrap()).unwrap();
+        let mut engine = Engine::new(weights, Devices::on(backend(precision)).unwrap()).unwrap();
         let force = (codes == Codes::Forced).then(|| self.forced());
         let report = engine.generate(&request, Probe { force: force.as_ref(), trace: true }, &mut |_| Ok(())).unwrap();
         let ending = if self.stop_like.is_some() { StopReason::End } else { StopReason::Duration };
@@ -116,8 +129,8 @@ fn quantized(backend: Backend, name: &str) {
 }
 
 macro_rules! songs_on {
-    ($module:ident, $backend:expr) => {
-        mod $module {
+    ($backend:ident) => {
+        mod $backend {
             use super::*;
 
             #[test]
@@ -149,10 +162,12 @@ macro_rules! songs_on {
     };
 }
 
-songs_on!(cpu, Backend::Cpu);
+songs_on!(cpu);
+#[cfg(target_os = "linux")]
+songs_on!(cuda);
 
 #[test]
 fn a_short_last_window() {
-    exact(Backend::Cpu, "short_last_window", Codes::Forced);
-    quantized(Backend::Cpu, "short_last_window");
+    exact(cpu, "short_last_window", Codes::Forced);
+    quantized(cpu, "short_last_window");
 }

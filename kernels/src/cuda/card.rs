@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::{Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::driver::{self, check, fetch};
 use super::kernel::Kernel;
+use super::stream::Stream;
+use crate::host;
 
 /// Turing, the first with the tensor-core instructions that we use.
 const OLDEST_ARCH: i32 = 75;
@@ -49,9 +51,10 @@ pub struct Card {
     pub multiprocessors: usize,
     /// Whether it has stream-ordered allocation, which packs allocations closely and frees without stalling.
     pub has_pools: bool,
+    /// Whether its memory is the host's, as on a DGX Spark or a Jetson.
+    is_integrated: bool,
     loaded: Mutex<Loaded>,
-    /// The fastest of several kernels, by a description of the problem.
-    pub fastest: Mutex<HashMap<String, usize>>,
+    pub streams: Mutex<Vec<Weak<Stream>>>,
 }
 
 impl Card {
@@ -81,13 +84,14 @@ impl Card {
             Ok(Arc::new(Card {
                 multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 has_pools: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
+                is_integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
                 context: Shared(fetch(doing, |context| sys::cuDevicePrimaryCtxRetain(context, device))?),
                 device,
                 name,
                 driver,
                 arch,
                 loaded: Mutex::default(),
-                fastest: Mutex::default(),
+                streams: Mutex::default(),
             }))
         }
     }
@@ -108,7 +112,9 @@ impl Card {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are to locals.
         check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }, "asking for the free memory")?;
-        Ok(MemoryInfo { free: free as u64, total: total as u64 })
+        // There the driver counts cached files as used, although the system gives them up on demand.
+        let reclaimable = self.is_integrated.then(host::available_bytes).flatten().unwrap_or(0);
+        Ok(MemoryInfo { free: reclaimable.max(free as u64), total: total as u64 })
     }
 
     /// Loads a kernel when it is first needed. The driver compiles its module then, and keeps the result on disk.

@@ -1,15 +1,17 @@
 //! Launches [`Linear`]: a pass that normalises and stages the input, unless it was handed over, and then a product
 //! from `gemv.cu` or `gemm.cu`.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 
-use super::card::lock;
+use super::card::Card;
 use super::kernel::{Call, Kernel, Module, Output, Rows, module};
 use super::plan::{Planner, Region};
 use super::weights::{BAND, Layout, TILE, Weights};
 use super::{held_as, rowwise, value_bytes};
-use crate::ops::{Activation, Linear, MAX_PROJECTIONS};
+use crate::ops::{Activation, Linear, MAX_PROJECTIONS, Projection};
 use crate::{Matrix, Precision, Workload};
 
 static GEMV: Module = module!("gemv", 75, 80, 90);
@@ -158,19 +160,18 @@ fn choose_shape(
     if planner.is_measuring() || op.output.words() * op.input.cols < WORTH_TIMING {
         return Ok(shapes.min_by_key(|shape| rows.next_multiple_of(GEMM_SHAPES[*shape].1)).unwrap_or(0));
     }
-    let stream = &planner.cuda.stream;
-    let matrices = op.projections.iter().map(|projection| (projection.matrix.dtype, projection.matrix.outputs));
-    let problem = format!("{rows} x {} by {:?}", op.input.cols, matrices.collect::<Vec<_>>());
-    if let Some(shape) = lock(&stream.card().fastest).get(&problem) {
-        return Ok(*shape);
+    // Rows count only through the grids that they make, so prompts and windows of all lengths are few problems.
+    let blocks = GEMM_SHAPES.map(|(_, tile)| rows.div_ceil(tile));
+    let mut problem = format!("{blocks:?} blocks, {} inputs", op.input.cols);
+    for Projection { matrix, .. } in &op.projections {
+        problem += &format!(", {} {}", matrix.outputs, held_as(matrix.dtype, planner.precision));
     }
     // With no outputs the kernel does all its arithmetic and stores nothing, so no resource changes.
     arguments.projections.iter_mut().for_each(|projection| projection.outputs = 0);
-    let mut best = (0, f64::INFINITY);
-    for shape in shapes {
-        let seconds = stream.time(&call(GEMM_SHAPES[shape], &arguments).load(stream.card())?, 3)?;
-        best = if seconds < best.1 { (shape, seconds) } else { best };
-    }
-    lock(&stream.card().fastest).insert(problem, best.0);
-    Ok(best.0)
+    planner.cuda.tuner.choose(&planner.cuda.stream, problem, GEMM_SHAPES.map(|shape| call(shape, &arguments)).into())
+}
+
+/// The name of the file that holds a card's choices. Another driver or other kernels get another file.
+pub fn tuning_file(card: &Card) -> String {
+    format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one((card.to_string(), GEMM.builds)))
 }

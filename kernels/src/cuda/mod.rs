@@ -13,8 +13,10 @@ mod plan;
 mod probe;
 mod rowwise;
 mod stream;
+mod tuning;
 mod weights;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -23,13 +25,15 @@ use m3_quant::{DType, Tensor};
 use self::card::Card;
 use self::kernel::Launch;
 pub use self::probe::measure_limits;
+pub use self::stream::OutOfMemory;
 use self::stream::{Graph, Memory, Priority, Stream};
+use self::tuning::Tuner;
 use self::weights::Layout;
 use crate::resource::Resource;
 use crate::{Backend, Device, Executable, Precision, Program, Storage, View};
 
 /// How to use a card.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Options {
     /// Which card, from 0.
     pub ordinal: usize,
@@ -38,13 +42,15 @@ pub struct Options {
     pub graphs: bool,
     /// Let a decoding kernel start while the one before it ends, where the card and the driver can.
     pub overlap: bool,
+    /// A folder in which the choice of tile shapes is kept between runs.
+    pub tiles: Option<PathBuf>,
 }
 
 impl Options {
     /// Everything on, unless `M3_CUDA_GRAPHS` or `M3_CUDA_OVERLAP` is 0. Neither changes a result.
     pub fn new(ordinal: usize, precision: Precision) -> Self {
         let enabled = |name| std::env::var_os(name).is_none_or(|value| value != "0");
-        Self { ordinal, precision, graphs: enabled("M3_CUDA_GRAPHS"), overlap: enabled("M3_CUDA_OVERLAP") }
+        Self { ordinal, precision, graphs: enabled("M3_CUDA_GRAPHS"), overlap: enabled("M3_CUDA_OVERLAP"), tiles: None }
     }
 }
 
@@ -56,12 +62,14 @@ pub fn driver_is_present() -> bool {
 /// Opens a card, or explains why it cannot be used. The device's work goes ahead of that of its forks.
 pub fn open(options: Options) -> Result<Device> {
     let stream = Stream::new(Card::open(options.ordinal)?, Priority::Urgent)?;
-    Ok(Device::new(Arc::new(Cuda { stream, options })))
+    let tuner = Tuner::open(options.tiles.as_ref().map(|folder| folder.join(linear::tuning_file(stream.card()))));
+    Ok(Device::new(Arc::new(Cuda { stream, options, tuner: Arc::new(tuner) })))
 }
 
 struct Cuda {
     stream: Arc<Stream>,
     options: Options,
+    tuner: Arc<Tuner>,
 }
 
 /// The type that a matrix is held in. The fast kernels would round wider floats to halves on every read.
@@ -99,7 +107,7 @@ impl Backend for Cuda {
 
     fn fork(&self) -> Result<Arc<dyn Backend>> {
         let stream = Stream::new(self.stream.card().clone(), Priority::Normal)?;
-        Ok(Arc::new(Cuda { stream, options: self.options }))
+        Ok(Arc::new(Cuda { stream, options: self.options.clone(), tuner: self.tuner.clone() }))
     }
 
     fn free_bytes(&self) -> Result<Option<u64>> {

@@ -1,8 +1,9 @@
 //! A stream, and the memory and graphs that live in its order.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Result, bail};
 use cudarc::driver::sys::{self, CUresult};
@@ -36,7 +37,9 @@ impl Stream {
             let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             fetch(doing, |stream| sys::cuStreamCreateWithPriority(stream, flags, priority))?
         };
-        Ok(Arc::new(Stream { card, handle: Mutex::new(Shared(handle)) }))
+        let stream = Arc::new(Stream { card, handle: Mutex::new(Shared(handle)) });
+        lock(&stream.card.streams).push(Arc::downgrade(&stream));
+        Ok(stream)
     }
 
     pub fn card(&self) -> &Arc<Card> {
@@ -49,8 +52,25 @@ impl Stream {
     }
 
     pub fn finish(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        self.with(|stream| check(unsafe { sys::cuStreamSynchronize(stream) }, "running kernels"))
+        // Unlocked while it waits, which is most of the time, or `alone` might never get its turn.
+        let stream = self.with(Ok)?;
+        // SAFETY: the stream is alive, and only this thread would begin a capture on it.
+        check(unsafe { sys::cuStreamSynchronize(stream) }, "running kernels")
+    }
+
+    /// Does `work` while the card's other streams are idle, so that they do not disturb a measurement.
+    pub fn alone<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.card.bind()?;
+        let streams = lock(&self.card.streams);
+        let others = Vec::from_iter(
+            streams.iter().filter(|other| !std::ptr::eq(other.as_ptr(), self)).filter_map(Weak::upgrade),
+        );
+        let held = Vec::from_iter(others.iter().map(|other| lock(&other.handle)));
+        for stream in &held {
+            // SAFETY: the stream is alive and locked.
+            check(unsafe { sys::cuStreamSynchronize(stream.0) }, "running kernels")?;
+        }
+        work()
     }
 
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
@@ -186,6 +206,18 @@ impl Drop for Graph {
     }
 }
 
+/// The card refused an allocation, which is no fault of the kernels.
+#[derive(Debug)]
+pub struct OutOfMemory(String);
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
 /// An allocation, which is freed after the work queued on its stream.
 pub struct Memory {
     address: u64,
@@ -206,10 +238,10 @@ impl Memory {
         if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
             let memory = card.memory()?;
             let [wanted, free, total] = [bytes, memory.free, memory.total].map(|bytes| bytes.div_ceil(1 << 20));
-            bail!(
+            bail!(OutOfMemory(format!(
                 "{card} is out of memory: {wanted} MiB more are needed, and {free} of {total} MiB are free; close \
                  other programs that use the card, or choose a smaller variant or a shorter --duration"
-            );
+            )));
         }
         check(status, "allocating memory")?;
         Ok(Memory { address, bytes: bytes as usize, stream: stream.clone() })

@@ -15,7 +15,7 @@ pub struct Config {
     pub memory: u64,
     /// Fail this allocation, counting from 1, with "out of memory".
     pub fail_alloc: Option<u64>,
-    /// Validate and record launches, but run nothing and move no data.
+    /// Validate and record launches, but run nothing, and move only small copies.
     pub dry: bool,
     /// The driver's CUDA version, as 12000 for 12.0. This and the fields below hold for a whole process.
     pub driver: u32,

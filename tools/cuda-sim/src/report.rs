@@ -15,6 +15,8 @@ pub struct Report {
     pub allocations: u64,
     /// Calls that made the host wait for the device: synchronisations, read-backs and frees.
     pub host_waits: u64,
+    /// Whether there are kernels that the host has not waited for, which on a card might still be running.
+    pub busy: bool,
     /// Kernels run, alone or from a graph.
     pub launches: u64,
     /// Graphs replayed.

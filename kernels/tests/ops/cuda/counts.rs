@@ -8,19 +8,19 @@ use m3_quant::DType;
 use super::layer::{DEPTH, DIT, LM, Layer, SMALL, projection};
 use super::simulated;
 
-fn dry() -> Config {
+pub fn dry() -> Config {
     Config { dry: true, ..Config::default() }
 }
 
 /// The counts of one run of a prepared program.
-fn count(device: &Device, gpu: &Gpu, program: Program) -> Report {
+pub fn count(device: &Device, gpu: &Gpu, program: Program) -> Report {
     let mut prepared = device.prepare(program).unwrap();
     gpu.take_report();
     prepared.run().unwrap();
     gpu.take_report()
 }
 
-fn product(device: &Device, workload: Workload, dtype: DType, [rows, outputs, inputs]: [usize; 3]) -> Program {
+pub fn product(device: &Device, workload: Workload, dtype: DType, [rows, outputs, inputs]: [usize; 3]) -> Program {
     let [input, output] = [inputs, outputs].map(|cols| device.buffer(rows, cols).unwrap());
     let mut program = Program::new(workload);
     program.push(Linear::new(&input, [&projection(device, dtype, outputs, inputs)], &output));
@@ -109,14 +109,15 @@ fn bulk_work_fills_the_card() {
 }
 
 #[test]
-fn tile_shapes_are_timed_once_for_each_large_problem() {
-    simulated(&dry(), Precision::Fast, |device, gpu| {
-        let kernels_timed = |rows| {
-            gpu.take_report();
-            device.prepare(product(device, Workload::Bulk, DType::Q4_0, [rows, 2048, 2048])).unwrap();
-            gpu.take_report().kernels.len()
+fn no_quantized_type_decodes_much_slower_than_q8_0() {
+    simulated(&Config::default(), Precision::Fast, |device, gpu| {
+        let instructions = |dtype| {
+            count(device, gpu, product(device, Workload::Step, dtype, [2, 16, 12288])).kernels["gemv_8"].instructions
         };
-        assert_eq!([1380, 1380, 690, 2].map(kernels_timed), [3, 0, 3, 0]);
+        for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized()) {
+            let ratio = instructions(dtype) as f64 / instructions(DType::Q8_0) as f64;
+            assert!(ratio < 1.5, "{dtype} takes {ratio} times the instructions");
+        }
     });
 }
 

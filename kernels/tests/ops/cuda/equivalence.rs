@@ -25,7 +25,7 @@ fn graphs_overlap_and_a_second_thread_change_nothing() {
     let gpu = Gpu::new(&Config::default());
     let options =
         Options { graphs: true, overlap: true, ..Options::new(gpu.as_ref().map_or(0, Gpu::ordinal), Precision::Fast) };
-    let plain = decode(&cuda::open(Options { graphs: false, overlap: false, ..options }).unwrap());
+    let plain = decode(&cuda::open(Options { graphs: false, overlap: false, ..options.clone() }).unwrap());
     assert!(gpu.iter().all(|gpu| gpu.take_report().graph_launches == 0));
 
     let device = cuda::open(options).unwrap();

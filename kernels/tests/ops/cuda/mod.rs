@@ -6,6 +6,7 @@ mod counts;
 mod equivalence;
 mod layer;
 mod refusals;
+mod tuning;
 
 use std::path::Path;
 

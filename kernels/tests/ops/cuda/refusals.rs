@@ -75,6 +75,15 @@ fn too_little_memory() {
 }
 
 #[test]
+fn a_card_that_shares_the_hosts_memory_counts_cached_files_as_free() {
+    for (arch, shared) in [(120, false), (121, true)] {
+        simulated(&Config { arch, memory: 1 << 20, ..Config::default() }, Precision::Fast, |device, _| {
+            assert_eq!(device.backend().free_bytes().unwrap() > Some(1 << 20), shared);
+        });
+    }
+}
+
+#[test]
 fn limits_are_measured_in_what_memory_there_is() {
     let gpu = Gpu::new(&Config { sms: 1, memory: 1 << 20, ..Config::default() });
     let limits = cuda::measure_limits(gpu.as_ref().map_or(0, Gpu::ordinal)).unwrap();

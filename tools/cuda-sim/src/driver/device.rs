@@ -83,6 +83,7 @@ impl Device {
     }
 
     pub fn take_report(&mut self) -> Report {
+        self.report.busy = self.streams.0.iter().any(|(handle, stream)| stream.last_launch > self.host.get(*handle));
         let allocated_bytes = self.report.allocated_bytes;
         std::mem::replace(
             &mut self.report,
@@ -94,6 +95,8 @@ impl Device {
     pub fn attribute(&self, attribute: u32) -> Result<u32> {
         Ok(match attribute {
             16 => self.config.sms,
+            // Whether its memory is the host's.
+            18 => matches!(self.config.arch, 87 | 121).into(),
             75 => self.config.arch / 10,
             76 => self.config.arch % 10,
             97 => self.config.shared_limit(),

@@ -13,6 +13,8 @@ use crate::machine::{Clock, Launch, Order};
 pub struct Stream {
     clock: Clock,
     settled: u64,
+    /// The position of its last kernel.
+    pub last_launch: u64,
     capture: Option<Capture>,
 }
 
@@ -80,6 +82,7 @@ impl Device {
     /// `first` marks a graph's first kernel, which overlaps nothing.
     fn execute(&mut self, stream: u64, launch: &Launch, first: bool) -> Result {
         let order = self.advance(stream, launch.overlapped && !first)?;
+        self.streams.get(stream)?.last_launch = order.clock.get(stream);
         let record = LaunchRecord {
             kernel: launch.kernel.name.clone(),
             blocks: launch.blocks(),

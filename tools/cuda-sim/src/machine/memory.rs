@@ -12,6 +12,8 @@ use crate::fault::{Result, fail};
 pub const OFFSET_BITS: u32 = 40;
 /// The stamp of a word written by the host. Kernels' stamps are higher, and zero is "never written".
 const HOST: u32 = 1;
+/// A dry device keeps copies up to this size, so that a program reads back the state that it set.
+const DRY_COPY_BYTES: usize = 4096;
 
 /// A vector clock: for each stream, how many of its operations are known to be complete.
 #[derive(Clone, Default)]
@@ -101,7 +103,7 @@ pub struct Memory {
     pub(super) allocations: HashMap<u64, Allocation>,
     /// The last stamp given to a stretch of a warp's work.
     pub(super) stamp: u32,
-    /// Check transfers, but move nothing.
+    /// Check transfers, but move only small ones.
     dry: bool,
 }
 
@@ -153,7 +155,7 @@ impl Memory {
     pub fn write(&mut self, pointer: u64, data: &[u8], order: &Order) -> Result {
         let dry = self.dry;
         let (allocation, range) = self.open(pointer, data.len(), order, true)?;
-        if !dry {
+        if !dry || data.len() <= DRY_COPY_BYTES {
             allocation.bytes[range.clone()].copy_from_slice(data);
             allocation.define(range);
         }

@@ -53,6 +53,17 @@ fn calls_and_memory() {
 }
 
 #[test]
+fn a_device_is_busy_until_the_host_waits() {
+    simulated(&Config::default(), |rig| {
+        rig.run(SHAPE, "").unwrap();
+        rig.other_stream().wait().unwrap();
+        assert!(rig.report().busy);
+        rig.wait().unwrap();
+        assert!(!rig.report().busy);
+    });
+}
+
+#[test]
 fn a_dry_device_records_launches_and_runs_none() {
     simulated(&Config { dry: true, ..Config::default() }, |rig| {
         rig.run(Shape { grid: [1 << 30, 9], ..SHAPE }, "st.global.u32 [%own], 1;").unwrap();

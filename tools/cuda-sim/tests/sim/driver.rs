@@ -29,6 +29,7 @@ fn a_graph_runs_at_each_replay_and_keeps_nothing_alive() {
         let graph = capture(rig, THREAD_LOCAL, || ()).unwrap();
         (0..3).for_each(|_| cu!(cuGraphLaunch(graph, rig.stream)).unwrap());
         assert_eq!(rig.read(rig.data, 128).unwrap(), [3; 128]);
+        fails_with(cu!(cuMemFree_v2(rig.data + 4)), "not the start");
         cu!(cuMemFree_v2(rig.data)).unwrap();
         fails_with(cu!(cuMemFree_v2(rig.data)), "freed");
         fails_with(cu!(cuGraphLaunch(graph, rig.stream)), "freed");
@@ -51,6 +52,29 @@ fn capture_rules() {
         let allocate = || rig.on_another_thread(|| cu!(cuMemAlloc_v2(out, 4) => out));
         capture(rig, THREAD_LOCAL, || assert!(allocate().is_ok())).unwrap();
         fails_with(capture(rig, Mode::CU_STREAM_CAPTURE_MODE_GLOBAL, || fails_with(allocate(), "capturing")), "spoilt");
+    });
+}
+
+#[test]
+fn a_capture_ends_on_the_thread_that_began_it() {
+    on_h100(|rig| {
+        cu!(cuStreamBeginCapture_v2(rig.stream, THREAD_LOCAL)).unwrap();
+        let stream = rig.stream as usize;
+        let end = || cu!(cuStreamEndCapture(stream as sys::CUstream, out) => out).map(drop);
+        fails_with(rig.on_another_thread(end), "the thread that began it");
+    });
+}
+
+#[test]
+fn events_are_timed_only_after_a_wait() {
+    on_h100(|rig| {
+        let [start, end] = [(); 2].map(|()| cu!(cuEventCreate(out, 0) => out).unwrap());
+        let elapsed = || cu!(cuEventElapsedTime(out, start, end) => out);
+        fails_with(elapsed(), "never recorded");
+        [start, end].into_iter().for_each(|event| cu!(cuEventRecord(event, rig.stream)).unwrap());
+        fails_with(elapsed(), "before the host has waited");
+        rig.wait().unwrap();
+        elapsed().unwrap();
     });
 }
 

@@ -39,12 +39,14 @@ fn out_of_bounds() {
 fn misaligned() {
     planted("ld.global.v4.u32 {%r1, %r2, %r3, %r4}, [%data+?];", ["16", "8"], "misaligned global");
     planted("st.shared.u32 [%mine+?], 1;", ["4", "2"], "misaligned shared");
+    planted("cp.async.bulk.prefetch.L2.global [%data+?], 16;", ["16", "8"], "misaligned prefetch");
 }
 
 #[test]
 fn uninitialised() {
     let fresh = |rig: Rig, body: &str| Rig { data: rig.allocate(512)?, ..rig }.run(SHAPE, body);
     planted_with(fresh, "? ld.global.u32 %r1, [%own];", ["st.global.u32 [%own], 1;", ""], "uninitialised global");
+    planted_with(fresh, "? atom.global.inc.u32 %r1, [%own], 9;", ["st.global.u32 [%own], 1;", ""], "uninitialised");
     planted("? ld.shared.u32 %r1, [%mine];", [FILL, ""], "uninitialised shared");
     // What an earlier block left behind does not count.
     let first_block = format!("setp.le.u32 %p, %block, ?; @%p {FILL} ld.shared.u32 %r1, [%mine];");
@@ -103,7 +105,13 @@ fn messages_between_blocks_need_both_fences() {
 #[test]
 fn divergence() {
     let skipping = |inside| format!("setp.lt.u32 %p, %thread, ?; @%p bra END; {inside} END:");
-    planted(&skipping("shfl.sync.bfly.b32 %r1, %thread, 1, 31, -1;"), ["32", "16"], "whole warp");
+    for collective in [
+        "shfl.sync.bfly.b32 %r1, %thread, 1, 31, -1;",
+        "vote.sync.ballot.b32 %r1, %p, -1;",
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%r1, %r2, %r3, %r4}, {%r0, %r0}, {%r0}, {0, 0, 0, 0};",
+    ] {
+        planted(&skipping(collective), ["32", "16"], "whole warp");
+    }
     planted(&skipping("bar.sync 0; ret;").replace("END:", "END: bar.sync 0;"), ["64", "32"], "different barriers");
     planted(&skipping("bar.sync 0; ret;").replace("END:", "END: bar.sync 0;"), ["64", "16"], "different places");
 }
@@ -121,6 +129,12 @@ fn dependent_launches() {
     // Weights may be read early, but nothing may be written.
     let alone = |rig: Rig, body: &str| rig.run(Shape { overlapped: true, ..SHAPE }, body);
     planted_with(alone, &format!("? {wait}"), [read, "st.global.u32 [%own], 1;"], "before griddepcontrol.wait");
+}
+
+#[test]
+fn lanes_read_the_same_parameter() {
+    let body = "mov.u64 %wide, argument; and.b32 %r1, %thread, ?; mad.wide.u32 %wide, %r1, 4, %wide;";
+    planted(&format!("{body} ld.param.u32 %r2, [%wide];"), ["0", "1"], "different parameters");
 }
 
 #[test]

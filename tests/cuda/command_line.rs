@@ -1,0 +1,168 @@
+//! `m3-run` in a process of its own, with the simulator as its driver.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use m3_cuda_sim::{Config, Report, environment, uses_real_driver};
+use serde_json::Value;
+
+use crate::common::{Folder, ends_with};
+use crate::dry;
+
+const FIRST_RUN: &str = "compiling and checking the kernels";
+
+/// A folder with the driver, and with a cache in which the default card has passed its self-test.
+static MACHINE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let machine = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
+    let said = says(0, on(&machine, &Config::default(), Folder::new().command("--backend cuda --dry-run")));
+    assert!(said.contains(FIRST_RUN), "{said}");
+    machine
+});
+
+fn on(machine: &Path, config: &Config, mut command: Command) -> Command {
+    command.envs(environment(config, machine).unwrap()).env("XDG_CACHE_HOME", machine);
+    command
+}
+
+/// Standard output, then standard error.
+#[track_caller]
+fn says(status: i32, mut command: Command) -> String {
+    let output = ends_with(status, &mut command);
+    String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+}
+
+#[track_caller]
+fn contains(said: &str, expected: &str) {
+    assert!(said.contains(expected), "`{expected}` is not in: {said}");
+}
+
+#[test]
+fn auto_takes_the_card_and_says_so_and_tests_it_only_once() {
+    let folder = Folder::new();
+    for backend in ["auto", "cuda"] {
+        let words = format!("--backend {backend} --duration 0.1 --out {backend}.wav --metrics metrics.json");
+        let said = says(0, on(&MACHINE, &Config::default(), folder.command(&words)));
+        assert!(said.contains(" SMs, CUDA ") && !said.contains(FIRST_RUN), "{said}");
+        let metrics = folder.json("metrics.json");
+        assert!(metrics["backend"] == "cuda" && metrics["peak_device_bytes"].as_u64() > Some(0), "{metrics}");
+    }
+    assert!(folder.read("auto.wav") == folder.read("cuda.wav"));
+}
+
+#[test]
+fn with_no_driver_auto_takes_the_cpu_and_cuda_refuses() {
+    if ["/proc/driver/nvidia", "/dev/dxg"].iter().any(|path| Path::new(path).exists()) {
+        return eprintln!("skipped: this machine has a driver");
+    }
+    let folder = Folder::new();
+    folder.refuses("--backend cuda", 1, "no NVIDIA driver was found; install");
+    folder.refuses("--backend auto --device 0", 1, "no NVIDIA driver was found; install");
+    contains(&folder.run("--backend auto"), "no NVIDIA driver was found, so this runs on the CPU");
+}
+
+#[test]
+fn what_cannot_run_is_explained_and_leaves_no_file() {
+    if uses_real_driver() {
+        return;
+    }
+    let default = Config::default;
+    for (config, words, expected) in [
+        (Config { stub: true, ..default() }, "", "take its `stubs` folder off LD_LIBRARY_PATH"),
+        (Config { driver: 11080, ..default() }, "", "supports CUDA 11.8, and m3 needs 12.0"),
+        (Config { devices: 0, ..default() }, "", "finds no card"),
+        (Config { arch: 70, ..default() }, "", "has compute capability 7.0, and m3 needs 7.5"),
+        (default(), "--device 1", "there is no CUDA device 1"),
+        (default(), "--flow-device 1", "there is no CUDA device 1"),
+        (Config { memory: 100 << 20, ..default() }, "", "not enough memory"),
+        (Config { memory: 200 << 20, ..default() }, "--duration 360 --takes 4", "would fit"),
+        (Config { fail_alloc: Some(30), ..default() }, "", "is out of memory"),
+        // A card that computes nothing stands for wrong kernels. It is asked twice, as a failure must not be kept.
+        (Config { sms: 7, ..dry() }, "", "the self-test"),
+    ] {
+        for backend in ["auto", "cuda"] {
+            let folder = Folder::new();
+            contains(
+                &says(1, on(&MACHINE, &config, folder.command(&format!("--backend {backend} {words}")))),
+                expected,
+            );
+            assert_eq!(folder.names(), [""; 0], "{expected}");
+        }
+    }
+}
+
+#[test]
+fn a_full_card_is_not_blamed_on_the_kernels() {
+    if !uses_real_driver() {
+        let config = Config { sms: 8, memory: 1000, ..Config::default() };
+        let said = says(1, on(&MACHINE, &config, Folder::new().command("--backend cuda")));
+        assert!(said.contains("is out of memory") && !said.contains("bug ticket"), "{said}");
+    }
+}
+
+#[test]
+fn selftest_reports_each_case_and_fails_on_wrong_kernels() {
+    let folder = Folder::new();
+    let selftest = || folder.bare("selftest --quick --backend cuda --precision fast");
+    let said = says(0, on(&MACHINE, &Config { arch: 120, driver: 13000, ..Config::default() }, selftest()));
+    assert!(said.contains(" SMs, CUDA ") && said.contains("  ok  ") && said.contains(" passed, 0 failed"), "{said}");
+    if !uses_real_driver() {
+        let said = says(1, on(&MACHINE, &dry(), selftest()));
+        assert!(said.contains("FAILED") && said.contains("bug ticket"), "{said}");
+    }
+}
+
+#[test]
+fn two_cards_share_the_work_and_give_the_song_of_one() {
+    if uses_real_driver() {
+        return;
+    }
+    let folder = Folder::new();
+    let config = Config { devices: 2, report: Some(folder.path("counts.json")), ..Config::default() };
+    let run = |words: &str| {
+        says(0, on(&MACHINE, &config, folder.command(&format!("--backend cuda --duration 0.1 {words}"))));
+        let reports: [Report; 2] = serde_json::from_value(folder.json("counts.json")).unwrap();
+        assert!(reports.iter().all(|report| report.faults.is_empty() && report.allocated_bytes == 0));
+        reports.map(|report| ["sample", "conv_512x4"].map(|kernel| report.kernels.contains_key(kernel)))
+    };
+    assert_eq!(run("--device 1 --out one.wav"), [[false, false], [true, true]]);
+    assert_eq!(run("--device 1 --flow-device 0 --out two.wav"), [[false, true], [true, false]]);
+    assert!(folder.read("one.wav") == folder.read("two.wav"));
+}
+
+#[test]
+fn profile_times_each_op_and_changes_nothing() {
+    let folder = Folder::new();
+    let run = |words| {
+        says(0, on(&MACHINE, &Config::default(), folder.command(&format!("--backend cuda --duration 0.1 {words}"))))
+    };
+    run("--out plain.wav");
+    contains(&run("--out timed.wav --profile"), "DiT linear");
+    assert_eq!(folder.json("plain.json")["codes"], folder.json("timed.json")["codes"]);
+}
+
+#[test]
+fn bench_measures_every_stage_and_keeps_its_tile_shapes() {
+    let bench = Folder::new();
+    let command = bench.bare("bench --backend cuda --only dit --layers 1 --duration 9 --steps 2 --json");
+    let results: Value = serde_json::from_slice(&ends_with(0, &mut on(&MACHINE, &dry(), command)).stdout).unwrap();
+    let is_measured = |value: &Value| value.as_f64().is_some_and(f64::is_normal);
+    assert!(
+        ["limit_gb_per_s", "limit_gflop_per_s", "wall_s"].iter().all(|key| is_measured(&results[key])),
+        "{results}"
+    );
+    let stages = results["stages"].as_array().unwrap();
+    assert_eq!(
+        Vec::from_iter(stages.iter().map(|stage| &stage["name"])),
+        ["prompt token", "frame", "DiT step", "vocoder window"]
+    );
+    let kernels = results["kernels"].as_array().unwrap();
+    assert!(
+        kernels.len() > 10 && stages.iter().chain(kernels).all(|line| is_measured(&line["gflop_per_s"])),
+        "{results}"
+    );
+
+    let tiles = MACHINE.join("m3/tiles").read_dir().unwrap().next().unwrap().unwrap().path();
+    contains(&fs::read_to_string(tiles).unwrap(), "2048 inputs");
+}

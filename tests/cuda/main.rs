@@ -1,0 +1,35 @@
+//! `m3-run` and the engine on the CUDA back end: on the simulator, or with `M3_REAL_CUDA=1` on the first card. Tests
+//! that need the simulator's counters or settings then do nothing.
+
+#![cfg(target_os = "linux")]
+
+mod command_line;
+#[allow(dead_code)]
+#[path = "../run/common.rs"]
+mod common;
+mod counts;
+mod full_size;
+mod results;
+
+use m3_cuda_sim::{Config, Gpu};
+use m3_kernels::{Precision, cuda};
+use m3_quant::Weights;
+use m3_runtime::music3::{Devices, Engine};
+
+/// A card that checks and records launches but runs none.
+fn dry() -> Config {
+    Config { dry: true, ..Config::default() }
+}
+
+fn options(gpu: Option<&Gpu>) -> cuda::Options {
+    cuda::Options::new(gpu.map_or(0, Gpu::ordinal), Precision::Fast)
+}
+
+fn engine_with(weights: Weights, options: cuda::Options) -> Engine {
+    Engine::new(weights, Devices::on(cuda::open(options).unwrap()).unwrap()).unwrap()
+}
+
+/// An engine on a simulated card of its own, unless a real card is asked for.
+fn simulated(weights: Weights, config: &Config) -> Option<(Engine, Gpu)> {
+    Gpu::new(config).map(|gpu| (engine_with(weights, options(Some(&gpu))), gpu))
+}

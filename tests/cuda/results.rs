@@ -1,0 +1,141 @@
+//! What must not change a song on a card, and what must stop one.
+
+use m3::{Cancelled, Event, Precision, Request, Residency, Stage, StopReason};
+use m3_cuda_sim::{Config, Gpu};
+use m3_kernels::cuda::Options;
+use m3_kernels::suite::snr_db;
+use m3_quant::{Component, Weights};
+use m3_runtime::music3::{Engine, Probe, Trace};
+
+use crate::common::{configs, edit, engine_on, generate, request, weights};
+use crate::{engine_with, options};
+
+fn on_card(weights: Weights) -> Engine {
+    engine_with(weights, options(Gpu::new(&Config::default()).as_ref()))
+}
+
+#[test]
+fn graphs_and_dependent_launches_change_no_bit() {
+    let gpu = Gpu::new(&Config::default());
+    let song = |graphs, overlap| {
+        let mut engine = engine_with(weights("q4_0-slim"), Options { graphs, overlap, ..options(gpu.as_ref()) });
+        let audio = generate(&mut engine, &request(10)).0;
+        if let Some(report) = gpu.as_ref().map(Gpu::take_report) {
+            let overlapped = report.grids.iter().any(|launch| launch.overlapped);
+            assert_eq!((report.graph_launches > 0, overlapped), (graphs, overlap));
+        }
+        audio
+    };
+    let plain = song(false, false);
+    assert!(song(true, true) == plain && song(false, true) == plain);
+}
+
+#[test]
+fn rendering_while_composing_gives_the_samples_of_a_serial_run() {
+    let mut engine = on_card(weights("q4_0-slim"));
+    // The first window can start after 201 frames.
+    let (mut request, mut overlapped, mut order) = (request(220), Vec::new(), Vec::new());
+    request.settings.min_duration = Some(8.7);
+    let listener = &mut |event: Event| {
+        match event {
+            Event::Audio { samples, .. } => overlapped.extend_from_slice(samples),
+            Event::Progress { stage, .. } => order.push(stage),
+            _ => {}
+        }
+        Ok(())
+    };
+    engine.generate(&request, Probe::default(), listener).unwrap();
+    assert!(order.windows(2).any(|pair| pair == [Stage::Flow, Stage::Compose]));
+
+    let mut devices = engine.devices().clone();
+    devices.memory_limit = Some(engine.plan(&request).unwrap().peak_bytes() - 1);
+    let mut staged = Engine::new(weights("q4_0-slim"), devices).unwrap();
+    assert_eq!(staged.plan(&request).unwrap().residency, Some(Residency::Staged));
+    assert!(generate(&mut staged, &request).0[0] == overlapped);
+}
+
+#[test]
+fn each_take_stops_by_itself_and_equals_a_run_of_its_own() {
+    let mut weights = weights("q4_0-slim");
+    // With all codes alike and a strong stop row, songs end within a few frames.
+    edit(&mut weights, Component::LanguageModel, "lm_head.weight", |head| {
+        let (codes, stop) = head.split_at_mut(head.len() - configs().language_model.hidden_size);
+        codes.fill(0.0);
+        stop.iter_mut().for_each(|value| *value *= 10.0);
+    });
+    let (mut engine, mut request) = (on_card(weights), request(6));
+    (request.takes, request.settings.min_duration) = (9, Some(0.01));
+    let (audio, report) = generate(&mut engine, &request);
+    request.takes = 1;
+    for reason in [StopReason::End, StopReason::Duration] {
+        let take = report.songs.iter().rposition(|song| song.recipe.stop_reason == Some(reason)).unwrap();
+        request.seed = report.songs[take].recipe.seed;
+        assert!(generate(&mut engine, &request).0[0] == audio[take], "take {take}");
+    }
+}
+
+#[test]
+fn a_shared_opening_and_a_replay_are_exact() {
+    let (mut engine, mut request) = (on_card(weights("q4_0-slim")), request(6));
+    let alone = generate(&mut engine, &request).0;
+    (request.takes, request.prefix_frames) = (2, 3);
+    let (audio, report) = generate(&mut engine, &request);
+    assert!(audio[0] == alone[0] && audio[1] != alone[0]);
+    assert!(generate(&mut engine, &report.songs[1].recipe.replay()).0[0] == audio[1]);
+}
+
+#[test]
+fn a_job_does_not_hear_the_ones_before() {
+    let (mut engine, a, mut b) = (on_card(weights("q4_0-slim")), request(3), request(4));
+    (b.caption, b.takes) = ("folk rock, loud".into(), 2);
+    let first = generate(&mut engine, &a).0;
+    generate(&mut engine, &b);
+    for cancelled_in in [Stage::Prompt, Stage::Compose, Stage::Flow] {
+        b.lyrics += " and more";
+        let cancelled = engine.generate(&b, Probe::default(), &mut |event| match event {
+            Event::Progress { stage, done: 1.., .. } if stage == cancelled_in => Err(Cancelled.into()),
+            _ => Ok(()),
+        });
+        assert!(cancelled.unwrap_err().is::<Cancelled>());
+        assert!(generate(&mut engine, &a).0 == first, "after a job that was cancelled in {cancelled_in:?}");
+    }
+}
+
+#[test]
+fn a_non_finite_value_in_any_stage_is_an_error_that_names_it() {
+    for (component, name, stage) in [
+        (Component::LanguageModel, "model.layers.0.post_attention_layernorm.weight", "language model"),
+        (Component::DepthDecoder, "layers.1.input_layernorm.weight", "depth decoder"),
+        (Component::ConditionEncoder, "proj.bias", "condition encoder"),
+        (Component::Transformer, "transformer_blocks.0.ff_in.bias", "DiT"),
+        (Component::Vocoder, "blocks.1.conv_t1.bias", "vocoder"),
+    ] {
+        for value in [f32::NAN, f32::INFINITY] {
+            let mut weights = weights("q4_0-slim");
+            edit(&mut weights, component, name, |values| values[0] = value);
+            let error = on_card(weights).generate(&request(1), Probe::default(), &mut |_| Ok(())).unwrap_err();
+            assert!(error.to_string().starts_with(&format!("the {stage} gave a non-finite")), "{name}: {error}");
+        }
+    }
+}
+
+#[test]
+fn activations_beyond_f16_agree_with_the_cpu() {
+    let mut weights = weights("f32");
+    edit(&mut weights, Component::Transformer, "transformer_blocks.0.ff_in.bias", |bias| bias[..128].fill(1e5));
+    edit(&mut weights, Component::LanguageModel, "model.layers.0.post_attention_layernorm.weight", |gains| {
+        gains.iter_mut().for_each(|gain| *gain *= 400.0)
+    });
+    let traced = |mut engine: Engine, request: &Request, force: Option<&Trace>| {
+        engine.generate(request, Probe { force, trace: true }, &mut |_| Ok(())).unwrap().trace.unwrap()
+    };
+    let exact = engine_on(weights.clone(), |options| options.precision = Precision::Exact);
+    let reference = traced(exact, &request(4), None);
+    let ours = traced(on_card(weights), &request(4), Some(&reference));
+    // Latents this large drive the vocoder's tanh to a square wave, which says nothing about accuracy.
+    assert!(reference.seams["latents.0"].floats().iter().any(|value| value.abs() > 1e4));
+    for name in ["semantic_logits", "depth_logits", "frame_hiddens", "latents.0"] {
+        let snr = snr_db(reference.seams[name].floats(), ours.seams[name].floats());
+        assert!(snr > 40.0, "{name}: {snr:.1} dB");
+    }
+}
