@@ -140,14 +140,14 @@ fn sequences(bench: &Bench, heads: Heads, workload: Workload, tokens: usize) -> 
     Ok(first.min(second))
 }
 
-/// One step at each of several long positions.
-fn long(bench: &Bench, workload: Workload) -> Result<f64> {
-    let (heads, cells) = (Heads { queries: 2, cached: 1, ..LM }, 14_010);
-    let mut layer = Layer::new(bench, heads, cells)?;
+/// One step at each of several long positions, where a back end splits the work.
+fn long(bench: &Bench, workload: Workload, positions: [usize; 3]) -> Result<f64> {
+    let (heads, cells) = (Heads { queries: 2, cached: 1, ..LM }, positions[2] + 1);
+    let mut layer = Layer::new(bench, heads, cells + 10)?;
     // Many short sequences fill the cache without the quadratic work of one long one.
-    let spans: Vec<Span> = (0..14_000).step_by(4).map(|cell| Span::own(cell, 0)).collect();
-    layer.check(Workload::Bulk, &layer.tokens(14_000), &spans)?;
-    let spans = [(1000, 14_001), (5000, 14_003), (13_999, 14_005)].map(|(len, own)| sharing(Span::own(1, len), own, 0));
+    let spans: Vec<Span> = (0..cells).step_by(4).map(|cell| Span::own(cell, 0)).collect();
+    layer.check(Workload::Bulk, &layer.tokens(cells), &spans)?;
+    let spans = [0, 1, 2].map(|index| sharing(Span::own(1, positions[index]), cells + 1 + 2 * index, 0));
     layer.check(workload, &layer.tokens(3), &spans)
 }
 
@@ -185,6 +185,7 @@ pub fn cases(scope: Scope) -> Vec<Case> {
     let mut cases = Vec::new();
     for workload in [Workload::Step, Workload::Bulk] {
         let mut shapes = vec![("LM", LM, 19), ("depth", DEPTH, 2), ("DiT", DIT, 67), ("tiny", TINY, 70)];
+        shapes.push(("normalised and rotated", Heads { rotary: 256, qk_norm: true, ..DEPTH }, 8));
         if scope == Scope::Full && workload == Workload::Bulk {
             shapes.extend([("DiT", Heads { queries: 1, cached: 1, ..DIT }, 690), ("LM", LM, 131)]);
         }
@@ -196,9 +197,8 @@ pub fn cases(scope: Scope) -> Vec<Case> {
         let name = |what: &str| format!("attention {workload:?}: {what}");
         cases.push(Case::new(name("chunks, spans and copies"), move |bench| divisions(bench, workload, tokens)));
         cases.push(Case::new(name("extreme values"), move |bench| extremes(bench, workload)));
-        if scope == Scope::Full {
-            cases.push(Case::new(name("1k, 5k and 14k positions"), move |bench| long(bench, workload)));
-        }
+        let positions = if scope == Scope::Full { [1000, 5000, 13_999] } else { [70, 300, 1099] };
+        cases.push(Case::new(name(&format!("positions {positions:?}")), move |bench| long(bench, workload, positions)));
     }
     cases
 }

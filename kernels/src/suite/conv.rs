@@ -94,6 +94,9 @@ pub fn cases(scope: Scope) -> Vec<Case> {
         Layer { rows: [5, 6], taps: 2, origin: -1, outputs: 400, ..unit }.case("upsampling"),
         Layer { rows: [3, 3], taps: 3, origin: -1, inputs: 290, snake: false, ..unit }.case("no Snake"),
         Layer { rows: [300, 300], inputs: 3, outputs: 1, ..unit }.case("the waveform"),
+        Layer { rows: [130, 130], taps: 3, origin: -1, inputs: 12, outputs: 128 * 96, residual: true, ..unit }
+            .case("enough to fill a card"),
+        Layer { rows: [20, 20], outputs: 2, residual: true, ..unit }.case("narrow, residual"),
         Layer { scale: 1e5, ..unit }.case("activations beyond f16"),
     ];
     if scope == Scope::Full {

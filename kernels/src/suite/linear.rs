@@ -163,12 +163,23 @@ pub fn cases(scope: Scope) -> Vec<Case> {
     let mut cases = Vec::new();
     for (workload, few, many) in [(Workload::Step, 2, 35), (Workload::Bulk, 18, 139)] {
         cases.extend(features(workload, few));
+        for rows in if workload == Workload::Step { [8, 16, 32] } else { [72, 88, 96] } {
+            let gate = Layer::new(workload, rows, 2304, &[(DType::Q4_0, 20), (DType::Q4_0, 20)]);
+            let gate = Layer { bias: true, activation: Activation::SwiGlu, ..gate };
+            let down = Layer { residual: Residual::InPlace, ..Layer::new(workload, rows, 2304, &[(DType::Q8_0, 33)]) };
+            cases.extend([gate.case("a full tile, SwiGLU"), down.case("a full tile, residual")]);
+        }
         for dtype in DType::ALL {
             let gate = Layer::new(workload, few, 512, &[(dtype, 72), (dtype, 72)]);
             let gate = Layer { norm: Some(NormKind::Rms), bias: true, activation: Activation::SwiGlu, ..gate };
             let down = Layer { residual: Residual::InPlace, ..Layer::new(workload, many, 256, &[(dtype, 45)]) };
             cases.extend([gate.case("norm, bias, SwiGLU"), down.case("residual")]);
-            let counts: &[usize] = if scope == Scope::Full { &[70, 32, 17, 8, 2, 1] } else { &[17, 2] };
+            // A back end may have a kernel for each of these counts.
+            let counts: &[usize] = match (scope, workload) {
+                (Scope::Full, _) => &[96, 88, 70, 32, 17, 16, 8, 2, 1],
+                (Scope::Quick, Workload::Step) => &[17, 16, 2],
+                (Scope::Quick, Workload::Bulk) => &[96, 88, 2],
+            };
             let name = format!("linear {workload:?} {dtype}: rows are independent");
             cases.push(Case::new(name, move |bench| rows_are_independent(bench, workload, dtype, counts)));
             if scope == Scope::Full {

@@ -36,13 +36,13 @@ fn embed(bench: &Bench) -> Result<f64> {
 }
 
 fn blend(bench: &Bench) -> Result<f64> {
-    let (rows, cols, weights) = (5, 131, [0.5f32, -2.0, 3.0]);
-    let values = [(); 3].map(|()| bench.noise(rows * cols, 1.0));
-    let views = (0..3).map(|term| bench.guarded(&values[term], cols, term)).collect::<Result<Vec<_>>>()?;
+    let (rows, cols, weights) = (5, 131, [0.5f32, -2.0, 3.0, 1.0, -0.25, 1.5, 0.75]);
+    let values = weights.map(|_| bench.noise(rows * cols, 1.0));
+    let views = (0..7).map(|term| bench.guarded(&values[term], cols, term)).collect::<Result<Vec<_>>>()?;
     let terms = views.iter().map(|term| term.view.clone()).collect();
     bench.run(
         Workload::Bulk,
-        Blend { terms, weights: bench.device.upload(&weights, 3)?, output: views[1].view.clone() },
+        Blend { terms, weights: bench.device.upload(&weights, 7)?, output: views[1].view.clone() },
     )?;
     let sum = |index: usize| values.iter().zip(weights).map(|(term, weight)| f64::from(term[index] * weight)).sum();
     agree(&(0..rows * cols).map(sum).collect::<Vec<f64>>(), &bench.collect(&views[1])?, F32_DB)

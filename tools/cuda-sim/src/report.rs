@@ -43,6 +43,10 @@ pub struct KernelCounters {
     pub launches: u64,
     /// Instructions, counted once a warp.
     pub instructions: u64,
+    /// The share of the kernel's instructions that some thread has run.
+    pub coverage: f64,
+    #[serde(skip)]
+    pub(crate) reached: Vec<bool>,
     /// Global memory read.
     pub bytes_read: u64,
     /// The part of `bytes_read` marked `.nc` or `.L1::no_allocate`, which our kernels keep for weights.

@@ -8,6 +8,7 @@ mod layer;
 mod refusals;
 mod tuning;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use m3_cuda_sim::{Config, Gpu};
@@ -52,6 +53,24 @@ fn suite(arch: u32, precision: Precision) {
     drop(device);
     if let Some(report) = gpu.map(|gpu| gpu.take_report()) {
         assert_eq!((report.faults, report.allocated_bytes), (vec![], 0));
+    }
+}
+
+/// A user's first run is guarded only by what the quick suite reaches on a card of real size.
+#[test]
+fn the_quick_suite_runs_most_of_every_kernel_on_the_largest_card() {
+    let Some(gpu) = Gpu::new(&Config { sms: 188, ..Config::default() }) else { return };
+    for precision in [Precision::Fast, Precision::Exact] {
+        super::passes_the_suite(&cuda::open(Options::new(gpu.ordinal(), precision)).unwrap(), Scope::Quick);
+    }
+    let ran = gpu.take_report().kernels;
+    let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/cuda/ptx").read_dir().unwrap();
+    let files = files.map(|entry| entry.unwrap().path()).filter(|path| !path.to_string_lossy().contains("ptx/probe."));
+    let ptx = String::from_iter(files.map(|path| std::fs::read_to_string(path).unwrap()));
+    let kernels = ptx.lines().filter_map(|line| line.strip_prefix(".visible .entry ")?.strip_suffix('('));
+    assert_eq!(BTreeSet::from_iter(ran.keys().map(String::as_str)), BTreeSet::from_iter(kernels));
+    for (kernel, counters) in &ran {
+        assert!(counters.coverage >= 0.8, "{kernel}: {:.2}", counters.coverage);
     }
 }
 

@@ -89,6 +89,7 @@ pub struct Block<'a> {
     /// Whether any thread of the grid has run `griddepcontrol.wait`.
     pub waited: bool,
     instructions: u64,
+    reached: &'a mut [bool],
 }
 
 impl Launch {
@@ -102,12 +103,15 @@ impl Launch {
 
     pub fn run(&self, memory: &mut Memory, order: &Order, counters: &mut KernelCounters) -> Result {
         let mut warps: Vec<Warp> = (0..self.threads().div_ceil(32)).map(|index| Warp::new(self, index)).collect();
+        let mut reached = std::mem::take(&mut counters.reached);
+        reached.resize(self.kernel.steps.len(), false);
         let mut block = Block {
             parameters: &self.arguments,
             shared: Shared::new(self.shared_bytes),
             global: Global::new(memory, order),
             waited: false,
             instructions: 0,
+            reached: &mut reached,
         };
         let [width, height, _] = self.grid.map(u64::from);
         for index in 0..self.blocks() {
@@ -120,6 +124,9 @@ impl Launch {
         counters.instructions += block.instructions;
         block.global.add_counts(counters);
         block.shared.add_counts(counters);
+        drop(block);
+        counters.coverage = reached.iter().filter(|reached| **reached).count() as f64 / reached.len() as f64;
+        counters.reached = reached;
         Ok(())
     }
 

@@ -192,6 +192,7 @@ impl Warp {
                 Some((predicate, true)) => path.mask & !self.lanes_where(predicate),
             };
             block.instructions += 1;
+            block.reached[path.pc] |= active != 0;
             match &step.action {
                 _ if active == 0 => {}
                 Action::Lanes(operation) => operation(self, block, active)?,

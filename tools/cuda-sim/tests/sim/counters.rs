@@ -40,6 +40,14 @@ fn bank_conflicts() {
 }
 
 #[test]
+fn coverage() {
+    // The rig adds seven instructions, and the parser a last `ret`, which nothing reaches here.
+    let body = |taken| format!("setp.lt.u32 %p, %thread, {taken}; @%p bra END; mov.u32 %r1, 0; END:");
+    count(&body(16), |counters| assert_eq!((11.0 * counters.coverage).round(), 10.0));
+    count(&body(32), |counters| assert_eq!((11.0 * counters.coverage).round(), 9.0));
+}
+
+#[test]
 fn calls_and_memory() {
     simulated(&Config::default(), |rig| {
         rig.report();
