@@ -196,8 +196,11 @@ impl LaunchConfig {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuGetErrorString(_status: u32, out: *mut *const c_char) -> u32 {
-    // SAFETY: the caller gives a place for the result. The text lasts until this thread's next failure.
-    status(|| LAST_MESSAGE.with_borrow(|message| Ok(unsafe { out.write(message.as_ptr()) })))
+    status(|| {
+        // SAFETY: the caller gives a place for the result. The text lasts until this thread's next failure.
+        LAST_MESSAGE.with_borrow(|message| unsafe { out.write(message.as_ptr()) });
+        Ok(())
+    })
 }
 
 /// Adds a device from a JSON [`Config`](crate::Config), and returns its ordinal.
