@@ -53,7 +53,7 @@ fn auto_takes_the_card_and_says_so_and_tests_it_only_once() {
 
 #[test]
 fn with_no_driver_auto_takes_the_cpu_and_cuda_refuses() {
-    if ["/proc/driver/nvidia", "/dev/dxg"].iter().any(|path| Path::new(path).exists()) {
+    if uses_real_driver() || ["/proc/driver/nvidia", "/dev/dxg"].iter().any(|path| Path::new(path).exists()) {
         return eprintln!("skipped: this machine has a driver");
     }
     let folder = Folder::new();
