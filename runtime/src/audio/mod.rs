@@ -3,6 +3,7 @@
 mod flac;
 pub(crate) mod master;
 mod mp3;
+pub mod resample;
 mod wav;
 
 use std::fs::File;
@@ -34,6 +35,11 @@ impl Container {
             Some("mp3") => Ok(Self::Mp3),
             _ => bail!("{} must end in .wav, .flac or .mp3", path.display()),
         }
+    }
+
+    /// Whether it can be asked for these samples.
+    pub fn holds(self, samples: SampleFormat) -> bool {
+        self == Self::Wav || (self == Self::Flac && samples != SampleFormat::F32)
     }
 }
 
