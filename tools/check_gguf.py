@@ -18,7 +18,7 @@ BUDGETS |= {"Q4_K": 0.11, "Q4_0": 0.13}
 
 
 def read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    """F32 and BF16 tensors, as float32."""
+    """F32, F16 and BF16 tensors, as float32."""
     data = np.fromfile(path, np.uint8)
     start = 8 + int(data[:8].view("<u8")[0])
     header = json.loads(data[8:start].tobytes())
@@ -28,7 +28,8 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
         begin, end = entry["data_offsets"]
         raw = data[start + begin : start + end]
         bits = raw.view("<u2").astype("<u4") << 16 if entry["dtype"] == "BF16" else raw
-        tensors[name] = bits.view("<f4").reshape(entry["shape"])
+        values = bits.view("<f2").astype("<f4") if entry["dtype"] == "F16" else bits.view("<f4")
+        tensors[name] = values.reshape(entry["shape"])
     return tensors
 
 

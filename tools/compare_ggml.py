@@ -38,13 +38,15 @@ class Ggml:
     def __init__(self, library: Path) -> None:
         self.library = ctypes.CDLL(str(library))
 
-    def quantize(self, name: str, values: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, float]:
-        """The decoded values, and the best time of three runs."""
+    def quantize(
+        self, name: str, values: np.ndarray, importance: np.ndarray | None, runs: int = 3
+    ) -> tuple[np.ndarray, float]:
+        """The decoded values, and the best time of some runs."""
         blocks = np.ones(2 * values.size, np.uint8)
         sizes = [ctypes.c_int64(size) for size in (0, *values.shape)]
         arguments = [TYPES[name][0], pointer(values), pointer(blocks), *sizes, pointer(importance)]
         times: list[float] = []
-        for _ in range(3):
+        for _ in range(runs):
             start = time.perf_counter()
             self.library.ggml_quantize_chunk(*arguments)
             times.append(time.perf_counter() - start)

@@ -1,13 +1,17 @@
 //! A conversion from start to finish: read and check everything, write each file aside, then publish them together.
 
 use std::fmt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
+use m3_quant::atomic::AtomicFile;
 
 use crate::encode::{self, Receipt};
+use crate::fit::{self, Fit};
 use crate::hub::{self, Missing};
+use crate::importance::Importance;
 use crate::lora::Adapter;
 use crate::options::{Event, Listener, Options};
 use crate::package::publish::{Outcome, Publisher};
@@ -20,9 +24,11 @@ use crate::{files, sidecars};
 /// Checks the sources and the options, and says what [`convert`] would write. Writes and downloads nothing.
 pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Plan> {
     let spec = Spec::load(options)?;
+    let importance = read_importance(options)?;
     if let Some(sources) = hub::localise(&options.sources, Missing::Report, &mut listener)? {
-        return Ok(Conversion::prepare(options, &spec, &sources, &mut listener)?.plan);
+        return Ok(Conversion::prepare(options, spec, importance, &sources, &mut listener)?.plan);
     }
+    ensure!(options.fit.is_none(), "--fit measures the weights, and they are not here yet; leave out --dry-run");
     listener(Event::Notice(
         "the files are not here to be checked, so this plan is for the released model's sizes".into(),
     ));
@@ -33,11 +39,13 @@ pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Pla
 pub fn convert(options: &Options, mut listener: impl FnMut(Event)) -> Result<Report> {
     let listener: Listener = &mut listener;
     let spec = Spec::load(options)?;
+    let importance = read_importance(options)?;
+    let spec_file = options.fit.as_ref().map(|fit| AtomicFile::create(&fit.spec_file)).transpose()?;
     if hub::names_a_repository(&options.sources)? {
         preflight(options, &spec)?;
     }
     let sources = hub::localise(&options.sources, Missing::Fetch, listener)?.context("the sources were not fetched")?;
-    let conversion = Conversion::prepare(options, &spec, &sources, listener)?;
+    let conversion = Conversion::prepare(options, spec, importance, &sources, listener)?;
     let keys: Result<Vec<_>> = conversion.plan.files.iter().map(|file| conversion.key(file)).collect();
     let keys = keys?;
     let staging = Staging::open(&options.out, &keys)?;
@@ -47,7 +55,15 @@ pub fn convert(options: &Options, mut listener: impl FnMut(Event)) -> Result<Rep
     if !(is_disk_fault && keys.iter().any(|key| staging.path(key).exists())) {
         staging.discard();
     }
+    if let (Ok(_), Some(mut file), Some(text)) = (&report, spec_file, &conversion.fitted_spec) {
+        file.write_all(text.as_bytes()).context("cannot write the spec")?;
+        file.commit()?;
+    }
     report
+}
+
+fn read_importance(options: &Options) -> Result<Importance> {
+    Ok(options.imatrix.as_deref().map(Importance::read).transpose()?.unwrap_or_default())
 }
 
 /// Finds the slips in the options that need not wait for a long download.
@@ -64,11 +80,20 @@ struct Conversion<'a> {
     options: &'a Options,
     model: Model,
     adapters: Vec<Adapter>,
+    importance: Importance,
+    /// The spec that `--fit` chose.
+    fitted_spec: Option<String>,
     plan: Plan,
 }
 
 impl<'a> Conversion<'a> {
-    fn prepare(options: &'a Options, spec: &Spec, sources: &[PathBuf], listener: Listener) -> Result<Self> {
+    fn prepare(
+        options: &'a Options,
+        mut spec: Spec,
+        importance: Importance,
+        sources: &[PathBuf],
+        listener: Listener,
+    ) -> Result<Self> {
         let mut model = Found::search(sources)?.best_model(listener)?;
         refuse_overlap(&options.out, sources, &model)?;
         if model.form.slim_head && !options.slim_head {
@@ -78,8 +103,16 @@ impl<'a> Conversion<'a> {
         }
         model.reform(options.slim_head)?;
         let adapters: Result<Vec<_>> = options.loras.iter().map(|lora| Adapter::load(lora, &model)).collect();
-        let plan = Plan::new(options, spec, &model.configs, &model.tokenizer.json, listener)?;
-        Ok(Self { options, adapters: adapters?, model, plan })
+        let mut fitted_spec = None;
+        if let Some(budget @ Fit { spec_file, .. }) = &options.fit {
+            let text = fitted_spec.insert(fit::choose(budget, options, &model, &importance)?);
+            let is_free = !spec_file.exists() || files::read_text(spec_file).is_ok_and(|old| old == *text);
+            ensure!(is_free, "{} exists, and may hold your edits; give another --fit-spec", spec_file.display());
+            spec = Spec::parse(files::name_of(spec_file).trim_end_matches(".toml"), text)?;
+        }
+        let plan = Plan::new(options, &spec, &model.configs, &model.tokenizer.json, listener)?;
+        importance.check(&Vec::from_iter(plan.tensors()), listener)?;
+        Ok(Self { options, adapters: adapters?, importance, fitted_spec, model, plan })
     }
 
     /// Names everything that a file's bytes depend on, so that an interrupted conversion's files can be trusted.
@@ -91,6 +124,7 @@ impl<'a> Conversion<'a> {
             inputs += &format!(" {:?} {} {modified:?}", path.canonicalize()?, metadata.len());
         }
         inputs.extend(self.adapters.iter().map(Adapter::settings));
+        inputs.extend(self.importance.sha256.as_deref());
         Ok(files::sha256(inputs))
     }
 
@@ -111,7 +145,7 @@ impl<'a> Conversion<'a> {
                 receipt
             } else {
                 let tensors = &self.model.tensors[&file.component];
-                let receipt = encode::write_file(&path, file, tensors, &self.adapters, listener)
+                let receipt = encode::write_file(&path, file, tensors, &self.adapters, &self.importance, listener)
                     .with_context(|| format!("converting {}", self.model.files[&file.component][0].display()))?;
                 staging.record(key, &receipt)?;
                 receipt
@@ -121,7 +155,14 @@ impl<'a> Conversion<'a> {
         let outcomes = publisher.publish(&staged, staging, listener)?;
         let files = staged.into_iter().zip(outcomes).map(|((file, _, receipt), outcome)| (file.len, receipt, outcome));
         let adapters = self.adapters.iter().map(|adapter| (adapter.path.clone(), adapter.len())).collect();
-        Ok(Report { variant: self.plan.variant.to_string(), out: out.clone(), files: files.collect(), adapters })
+        let spec_file = self.options.fit.as_ref().map(|fit| fit.spec_file.clone());
+        Ok(Report {
+            variant: self.plan.variant.to_string(),
+            out: out.clone(),
+            files: files.collect(),
+            adapters,
+            spec_file,
+        })
     }
 }
 
@@ -145,6 +186,7 @@ pub struct Report {
     files: Vec<(u64, Receipt, Outcome)>,
     /// Each with the number of tensors that it changed.
     adapters: Vec<(PathBuf, usize)>,
+    spec_file: Option<PathBuf>,
 }
 
 impl Report {
@@ -168,6 +210,9 @@ impl fmt::Display for Report {
         for (index, (path, tensors)) in self.adapters.iter().enumerate() {
             let norm = self.files.iter().map(|(_, receipt, _)| receipt.energy.deltas[index]).sum::<f64>().sqrt();
             writeln!(f, "LoRA {}: merged into {tensors} tensor(s), delta norm {norm:.6}", path.display())?;
+        }
+        if let Some(path) = &self.spec_file {
+            writeln!(f, "The types that --fit chose are in {}", path.display())?;
         }
         let total = files::size(self.files.iter().map(|(len, ..)| len).sum());
         writeln!(f, "Variant {} ({total}) is in {}", self.variant, self.out.display())

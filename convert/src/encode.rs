@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::files;
+use crate::importance::Importance;
 use crate::lora::Adapter;
 use crate::options::{Event, Listener};
 use crate::plan::{PlannedFile, PlannedTensor};
@@ -70,6 +71,7 @@ pub fn write_file(
     plan: &PlannedFile,
     tensors: &Tensors,
     adapters: &[Adapter],
+    importance: &Importance,
     listener: Listener,
 ) -> Result<Receipt> {
     let cannot_write = || format!("cannot write {}", plan.name);
@@ -85,8 +87,12 @@ pub fn write_file(
                 file.write_all(bytes)
             })
         };
-        let encode =
-            || batch.par_iter().map_init(Scratch::default, |scratch, piece| piece.encode(adapters, scratch)).collect();
+        let encode = || {
+            batch
+                .par_iter()
+                .map_init(Scratch::default, |scratch, piece| piece.encode(adapters, importance, scratch))
+                .collect()
+        };
         let (written, encoded): (_, Vec<_>) = rayon::join(write, encode);
         written.with_context(cannot_write)?;
         listener(Event::Advance {
@@ -116,7 +122,12 @@ fn pieces<'a>(tensor: &'a PlannedTensor, runs: &'a [Run]) -> impl Iterator<Item 
 }
 
 impl Piece<'_> {
-    fn encode(&self, adapters: &[Adapter], Scratch { values, other }: &mut Scratch) -> Result<(Vec<u8>, Energy)> {
+    fn encode(
+        &self,
+        adapters: &[Adapter],
+        importance: &Importance,
+        Scratch { values, other }: &mut Scratch,
+    ) -> Result<(Vec<u8>, Energy)> {
         let PlannedTensor { component, name, shape, dtype, .. } = self.tensor;
         let (rows, width) = (self.first_row..self.first_row + self.run.rows(), shape[1..].iter().product::<usize>());
         values.resize(rows.len() * width, 0.0);
@@ -141,7 +152,7 @@ impl Piece<'_> {
             }
             _ => {
                 let mut bytes = vec![0; dtype.row_bytes(values.len())];
-                dtype.quantize(values, None, &mut bytes);
+                dtype.quantize(values, importance.of(*component, name), &mut bytes);
                 bytes
             }
         };

@@ -7,6 +7,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, ensure};
 use m3_quant::DType;
 
+use crate::Fit;
+
 /// The options of `m3-convert`. The work runs on rayon's current thread pool.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -24,6 +26,10 @@ pub struct Options {
     /// Rules that come before all of the spec's.
     pub keep_types: Vec<KeepType>,
     pub loras: Vec<Lora>,
+    /// A file from `m3-run calibrate`, to weigh the quantizers' errors.
+    pub imatrix: Option<PathBuf>,
+    /// Choose the types for a budget, in place of `spec`.
+    pub fit: Option<Fit>,
     /// By default the spec's name, plus `-slim` with a slim head.
     pub name: Option<VariantName>,
 }
@@ -41,6 +47,8 @@ impl Options {
             dit_type: None,
             keep_types: Vec::new(),
             loras: Vec::new(),
+            imatrix: None,
+            fit: None,
             name: None,
         }
     }

@@ -7,15 +7,11 @@ use anyhow::{Context, Result};
 use m3_quant::gguf::Header;
 use m3_quant::{Component, Configs, DType};
 
-use crate::architecture::{self, EMBEDDING, Form, HEAD, group_of};
+use crate::architecture::{self, Form, group_of};
 use crate::files::size;
 use crate::options::{Event, Listener, Options, VariantName};
 use crate::spec::Spec;
-use crate::{package, sidecars};
-
-/// For the estimate of GPU memory: a 60 s song after a prompt of 500 tokens, and the activations of all stages.
-const TYPICAL_POSITIONS: usize = 60 * 25 + 500;
-const WORKING_MEMORY: usize = 600_000_000;
+use crate::{memory, package, sidecars};
 
 /// A tensor of a package.
 #[derive(Clone, Debug)]
@@ -27,6 +23,8 @@ pub struct PlannedTensor {
     pub dtype: DType,
     /// What chose the type.
     pub rule: String,
+    /// Whether its shape refused the type that the rule asked for.
+    pub(crate) fell_back: bool,
 }
 
 impl PlannedTensor {
@@ -49,6 +47,8 @@ pub struct Plan {
     pub(crate) variant: VariantName,
     pub(crate) files: Vec<PlannedFile>,
     configs: Configs,
+    /// The length of song for which it shows the memory.
+    seconds: f64,
 }
 
 impl Plan {
@@ -92,20 +92,17 @@ impl Plan {
                 tensors,
             });
         }
-        Ok(Self { variant, files, configs: configs.clone() })
+        let seconds = options.fit.as_ref().map_or(60.0, |fit| fit.seconds);
+        Ok(Self { variant, files, configs: configs.clone(), seconds })
     }
 
-    /// A device's weights (of the embedding and the head, only the rows that a song reads), and its KV cache.
-    fn device_bytes(&self) -> (usize, usize) {
-        let lm = &self.configs.language_model;
-        let held = |tensor: &PlannedTensor| match tensor.name.as_str() {
-            EMBEDDING | HEAD => tensor.dtype.row_bytes((lm.semantic_vocab_size + 1) * lm.hidden_size),
-            _ => tensor.bytes(),
-        };
-        let keys_and_values = 2 * lm.num_hidden_layers * lm.num_key_value_heads * lm.head_dim;
-        let guidance_rows = 2;
-        let cache = DType::F16.row_bytes(guidance_rows * TYPICAL_POSITIONS * keys_and_values);
-        (self.files.iter().flat_map(|file| &file.tensors).map(held).sum(), cache)
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &PlannedTensor> {
+        self.files.iter().flat_map(|file| &file.tensors)
+    }
+
+    /// An estimate of the GPU memory that a song takes, with the whole model resident.
+    pub fn device_bytes(&self, seconds: f64) -> u64 {
+        memory::total(&self.configs, self.tensors(), seconds) as u64
     }
 }
 
@@ -141,7 +138,7 @@ pub(crate) fn assign_types(
                 *fallbacks.entry((component, format!("{wider}, as {reason}"))).or_insert(0) += 1;
                 (dtype, rule) = (wider, format!("{rule}, but {reason}"));
             }
-            tensors.push(PlannedTensor { component, name, shape, dtype, rule });
+            tensors.push(PlannedTensor { component, name, shape, dtype, rule, fell_back: dtype != choice.dtype });
         }
     }
     spec.check_rules(&tensors.iter().map(|tensor| (tensor.component, tensor.name.as_str())).collect::<Vec<_>>())?;
@@ -191,12 +188,14 @@ impl fmt::Display for Plan {
             }
         }
         writeln!(f, "Variant {}: {} on disk", self.variant, size(self.files.iter().map(|file| file.len).sum()))?;
-        let (weights, cache) = self.device_bytes();
+        let total = self.device_bytes(self.seconds);
+        let [cache, working] = [memory::cache(&self.configs, self.seconds), memory::working(&self.configs)];
         let [total, weights, cache, working] =
-            [weights + cache + WORKING_MEMORY, weights, cache, WORKING_MEMORY].map(|bytes| size(bytes as u64));
+            [total, total - (cache + working) as u64, cache as u64, working as u64].map(size);
         writeln!(
             f,
-            "GPU memory for a 60 s song, estimated: {total} ({weights} weights, {cache} KV cache, {working} working)"
+            "GPU memory for a {} s song, estimated: {total} ({weights} weights, {cache} KV cache, {working} working)",
+            self.seconds
         )
     }
 }

@@ -120,6 +120,15 @@ impl Spec {
         Ok(spec)
     }
 
+    /// A spec that is not in a file yet. It can inherit from shipped specs.
+    pub fn parse(name: &str, text: &str) -> Result<Self> {
+        let mut spec = Self { name: name.into(), types: BTreeMap::new(), rules: Vec::new() };
+        if let Some(parent) = spec.add(&format!("{name}.toml"), text, true)? {
+            spec.inherit(&parent, Path::new(""), 1)?;
+        }
+        Ok(spec)
+    }
+
     /// Adds a shipped spec or a file in `folder`, then its ancestors, behind all that is already there.
     fn inherit(&mut self, name: &str, folder: &Path, depth: usize) -> Result<()> {
         ensure!(depth < LONGEST_ANCESTRY, "{name} inherits from itself, or through over {LONGEST_ANCESTRY} specs");
@@ -169,6 +178,10 @@ impl Spec {
     /// The type of the tensors that no rule matches.
     pub fn main_type(&self, component: Component) -> DType {
         self.types[&component].dtype
+    }
+
+    pub fn has_rule_for(&self, component: Component, name: &str) -> bool {
+        self.rules.iter().any(|rule| rule.matches(component, name))
     }
 
     pub fn choose(&self, component: Component, name: &str) -> &Choice {

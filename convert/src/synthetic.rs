@@ -22,7 +22,7 @@ use crate::architecture::{self, Form, HEAD};
 pub use crate::sidecars::released_configs;
 use crate::spec::Spec;
 use crate::tokenizer::{self, CONTROL_TOKENS, END_OF_TEXT, Tokenizer};
-use crate::{Options, PlannedTensor, files, plan, sidecars};
+use crate::{Options, PlannedTensor, files, memory, plan, sidecars};
 
 /// A model of under a megabyte, for [`tiny_tokenizer`]. Its frame rate and sampling rate are the released model's.
 pub fn tiny_configs() -> Configs {
@@ -80,6 +80,11 @@ pub fn tensors(configs: &Configs, spec: &str, slim_head: bool) -> Result<Vec<Pla
     configs.validate()?;
     let spec = Spec::load(&Options { spec: spec.into(), ..Options::new([""; 0], "") })?;
     plan::assign_types(configs, &spec, slim_head, &mut |_| {})
+}
+
+/// The GPU memory that `--dry-run` and `--fit` expect of a song, with the slim head.
+pub fn device_bytes(configs: &Configs, spec: &str, seconds: f64) -> Result<u64> {
+    Ok(memory::total(configs, &tensors(configs, spec, true)?, seconds) as u64)
 }
 
 /// Writes a checkpoint in the diffusers layout. Each component is built in memory, so keep it small.

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use bytemuck::Pod;
 use m3_quant::{DType, Tensor};
 
+use crate::moments::{Moments, Observer};
 use crate::profile::{Profile, Profiled};
 use crate::resource::{Handle, Resource};
 use crate::{Backend, Cache, Executable, Filter, Matrix, Precision, Program, Table, View};
@@ -35,11 +36,12 @@ pub struct Device {
     backend: Arc<dyn Backend>,
     account: Arc<Account>,
     dry: bool,
+    moments: Option<Arc<Moments>>,
 }
 
 impl Device {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, account: Arc::default(), dry: false }
+        Self { backend, account: Arc::default(), dry: false, moments: None }
     }
 
     /// A second queue on the same processor, with the same account of memory.
@@ -50,12 +52,17 @@ impl Device {
     /// A stand-in that counts memory but allocates and computes nothing, so that a memory plan comes from the very
     /// code that loads the model.
     pub fn dry_run(&self) -> Self {
-        Self { backend: self.backend.clone(), account: Arc::default(), dry: true }
+        Self { backend: self.backend.clone(), account: Arc::default(), dry: true, moments: None }
     }
 
     /// The same queue, with its work tallied in `profile`.
     pub fn profiled(&self, profile: &Arc<Profile>) -> Self {
         Self { backend: Arc::new(Profiled { inner: self.backend.clone(), profile: profile.clone() }), ..self.clone() }
+    }
+
+    /// The same queue, with its products' inputs summed in `moments`.
+    pub fn observed(&self, moments: &Arc<Moments>) -> Self {
+        Self { moments: Some(moments.clone()), ..self.clone() }
     }
 
     pub fn backend(&self) -> &dyn Backend {
@@ -120,7 +127,7 @@ impl Device {
     fn matrix_from(&self, dtype: DType, outputs: usize, inputs: usize, get: impl FnOnce() -> Tensor) -> Result<Matrix> {
         ensure!(inputs.is_multiple_of(32), "a layer has {inputs} inputs; m3 runs widths that are multiples of 32");
         let handle = self.allocate(Resource::Matrix { dtype, outputs, inputs }, || Some(get()))?;
-        Ok(Matrix { handle, dtype, outputs, inputs })
+        Ok(Matrix { handle, name: None, dtype, outputs, inputs })
     }
 
     /// A table from a tensor `[rows, width]`.
@@ -165,7 +172,11 @@ impl Device {
     }
 
     pub fn prepare(&self, program: Program) -> Result<Prepared> {
-        let executable = if self.dry { None } else { Some(self.backend.prepare(&program)?) };
+        let executable: Option<Box<dyn Executable>> = match self.moments.clone() {
+            _ if self.dry => None,
+            Some(moments) => Some(Box::new(Observer { backend: self.backend.clone(), moments })),
+            None => Some(self.backend.prepare(&program)?),
+        };
         Ok(Prepared { executable, _charge: self.charge(self.backend.workspace(&program)), program })
     }
 

@@ -11,6 +11,7 @@ pub mod cpu;
 pub mod cuda;
 mod device;
 pub mod host;
+pub mod moments;
 pub mod ops;
 pub mod profile;
 mod program;

@@ -118,6 +118,8 @@ impl View {
 #[derive(Clone)]
 pub struct Matrix {
     pub handle: Handle,
+    /// Of the tensor that it came from, for [`Moments`](crate::moments::Moments).
+    pub name: Option<Arc<str>>,
     pub dtype: DType,
     pub outputs: usize,
     pub inputs: usize,

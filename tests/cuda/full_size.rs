@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use m3::internal::bench::{configs, synthetic_weights};
 use m3::{Request, Residency};
 use m3_cuda_sim::Config;
+use m3_runtime::music3::{Devices, Engine};
 
 use crate::common::{generate, request};
 use crate::{dry, simulated};
@@ -26,6 +27,20 @@ fn a_minute_is_resident_in_8_gib_and_five_are_staged_in_seven_and_a_half() {
         let plan = engine.plan(&song(seconds)).unwrap();
         println!("{seconds} s: {plan}");
         assert_eq!(plan.residency, Some(residency), "{seconds} s: {plan}");
+    }
+}
+
+#[test]
+fn the_converters_estimate_is_enough_and_not_5_percent_too_much() {
+    for (spec, seconds) in [("q4_0", 60), ("q5_k", 180), ("f16", 350)] {
+        let estimate = m3_convert::synthetic::device_bytes(&configs(None, None), spec, seconds as f64).unwrap();
+        let weights = synthetic_weights(&configs(None, None), spec).unwrap();
+        let Some((engine, _)) = simulated(weights.clone(), &Config { memory: 48 * GIB, ..dry() }) else { return };
+        for (limit, residency) in [(estimate, Residency::Resident), (estimate / 100 * 95, Residency::Staged)] {
+            let devices = Devices { memory_limit: Some(limit), ..engine.devices().clone() };
+            let plan = Engine::new(weights.clone(), devices).unwrap().plan(&song(seconds)).unwrap();
+            assert_eq!(plan.residency, Some(residency), "{spec}: {plan}");
+        }
     }
 }
 

@@ -174,13 +174,10 @@ impl<'a> Studio<'a> {
         let (start, steps) = (Instant::now(), self.job.request.settings.steps);
         let Take { frames, handover, recipe, .. } = &mut self.takes[take];
         let frames = frames.make_contiguous()[..window.frames.len()].concat();
-        let noise = match self.job.probe.force {
-            Some(trace) => trace.noise(window.index, window.latents, self.channels)?,
-            None => Vec::from_iter(
-                (0..window.latents * self.channels)
-                    .map(|at| random::normal(recipe.noise_seed, window.index as u32, at)),
-            ),
-        };
+        let forced = self.job.probe.force.map(|trace| trace.noise(window.index, window.latents, self.channels));
+        let draw = |at| random::normal(recipe.noise_seed, window.index as u32, at);
+        let noise =
+            forced.transpose()?.flatten().unwrap_or_else(|| (0..window.latents * self.channels).map(draw).collect());
 
         let (mut handover, mut done) = (std::mem::take(handover), 0);
         self.tell_rendered(Stage::Flow, done, steps)?;

@@ -41,6 +41,15 @@ impl Trace {
         Ok(Self { seams: seams.collect::<Result<_>>()? })
     }
 
+    /// A trace that forces these codes, and nothing else.
+    pub fn of_codes(steps: &[Vec<u32>]) -> Result<Self> {
+        let is_even = steps.iter().all(|codes| !codes.is_empty() && codes.len() == steps[0].len());
+        ensure!(is_even, "its steps differ in their number of codes");
+        let mut trace = Self::default();
+        steps.iter().for_each(|codes| trace.append_integers("codes", codes));
+        Ok(trace)
+    }
+
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let views = self.seams.iter().map(|(name, seam)| {
             let dtype = if seam.integer { Dtype::I32 } else { Dtype::F32 };
@@ -78,15 +87,18 @@ impl Trace {
         Ok(codes.words.chunks(codes.shape[1]).map(<[u32]>::to_vec).collect())
     }
 
-    /// A window's noise, `[latents, channels]`, to force.
-    pub(crate) fn noise(&self, window: usize, latents: usize, channels: usize) -> Result<Vec<f32>> {
+    /// A window's noise, `[latents, channels]`, to force. A trace of codes alone leaves it to the seed.
+    pub(crate) fn noise(&self, window: usize, latents: usize, channels: usize) -> Result<Option<Vec<f32>>> {
+        if self.seams.keys().eq(["codes"]) {
+            return Ok(None);
+        }
         let noise = self.seams.get(&format!("noise.{window}"));
         let noise = noise.filter(|noise| !noise.integer && noise.shape == [channels, latents]).with_context(|| {
             format!(
                 "the trace has no F32 `noise.{window}` of [{channels}, {latents}]; was it made with this hop and model?"
             )
         })?;
-        Ok(transpose(noise.floats(), latents))
+        Ok(Some(transpose(noise.floats(), latents)))
     }
 }
 

@@ -64,7 +64,7 @@ impl Dit {
             let ff_bias = block.vector("ff_in.bias", &[2 * inner])?;
             let half = |first: usize| -> Result<Projection> {
                 let bias = Some(ff_bias.slice_cols(first..first + inner));
-                Ok(Projection { bias, ..block.projection(ff_in.slice_rows(first..first + inner))? })
+                Ok(Projection { bias, ..block.projection("ff_in", ff_in.slice_rows(first..first + inner))? })
             };
             Ok(Block {
                 attention_norm: block.layer_norm("norm1", hidden, EPS)?,
@@ -93,11 +93,11 @@ impl Dit {
                 model.biased_linear("time_embed.linear_1", hidden, fourier)?,
                 model.biased_linear("time_embed.linear_2", hidden, hidden)?,
             ],
-            preprocess: model.projection(preprocess)?,
-            proj_in: model.projection(proj_in)?,
+            preprocess: model.projection("preprocess_conv", preprocess)?,
+            proj_in: model.projection("proj_in", proj_in)?,
             latents_in: Projection { matrix: latents_in, bias: None },
             proj_out: model.linear("proj_out", channels, hidden)?,
-            postprocess: model.projection(pointwise("postprocess_conv.weight", channels)?)?,
+            postprocess: model.projection("postprocess_conv", pointwise("postprocess_conv.weight", channels)?)?,
         })
     }
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use anyhow::Result;
 use m3_kernels::ops::{Norm, Projection};
-use m3_kernels::{Device, View};
+use m3_kernels::{Device, Matrix, View};
 use m3_quant::{Component, Tensor, Weights};
 
 pub struct Loader<'a> {
@@ -39,7 +39,7 @@ impl<'a> Loader<'a> {
 
     /// A linear layer with no bias.
     pub fn linear(&self, module: &str, outputs: usize, inputs: usize) -> Result<Projection> {
-        self.projection(self.at(module).tensor("weight", &[outputs, inputs])?)
+        self.projection(module, self.at(module).tensor("weight", &[outputs, inputs])?)
     }
 
     pub fn biased_linear(&self, module: &str, outputs: usize, inputs: usize) -> Result<Projection> {
@@ -47,8 +47,10 @@ impl<'a> Loader<'a> {
         Ok(Projection { bias, ..self.linear(module, outputs, inputs)? })
     }
 
-    pub fn projection(&self, weights: Tensor) -> Result<Projection> {
-        Ok(Projection { matrix: self.device.matrix(weights)?, bias: None })
+    /// A linear layer from some or all of the rows of a module's weight.
+    pub fn projection(&self, module: &str, weights: Tensor) -> Result<Projection> {
+        let name = Some(format!("{}/{}{module}.weight", self.component, self.prefix).into());
+        Ok(Projection { matrix: Matrix { name, ..self.device.matrix(weights)? }, bias: None })
     }
 
     pub fn rms_norm(&self, module: &str, width: usize, eps: f32) -> Result<Norm> {

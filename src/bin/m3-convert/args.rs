@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, Subcommand, value_parser};
-use m3_convert::{KeepType, Lora, Options, VariantName};
+use m3_convert::{Fit, KeepType, Lora, Options, VariantName};
 use m3_quant::DType;
+use m3_quant::package::default_dir;
 
 const EXAMPLES: &str = "Examples:
   m3-convert ComfyUI/models --spec ar-q8 --dry-run    what would be written, from files that you have
@@ -24,9 +25,12 @@ pub struct Args {
     #[arg(value_name = "SOURCE")]
     sources: Vec<PathBuf>,
 
-    /// The package's folder, which may hold other variants
-    #[arg(long, value_name = "DIR", default_value_os_t = m3_quant::package::default_dir())]
-    out: PathBuf,
+    /// Convert the built-in toy model; needs no files and no network
+    #[arg(long, conflicts_with = "sources")]
+    pub demo: bool,
+
+    #[arg(long, value_name = "DIR", help = out_help())]
+    out: Option<PathBuf>,
 
     /// Use the shipped spec of this type [default: q8_0]
     #[arg(long = "type", value_name = "T", value_parser = types(), ignore_case = true, conflicts_with = "spec")]
@@ -58,6 +62,23 @@ pub struct Args {
     /// Merge an adapter before quantizing; repeatable
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     lora: Vec<Lora>,
+
+    /// Weigh each column's error by a file from `m3-run calibrate`
+    #[arg(long, value_name = "FILE")]
+    imatrix: Option<PathBuf>,
+
+    /// Choose each tensor's type for the least error within this much GPU memory, such as 11GiB
+    #[arg(long, value_name = "SIZE", value_parser = m3::internal::size::parse)]
+    #[arg(conflicts_with_all = ["dtype", "spec", "lm_type", "depth_type", "dit_type"])]
+    fit: Option<u64>,
+
+    /// The length of song that must fit, in seconds
+    #[arg(long, value_name = "S", requires = "fit", default_value_t = 60, value_parser = value_parser!(u16).range(1..=360))]
+    fit_duration: u16,
+
+    /// Where to write the chosen types, as a spec [default: fit-<MiB>MiB-<S>s.toml]
+    #[arg(long, value_name = "FILE", requires = "fit")]
+    fit_spec: Option<PathBuf>,
 
     /// The variant's name [default: the spec's, plus -slim with --slim-head]
     #[arg(long, value_name = "VARIANT")]
@@ -103,9 +124,15 @@ fn spec_help() -> String {
     format!("Your own spec file, or a shipped spec: any type, {}", names.join(", "))
 }
 
+fn out_help() -> String {
+    format!("The package's folder, which may hold other variants [default: {}]", default_dir().display())
+}
+
 impl Args {
     pub fn options(self) -> Options {
-        let mut options = Options::new(self.sources, self.out);
+        // The toy must not take the real model's place.
+        let default = if self.demo { default_dir().with_file_name("demo") } else { default_dir() };
+        let mut options = Options::new(self.sources, self.out.unwrap_or(default));
         if let Some(spec) = self.spec.or(self.dtype.map(|dtype| dtype.to_string())) {
             options.spec = spec;
         }
@@ -115,6 +142,11 @@ impl Args {
         options.dit_type = self.dit_type;
         options.keep_types = self.keep_type;
         options.loras = self.lora;
+        options.imatrix = self.imatrix;
+        options.fit = self.fit.map(|bytes| {
+            let named = format!("fit-{}MiB-{}s.toml", bytes >> 20, self.fit_duration);
+            Fit { bytes, seconds: self.fit_duration.into(), spec_file: self.fit_spec.unwrap_or(named.into()) }
+        });
         options.name = self.name;
         options
     }

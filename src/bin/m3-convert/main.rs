@@ -8,6 +8,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use m3::internal::demo;
+use m3_convert::Event;
 
 use crate::args::{Args, Command};
 use crate::progress::Progress;
@@ -35,9 +37,21 @@ fn run(args: Args) -> Result<String> {
             serde_json::to_string_pretty(&m3_convert::inspect(path, listener)?)? + "\n"
         }
         Some(Command::Inspect { path, json: false }) => m3_convert::inspect(path, listener)?.to_string(),
-        None if args.dry_run => m3_convert::dry_run(&args.options(), listener)?.to_string(),
-        None => m3_convert::convert(&args.options(), listener)?.to_string(),
+        None => convert(args, listener)?,
     })
+}
+
+fn convert(args: Args, mut listener: impl FnMut(Event)) -> Result<String> {
+    let (demo, dry_run) = (args.demo.then(demo::checkpoint).transpose()?, args.dry_run);
+    let mut options = args.options();
+    if let Some(demo) = &demo {
+        listener(Event::Notice(demo::NOTICE.into()));
+        options.sources.push(demo.path().into());
+    }
+    if dry_run {
+        return Ok(m3_convert::dry_run(&options, listener)?.to_string());
+    }
+    Ok(m3_convert::convert(&options, listener)?.to_string())
 }
 
 fn print(results: &str) -> Result<()> {

@@ -14,6 +14,9 @@ const EXAMPLES: &str = "Examples:
   m3-run --replay drafts/take_03.json --preset reference --out best.wav
   m3-run --demo";
 
+pub const PRESETS: [(&str, Preset); 3] =
+    [("reference", Preset::Reference), ("fast", Preset::Fast), ("draft", Preset::Draft)];
+
 /// Turns a caption and lyrics into a song with MiniMax-Music3.
 #[derive(Parser)]
 #[command(name = "m3-run", version, after_help = EXAMPLES, arg_required_else_help = true)]
@@ -37,6 +40,10 @@ pub enum Command {
     },
     /// Measure each stage against the device's limits, on full-size synthetic weights; needs no files
     Bench(Bench),
+    /// Measure how far one variant or preset is from another, on the same codes and noise
+    Eval(crate::eval::Args),
+    /// Measure how much each column of each matrix matters, for m3-convert --imatrix
+    Calibrate(crate::calibrate::Args),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -123,7 +130,7 @@ pub struct Model {
     /// The variant [default: the last converted]
     #[arg(long, value_name = "NAME")]
     pub variant: Option<String>,
-    /// Convert and run a tiny built-in model; needs no files and no network
+    /// Convert and run a built-in toy model, a music box; needs no files and no network
     #[arg(long, conflicts_with_all = ["model", "variant"])]
     pub demo: bool,
 }
@@ -178,7 +185,7 @@ pub struct Composing {
 #[command(next_help_heading = "Rendering")]
 pub struct Rendering {
     /// Sets --steps, --shift, --uncond-interval and --hop-frames together [default: reference]
-    #[arg(long, value_parser = choice([("reference", Preset::Reference), ("fast", Preset::Fast), ("draft", Preset::Draft)]))]
+    #[arg(long, value_parser = choice(PRESETS))]
     pub preset: Option<Preset>,
     /// Denoising steps for each window [default: 30]
     #[arg(long, value_name = "N")]
@@ -220,7 +227,7 @@ pub struct Hardware {
     #[arg(long, value_name = "N")]
     pub flow_device: Option<usize>,
     /// The most memory to use on each device, such as 7.5GiB
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = m3::internal::size::parse)]
     pub memory_limit: Option<u64>,
 }
 
@@ -261,7 +268,7 @@ impl Hardware {
 }
 
 /// A parser of names, for a type that knows nothing of clap.
-fn choice<T: Copy + Send + Sync + 'static, const N: usize>(
+pub fn choice<T: Copy + Send + Sync + 'static, const N: usize>(
     choices: [(&'static str, T); N],
 ) -> impl TypedValueParser<Value = T> {
     let value = move |name: String| choices.iter().find(|choice| choice.0 == name).expect("a listed name").1;
@@ -270,31 +277,4 @@ fn choice<T: Copy + Send + Sync + 'static, const N: usize>(
 
 fn peak_level(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|db| PEAK_LEVELS.contains(db)).ok_or("give a level from -60 to 0")
-}
-
-/// As in `du`: G and GiB are powers of 1024, and GB of 1000.
-fn size(text: &str) -> Result<u64, &'static str> {
-    let text = text.to_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let scales =
-        ["k", "m", "g", "t"].into_iter().zip(1..).find_map(|(prefix, power)| match unit.strip_prefix(prefix)? {
-            "" | "ib" => Some(1024f64.powi(power)),
-            "b" => Some(1000f64.powi(power)),
-            _ => None,
-        });
-    let bytes = number.trim().parse::<f64>().ok().zip(scales.or(matches!(unit, "" | "b").then_some(1.0)));
-    let bytes = bytes.map(|(number, scale)| number * scale).filter(|bytes| (1000.0..1e18).contains(bytes));
-    bytes.map(|bytes| bytes as u64).ok_or("give a size with its unit, such as 8GiB or 7500MB")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_have_units() {
-        let sizes = ["8GiB", "7.5 gib", "8G", "8GB", "512MiB", "1048576"].map(|text| size(text).unwrap());
-        assert_eq!(sizes, [8 << 30, 15 << 29, 8 << 30, 8_000_000_000, 512 << 20, 1 << 20]);
-        assert!(["8", "-1G", "8,5GB", "GiB", "8GiBs", "1e30"].iter().all(|text| size(text).is_err()));
-    }
 }

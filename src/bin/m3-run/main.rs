@@ -2,7 +2,10 @@
 
 mod args;
 mod bench;
+mod calibrate;
 mod destinations;
+mod eval;
+mod material;
 mod progress;
 mod request;
 mod selftest;
@@ -48,6 +51,8 @@ fn run(cli: Cli) -> Result<()> {
         None => song::run(&cli.song),
         Some(Command::Selftest { quick, hardware }) => selftest::run(quick, &hardware),
         Some(Command::Bench(args)) => bench::run(&args),
+        Some(Command::Eval(args)) => eval::run(&args),
+        Some(Command::Calibrate(args)) => calibrate::run(&args),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "m3-run", &mut script);

@@ -13,7 +13,6 @@ use crate::args::Song;
 use crate::{say, usage};
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
-const DEMO_SECONDS: f64 = 10.0;
 
 fn read_text(option: &str, path: &Path) -> Result<String> {
     // UTF-16 takes up to twice the bytes.
@@ -44,7 +43,6 @@ pub fn build(args: &Song, recipe: Option<&Recipe>) -> Result<Request> {
             let mut request = Request::new(DEMO_CAPTION, m3::INSTRUMENTAL);
             request.seed = seed;
             request.prefix_frames = composing.prefix_frames.unwrap_or(0);
-            request.settings.duration = args.model.demo.then_some(DEMO_SECONDS);
             request
         }
     };

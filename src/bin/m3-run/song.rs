@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
+use m3::internal::demo;
 use m3::{Cancelled, Event, Precision, Recipe, Report, Request, StopReason};
 use m3_kernels::profile::Profile;
 use m3_quant::{Weights, atomic};
@@ -19,8 +20,6 @@ use crate::progress::Progress;
 use crate::{bench, destinations, print, request, say};
 
 const LICENCE_NOTICE: &str = "Made with MiniMax-Music3, under the MiniMax-Music3 Community License.";
-const DEMO_NOTICE: &str = "The demo model is tiny and its weights are untrained: it shows that m3 works here, and it \
-    makes noise, not music. For the real model, run `m3-convert --type q4_0 --slim-head`.";
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -32,7 +31,7 @@ pub fn run(args: &Song) -> Result<()> {
     let read_trace = |path: &Path| Trace::read(path).with_context(|| format!("cannot read --force {}", path.display()));
     let force = args.inspect.force.as_deref().map(read_trace).transpose()?;
 
-    let demo = args.model.demo.then(m3::internal::demo_package).transpose()?;
+    let demo = args.model.demo.then(demo::package).transpose()?;
     let dir = demo.as_ref().map(|demo| demo.path().to_owned()).or(args.model.model.clone());
     let dir = dir.unwrap_or_else(m3::default_model_dir);
     let weights = open_weights(&dir, args, recipe.as_ref())?;
@@ -62,7 +61,7 @@ pub fn run(args: &Song) -> Result<()> {
             )),
         };
     }
-    say(if args.model.demo { DEMO_NOTICE } else { LICENCE_NOTICE });
+    say(if args.model.demo { demo::NOTICE } else { LICENCE_NOTICE });
     match request.takes as u64 {
         1 => say(format_args!("seed {}", request.seed)),
         takes => say(format_args!("seeds {} to {}", request.seed, request.seed.wrapping_add(takes - 1))),

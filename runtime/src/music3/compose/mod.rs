@@ -83,8 +83,8 @@ impl Networks {
             depth: Depth::load(&loader(Component::DepthDecoder), &configs.depth_decoder)?,
             mix: Mix::load(&loader(Component::ConditionEncoder), &configs.condition_encoder)?,
             head: [
-                lm.projection(head.slice_rows(first_code..first_code + codes))?,
-                lm.projection(head.slice_rows(stop..stop + 1))?,
+                lm.projection("lm_head", head.slice_rows(first_code..first_code + codes))?,
+                lm.projection("lm_head", head.slice_rows(stop..stop + 1))?,
             ],
             code_embedding: device.table(embedding.slice_rows(tokenizer.first_code..tokenizer.first_code + codes))?,
             text_embedding: embedding,

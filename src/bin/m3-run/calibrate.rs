@@ -1,0 +1,54 @@
+//! `m3-run calibrate`: runs some songs, and writes how large each matrix's inputs were.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use m3::Preset;
+use m3::internal::prompts;
+use m3_kernels::moments::Moments;
+use m3_quant::atomic::{self, AtomicFile};
+use m3_runtime::music3::{Devices, Engine};
+
+use crate::args::Hardware;
+use crate::{material, print, say};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The variant to measure; take the widest that runs [default: the last converted]
+    #[arg(long, value_name = "NAME")]
+    variant: Option<String>,
+    /// The importance file to write [default: importance.safetensors, if that is free]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    material: material::Args,
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+/// Enough to see the whole range of noise levels.
+const STEPS: usize = 8;
+
+pub fn run(args: &Args) -> Result<()> {
+    let out = args.out.clone().unwrap_or("importance.safetensors".into());
+    ensure!(args.out.is_some() || !out.exists(), "{} exists; give --out", out.display());
+    ensure!(!out.is_dir(), "--out {} is a folder; give a file", out.display());
+    let weights = args.material.open(args.variant.as_deref())?;
+    let songs = args.material.songs(prompts::for_calibration(), &weights)?;
+    drop(AtomicFile::create(&out)?);
+
+    let moments = Arc::new(Moments::default());
+    let devices = args.hardware.options().open_devices(&mut |notice| say(format_args!("note: {notice}")))?;
+    let [compose, render] = [&devices.compose, &devices.render].map(|device| device.observed(&moments));
+    let mut engine = Engine::new(weights, Devices { compose, render, overlap: false, ..devices })?;
+    for mut song in songs {
+        // Both guidance rows at every step, and the steps evenly spaced.
+        song.request.settings.apply(Preset::Reference);
+        song.request.settings.steps = args.material.steps.unwrap_or(STEPS);
+        song.run(&mut engine, false)?;
+    }
+
+    atomic::write(&out, m3_convert::importance_file(&moments.mean_squares())?)?;
+    print(out.display())
+}

@@ -1,0 +1,79 @@
+//! The songs that `eval` and `calibrate` run: built-in prompts, or the user's recipes.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use m3::{Event, Report, Request};
+use m3_quant::Weights;
+use m3_runtime::music3::files::read_recipe;
+use m3_runtime::music3::{Engine, Probe, Trace};
+
+use crate::progress::Progress;
+use crate::{say, usage};
+
+#[derive(clap::Args)]
+#[group(id = "material")]
+pub struct Args {
+    /// The package folder [default: where m3-convert writes]
+    #[arg(long, value_name = "DIR")]
+    model: Option<PathBuf>,
+    /// Use these songs' text and codes, in place of the built-in prompts
+    #[arg(long = "recipe", value_name = "RECIPE", num_args = 1..)]
+    recipes: Vec<PathBuf>,
+    /// The most seconds of each song
+    #[arg(long, value_name = "S", default_value_t = 15.0)]
+    duration: f64,
+    /// Denoising steps for each window [default: for eval, the recipe's or the preset's; for calibrate, 8]
+    #[arg(long, value_name = "N")]
+    pub steps: Option<usize>,
+}
+
+pub struct Song {
+    pub request: Request,
+    /// With none, the model draws them.
+    pub codes: Option<Trace>,
+    name: String,
+}
+
+impl Args {
+    pub fn open(&self, variant: Option<&str>) -> Result<Weights> {
+        m3_convert::open(&self.model.clone().unwrap_or_else(m3::default_model_dir), variant)
+    }
+
+    pub fn songs(&self, built_in: Vec<Request>, weights: &Weights) -> Result<Vec<Song>> {
+        let rates = &weights.configs().condition_encoder;
+        let frames = (self.duration * rates.input_sampling_rate as f64 / rates.input_hop_length as f64) as usize;
+        let from_recipe = |path: &PathBuf| {
+            let (recipe, name) = (read_recipe(path)?, path.display().to_string());
+            let mut request = Request::new(&recipe.caption, &recipe.lyrics);
+            (request.settings, request.noise_seed) = (recipe.settings, Some(recipe.noise_seed));
+            let codes = Trace::of_codes(&recipe.codes[..recipe.codes.len().min(frames.saturating_add(1))]);
+            Ok(Song { request, codes: Some(codes.with_context(|| format!("cannot use {name}"))?), name })
+        };
+        let from_prompt = |request: Request| Song { name: format!("\"{}\"", request.caption), request, codes: None };
+        let mut songs: Vec<Song> = match self.recipes.is_empty() {
+            true => built_in.into_iter().map(from_prompt).collect(),
+            false => self.recipes.iter().map(from_recipe).collect::<Result<_>>()?,
+        };
+        for Song { request, .. } in &mut songs {
+            request.settings.duration = Some(self.duration);
+            request.settings.steps = self.steps.unwrap_or(request.settings.steps);
+            request.validate().map_err(usage)?;
+        }
+        Ok(songs)
+    }
+}
+
+impl Song {
+    pub fn run(&self, engine: &mut Engine, trace: bool) -> Result<Report> {
+        say(format_args!("{}: {}", engine.weights().name(), self.name));
+        let mut progress = Progress::default();
+        let report = engine.generate(&self.request, Probe { force: self.codes.as_ref(), trace }, &mut |event| {
+            if let Event::Progress { stage, done, total } = event {
+                progress.update(stage, done, total);
+            }
+            Ok(())
+        });
+        report.with_context(|| format!("running {}", self.name))
+    }
+}

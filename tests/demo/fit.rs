@@ -1,0 +1,52 @@
+//! `m3-convert --fit`.
+
+use std::fs;
+
+use crate::{Folder, frame_kl, latent_snr};
+
+/// The GPU memory that the converter estimates for a 60 s song.
+fn device_bytes(folder: &Folder, spec: &str) -> u64 {
+    let checkpoint = m3::internal::demo::checkpoint().unwrap();
+    let mut options = m3_convert::Options::new([checkpoint.path()], folder.path("unused"));
+    options.spec = spec.into();
+    m3_convert::dry_run(&options, |_| {}).unwrap().device_bytes(60.0)
+}
+
+#[test]
+fn it_beats_the_uniform_spec_of_its_size() {
+    let folder = Folder::calibrated();
+    let budget = device_bytes(&folder, "q4_0");
+    folder.convert(0, "--type q4_0 --imatrix importance.safetensors");
+    folder.convert(0, &format!("--fit {budget} --imatrix importance.safetensors --fit-spec mine.toml"));
+    assert!(device_bytes(&folder, folder.path("mine.toml").to_str().unwrap()) <= budget);
+    let (uniform, fitted) = (folder.eval("q4_0"), folder.eval("mine"));
+    assert!(frame_kl(&fitted) < frame_kl(&uniform), "{fitted} {uniform}");
+    assert!(latent_snr(&fitted) > latent_snr(&uniform), "{fitted} {uniform}");
+
+    let again = folder.convert(0, "--spec mine.toml --imatrix importance.safetensors --name again");
+    assert_eq!(again.matches("reused").count(), 5, "the spec alone gives other files: {again}");
+}
+
+#[test]
+fn it_keeps_pinned_types_and_the_users_edits() {
+    let folder = Folder::new();
+    let words = format!("--fit {} --keep-type *.0.mlp.up_proj.*=bf16 --fit-spec a.toml", device_bytes(&folder, "q5_0"));
+    assert!(folder.convert(0, &format!("{words} --dry-run")).contains("bf16"));
+    assert!(!folder.path("a.toml").exists());
+    folder.convert(0, &words);
+    let edited = fs::read_to_string(folder.path("a.toml")).unwrap() + "# mine\n";
+    assert!(edited.contains(r#"{ match = "model.layers.0.mlp.up_proj.weight", type = "bf16" }"#), "{edited}");
+    fs::write(folder.path("a.toml"), &edited).unwrap();
+    assert!(folder.convert(1, &words).contains("--fit-spec"));
+    assert_eq!(fs::read_to_string(folder.path("a.toml")).unwrap(), edited);
+}
+
+#[test]
+fn a_budget_too_small_says_what_would_do() {
+    let folder = Folder::new();
+    assert!(folder.convert(1, "--fit 1MB").contains("a 60 s song takes"));
+    assert!(folder.convert(2, "--fit 8GiB --type q4_0").contains("--fit"));
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 0);
+    folder.convert(0, "--fit 8GiB --fit-duration 300");
+    assert!(fs::read_to_string(folder.path("fit-8192MiB-300s.toml")).unwrap().contains("type = \"f16\""));
+}
