@@ -19,7 +19,12 @@ import llama_peer
 QUANTIZED = ["q4_0", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k"]
 # How many times as fast as its peer m3 has to be.
 DIT_TARGETS = {"q4_0": 1.25, "q8_0": 1.0, "f16": 0.9, "bf16": 0.9, "f32": 0.9}
-AVX2 = {"M3_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+AVX2 = {
+    "M3_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 PROMPT_TOKENS, STEPS = 71, 10
 
 
@@ -51,7 +56,9 @@ class Comparison:
 
     def language_model(self, type_name: str, program: Path, model: Path) -> None:
         headline = type_name == "q4_0"
-        peer = llama_peer.measure(program, model, self.args.threads, PROMPT_TOKENS if headline else 2, STEPS, [2, 8][: 1 + headline])
+        peer = llama_peer.measure(
+            program, model, self.args.threads, PROMPT_TOKENS if headline else 2, STEPS, [2, 8][: 1 + headline]
+        )
         # Only the headline type's prompt pass is compared, but m3's benchmark always has one.
         ours = self.ours("ar", type_name, "--duration", STEPS / 25 if headline else 0.16)
         self.add(f"LM step, {type_name}, two rows", "llama.cpp", 1.5 if headline else 1.0, ours["LM step"], peer["2"])
@@ -71,20 +78,34 @@ class Comparison:
 
     def vocoder(self) -> None:
         peer = self.torch("vocoder")
-        self.add("Vocoder, 172 latents", "PyTorch f32", 2.0, self.ours("vocoder", "f32", "--duration", 2)["vocoder window"], peer)
+        self.add(
+            "Vocoder, 172 latents",
+            "PyTorch f32",
+            2.0,
+            self.ours("vocoder", "f32", "--duration", 2)["vocoder window"],
+            peer,
+        )
 
     def report(self) -> bool:
         """Prints the table, and returns whether every target holds."""
         bandwidth, arithmetic = (statistics.median(limits) for limits in zip(*self.limits, strict=True))
-        print(f"{self.device}, {self.args.layers} layers: reads {bandwidth:.1f} GB/s, f32 FMA peak {arithmetic:.0f} GFLOP/s\n")
+        print(
+            f"{self.device}, {self.args.layers} layers: reads {bandwidth:.1f} GB/s, f32 FMA peak {arithmetic:.0f} GFLOP/s\n"
+        )
         print("| Stage | m3 | Peer | m3 is | Target | Of the machine's limit |\n|---|---|---|---|---|---|")
         holds = True
         for (row, peer, target), runs in self.runs.items():
             ours, theirs, rate = (statistics.median(float(run[index]) for run in runs) for index in (0, 1, 3))
             ratio = statistics.median(run[1] / run[0] for run in runs)
-            limit = f"{rate / bandwidth:.0%} of bandwidth" if runs[0][2] == "bandwidth" else f"{rate / arithmetic:.0%} of f32 FMA"
+            limit = (
+                f"{rate / bandwidth:.0%} of bandwidth"
+                if runs[0][2] == "bandwidth"
+                else f"{rate / arithmetic:.0%} of f32 FMA"
+            )
             verdict = "" if ratio >= target else ", missed"
-            print(f"| {row} | {1e3 * ours:,.0f} ms | {peer}, {1e3 * theirs:,.0f} ms | {ratio:.2f}x | {target}x{verdict} | {limit} |")
+            print(
+                f"| {row} | {1e3 * ours:,.0f} ms | {peer}, {1e3 * theirs:,.0f} ms | {ratio:.2f}x | {target}x{verdict} | {limit} |"
+            )
             holds &= ratio >= target
         return holds
 

@@ -29,10 +29,17 @@ def build(cache: Path, avx2: bool) -> Path:
         with tarfile.open(cache / f"{PACKAGE}.tar.gz") as archive:
             archive.extractall(cache, filter="data")
     parts = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", *parts, *(AVX2 if avx2 else ["-DGGML_NATIVE=ON"])]
+    options = [
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DBUILD_SHARED_LIBS=OFF",
+        *parts,
+        *(AVX2 if avx2 else ["-DGGML_NATIVE=ON"]),
+    ]
     cmake = Path(sys.executable).with_name("cmake")
     subprocess.run([cmake, "-S", source, "-B", folder, *options], check=True, stdout=sys.stderr)
-    subprocess.run([cmake, "--build", folder, "--target", "llama", f"-j{os.cpu_count()}"], check=True, stdout=sys.stderr)
+    subprocess.run(
+        [cmake, "--build", folder, "--target", "llama", f"-j{os.cpu_count()}"], check=True, stdout=sys.stderr
+    )
     libraries = [next(folder.rglob(f"lib{name}.a")) for name in ("llama", "ggml", "ggml-cpu", "ggml-base")]
     includes = [f"-I{source / part}" for part in ("include", "ggml/include")]
     driver = Path(__file__).with_suffix(".cpp")
@@ -63,13 +70,20 @@ def write_model(path: Path, type_name: str, layers: int) -> None:
     matrices = {"token_embd": (VOCABULARY, HIDDEN), "output": (VOCABULARY, HIDDEN)}
     norms = {"output_norm": HIDDEN}
     for layer in range(layers):
-        shapes = {"attn_q": (HIDDEN, HIDDEN), "attn_k": (keys, HIDDEN), "attn_v": (keys, HIDDEN), "attn_output": (HIDDEN, HIDDEN)}
+        shapes = {
+            "attn_q": (HIDDEN, HIDDEN),
+            "attn_k": (keys, HIDDEN),
+            "attn_v": (keys, HIDDEN),
+            "attn_output": (HIDDEN, HIDDEN),
+        }
         shapes |= {"ffn_gate": (INNER, HIDDEN), "ffn_up": (INNER, HIDDEN), "ffn_down": (HIDDEN, INNER)}
         widths = {"attn_norm": HIDDEN, "ffn_norm": HIDDEN, "attn_q_norm": HEAD_DIM, "attn_k_norm": HEAD_DIM}
         matrices |= {f"blk.{layer}.{name}": shape for name, shape in shapes.items()}
         norms |= {f"blk.{layer}.{name}": width for name, width in widths.items()}
     for name, (rows, cols) in matrices.items():
-        writer.add_tensor(f"{name}.weight", pattern[: rows * cols // block_len * block_bytes].reshape(rows, -1), raw_dtype=kind)
+        writer.add_tensor(
+            f"{name}.weight", pattern[: rows * cols // block_len * block_bytes].reshape(rows, -1), raw_dtype=kind
+        )
     for name, width in norms.items():
         writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
     writer.write_header_to_file()
