@@ -31,21 +31,22 @@ pub mod internal;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 pub use anyhow::{Error, Result};
 pub use hardware::{Backend, Options};
 pub use m3_kernels::Precision;
 pub use m3_quant::package::default_dir as default_model_dir;
 pub use m3_runtime::music3::text::INSTRUMENTAL;
-use m3_runtime::music3::{Engine, Probe};
+use m3_runtime::music3::{Engine, Probe, Tokenizer};
 pub use m3_runtime::music3::{
-    Event, Plan, Preset, Prompt, Recipe, Report, Request, Residency, Settings, Song, Stage, StopReason, Times,
+    Event, Listener, Plan, Preset, Prompt, Recipe, Report, Request, Residency, Settings, Song, Stage, StopReason, Times,
 };
 
 /// One variant of the model, on its back end.
 ///
-/// It can make any number of songs, one request at a time. Between requests it keeps its weights, if they fit, and
-/// what the next prompt may have in common with the last.
+/// It can make any number of songs, one request or one batch at a time. Between them it keeps its weights, if they
+/// fit, and what the next prompt may have in common with the last.
 pub struct Model {
     engine: Engine,
 }
@@ -77,6 +78,11 @@ impl Model {
         self.engine.prompt(request)
     }
 
+    /// Does what [`prompt`](Self::prompt) does, for other threads while the model is busy.
+    pub fn prompter(&self) -> Prompter {
+        Prompter(self.engine.tokenizer().clone())
+    }
+
     /// The memory that a request needs, and whether it fits. Allocates nothing on the device.
     pub fn plan(&self, request: &Request) -> Result<Plan> {
         self.engine.plan(request)
@@ -88,6 +94,31 @@ impl Model {
     /// error, such as [`Cancelled`], the work stops and that error is returned. The model stays usable after any error.
     pub fn generate(&mut self, request: &Request, mut listener: impl FnMut(Event) -> Result<()>) -> Result<Report> {
         self.engine.generate(request, Probe::default(), &mut listener)
+    }
+
+    /// The memory that some requests need as one batch, and whether it fits.
+    pub fn plan_batch<'a>(&self, requests: impl IntoIterator<Item = &'a Request>) -> Result<Plan> {
+        self.engine.plan_batch(requests)
+    }
+
+    /// Makes several requests' songs, composing them all in one pass over the weights.
+    ///
+    /// Each request gives the samples that it gives alone, bit for bit, and ends, fails or is cancelled by itself.
+    /// Listeners are called on this thread. If the batch does not fit in memory, all its requests fail: ask
+    /// [`plan_batch`](Self::plan_batch) first.
+    pub fn generate_batch(&mut self, batch: &mut [(Request, impl Listener)]) {
+        self.engine.generate_batch(batch);
+    }
+}
+
+/// A model's tokenizer. Clones are cheap.
+#[derive(Clone)]
+pub struct Prompter(Arc<Tokenizer>);
+
+impl Prompter {
+    /// A request's text as the model will see it.
+    pub fn prompt(&self, request: &Request) -> Result<Prompt> {
+        self.0.prompt(&request.caption, &request.lyrics)
     }
 }
 

@@ -9,6 +9,8 @@ mod command_line;
 mod common;
 mod counts;
 mod full_size;
+#[path = "../run/listener.rs"]
+mod listener;
 mod results;
 
 use m3_cuda_sim::{Config, Gpu};

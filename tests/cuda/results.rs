@@ -85,6 +85,11 @@ fn a_shared_opening_and_a_replay_are_exact() {
 }
 
 #[test]
+fn each_request_of_a_batch_equals_a_run_of_its_own() {
+    crate::listener::a_batch_equals_runs_alone(&mut on_card(weights("q4_0-slim")), 7);
+}
+
+#[test]
 fn a_job_does_not_hear_the_ones_before() {
     let (mut engine, a, mut b) = (on_card(weights("q4_0-slim")), request(3), request(4));
     (b.caption, b.takes) = ("folk rock, loud".into(), 2);

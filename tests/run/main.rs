@@ -1,11 +1,13 @@
 //! `m3-run` as a user drives it, and the library as a program does, on a tiny model.
 
 mod audio;
+mod batches;
 mod common;
 mod files;
 mod input;
 mod length;
 mod library;
+mod listener;
 mod recipes;
 mod results;
 mod takes;

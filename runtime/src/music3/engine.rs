@@ -1,22 +1,23 @@
 //! The whole pipeline: it plans memory, loads the model's halves, and runs them in turn or side by side.
 
 use std::sync::{Arc, mpsc};
-use std::{fmt, thread};
+use std::{fmt, slice, thread};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use m3_kernels::profile::Profile;
 use m3_kernels::{Device, Precision};
 use m3_quant::Weights;
 
-use super::compose::Composer;
-use super::event::{Event, Report, Stage, Times, timed};
+use super::compose::{Composer, Message};
+use super::event::{Event, Listener, Report, timed};
 use super::job::{Job, Probe};
 use super::plan::{Plan, Residency};
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::{FORMAT, Recipe};
-use super::render::Renderer;
+use super::render::{Renderer, Sessions};
 use super::request::Request;
-use super::studio::{Listener, Studio};
+use super::studio::Studio;
+use super::studios::Studios;
 
 /// Free memory that a plan leaves alone, for the driver's own modules and graphs, or for the rest of the process.
 const RESERVE: u64 = 192 << 20;
@@ -63,15 +64,31 @@ impl Devices {
         Ok(free.into_iter().chain(self.memory_limit).min())
     }
 
-    fn peak_bytes(&self) -> u64 {
+    pub(super) fn peak_bytes(&self) -> u64 {
         self.compose.peak_bytes() + if self.two_cards { self.render.peak_bytes() } else { 0 }
+    }
+}
+
+/// The listener of a batch of one.
+struct Alone<'a> {
+    listener: &'a mut dyn FnMut(Event) -> Result<()>,
+    outcome: Option<Result<Report>>,
+}
+
+impl Listener for Alone<'_> {
+    fn event(&mut self, event: Event) -> Result<()> {
+        (self.listener)(event)
+    }
+
+    fn outcome(&mut self, outcome: Result<Report>) {
+        self.outcome = Some(outcome);
     }
 }
 
 /// One variant on its devices. Weights go to the devices when a request first needs them, and stay if they fit.
 pub struct Engine {
     weights: Weights,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
     devices: Devices,
     composer: Option<Composer>,
     renderer: Option<Renderer>,
@@ -79,7 +96,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(weights: Weights, devices: Devices) -> Result<Self> {
-        Ok(Self { tokenizer: Tokenizer::load(&weights)?, weights, devices, composer: None, renderer: None })
+        Ok(Self { tokenizer: Tokenizer::load(&weights)?.into(), weights, devices, composer: None, renderer: None })
     }
 
     pub fn weights(&self) -> &Weights {
@@ -90,6 +107,10 @@ impl Engine {
         &self.devices
     }
 
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
     pub fn set_overlap(&mut self, overlap: bool) {
         self.devices.overlap = overlap;
     }
@@ -98,31 +119,39 @@ impl Engine {
         self.tokenizer.prompt(&request.caption, &request.lyrics)
     }
 
-    fn job<'a>(&self, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
-        Job::new(request, probe, self.weights.configs(), &self.tokenizer)
+    fn job<'a>(&self, index: usize, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
+        Job::new(index, request, probe, self.weights.configs(), &self.tokenizer)
     }
 
     /// Also checks the request, and every tensor's name and shape.
     pub fn plan(&self, request: &Request) -> Result<Plan> {
-        self.plan_job(&self.job(request, Probe::default())?)
+        self.plan_batch([request])
     }
 
-    fn plan_job(&self, job: &Job) -> Result<Plan> {
+    pub fn plan_batch<'a>(&self, requests: impl IntoIterator<Item = &'a Request>) -> Result<Plan> {
+        let jobs = requests.into_iter().enumerate().map(|(index, request)| self.job(index, request, Probe::default()));
+        self.plan_jobs(&jobs.collect::<Result<Vec<_>>>()?)
+    }
+
+    fn plan_jobs(&self, jobs: &[Job]) -> Result<Plan> {
+        ensure!(!jobs.is_empty(), "a batch needs a request");
         let devices = &self.devices;
         let (compose, render) = (devices.compose.dry_run(), devices.render.dry_run());
-        Composer::load(&compose, &self.weights, &self.tokenizer)?.rehearse(job)?;
-        Renderer::load(&render, &self.weights)?.rehearse(job)?;
+        Composer::load(&compose, &self.weights, &self.tokenizer)?.rehearse(jobs)?;
+        let renderer = Renderer::load(&render, &self.weights)?;
+        jobs.iter().try_for_each(|job| renderer.rehearse(job))?;
         let available = [devices.available(&devices.compose)?, devices.available(&devices.render)?];
         Ok(Plan::new([compose.peak_bytes(), render.peak_bytes()], available, devices.two_cards))
     }
 
     /// The longest whole number of seconds at which a request would fit.
     pub fn longest_duration(&self, request: &Request) -> Result<Option<usize>> {
-        let (mut job, mut range) = (self.job(request, Probe::default())?, 0..361usize);
+        let (mut job, mut range) = (self.job(0, request, Probe::default())?, 0..361usize);
         while range.len() > 1 {
             let seconds = range.start.midpoint(range.end);
             job.max_frames = ((seconds as f64 * job.geometry.frame_rate()) as usize).max(1);
-            *if self.plan_job(&job)?.residency.is_some() { &mut range.start } else { &mut range.end } = seconds;
+            let fits = self.plan_jobs(slice::from_ref(&job))?.residency.is_some();
+            *if fits { &mut range.start } else { &mut range.end } = seconds;
         }
         Ok((range.start > 0).then_some(range.start))
     }
@@ -139,80 +168,123 @@ impl Engine {
         Ok(format!("not enough memory: variant {} {plan}; {}", self.weights.name(), cures.join("; ")))
     }
 
-    pub fn generate(&mut self, request: &Request, probe: Probe, listener: &mut Listener) -> Result<Report> {
-        let job = self.job(request, probe)?;
-        let plan = self.plan_job(&job)?;
-        let Some(residency) = plan.residency else { bail!(DoesNotFit(self.refusal(request, &plan)?)) };
+    pub fn generate(
+        &mut self,
+        request: &Request,
+        probe: Probe,
+        listener: &mut dyn FnMut(Event) -> Result<()>,
+    ) -> Result<Report> {
+        let mut alone = Alone { listener, outcome: None };
+        self.run(vec![(request, probe, &mut alone)]);
+        alone.outcome.expect("every request has an outcome")
+    }
 
-        let mut listener = |event: Event| listener(event);
-        let mut studio = Studio::new(&job, self.weights.configs(), |take| self.recipe(request, take), &mut listener);
-        job.notices(self.weights.configs()).iter().try_for_each(|notice| studio.tell(Event::Notice(notice)))?;
-        let composing = match residency {
-            Residency::Resident => self.run_resident(&job, &mut studio)?,
-            Residency::Staged => self.run_staged(&job, &mut studio)?,
-        };
-        let (songs, times, trace) = studio.finish();
-        let times = Times { prefill_s: composing.prefill_s, ar_s: composing.ar_s, ..times };
-        Ok(Report { songs, times, peak_bytes: self.devices.peak_bytes(), trace })
+    pub fn generate_batch(&mut self, batch: &mut [(Request, impl Listener)]) {
+        self.run(batch.iter_mut().map(|(request, listener)| (&*request, Probe::default(), listener as _)).collect());
+    }
+
+    fn run(&mut self, batch: Vec<(&Request, Probe, &mut dyn Listener)>) {
+        let (mut jobs, mut listeners) = (Vec::new(), Vec::new());
+        for (request, probe, listener) in batch {
+            match self.job(jobs.len(), request, probe) {
+                Ok(job) => {
+                    jobs.push(job);
+                    listeners.push(listener);
+                }
+                Err(error) => listener.outcome(Err(error)),
+            }
+        }
+        let residency = self.residency(&jobs);
+        let studios = jobs.iter().zip(listeners).map(|(job, listener)| {
+            Studio::new(job, self.weights.configs(), |take| self.recipe(job.request, take), listener)
+        });
+        let mut studios = Studios::new(studios, self.devices.clone());
+        let result = residency.and_then(|residency| {
+            studios.each(|studio| studio.tell_notices(self.weights.configs()))?;
+            match residency {
+                Residency::Resident => self.run_resident(&jobs, &mut studios),
+                Residency::Staged => self.run_staged(&jobs, &mut studios),
+            }
+        });
+        if let Err(error) = result {
+            studios.fail(error);
+        }
+    }
+
+    fn residency(&self, jobs: &[Job]) -> Result<Residency> {
+        let plan = self.plan_jobs(jobs)?;
+        match (plan.residency, jobs) {
+            (Some(residency), _) => Ok(residency),
+            (None, [job]) => bail!(DoesNotFit(self.refusal(job.request, &plan)?)),
+            (None, _) => bail!(DoesNotFit(format!("not enough memory: the batch {plan}; give it fewer requests"))),
+        }
     }
 
     /// Takes a half of the model from its slot, or loads it.
-    fn load<T>(studio: &mut Studio, half: usize, held: Option<T>, load: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn load<T>(studios: &mut Studios, half: usize, held: Option<T>, load: impl FnOnce() -> Result<T>) -> Result<T> {
         if let Some(held) = held {
             return Ok(held);
         }
-        studio.tell(Event::Progress { stage: Stage::Load, done: half, total: 2 })?;
-        let loaded = timed(&mut studio.times.load_s, load)?;
-        studio.tell(Event::Progress { stage: Stage::Load, done: half + 1, total: 2 })?;
+        let mut seconds = 0.0;
+        studios.tell_loaded(half, seconds)?;
+        let loaded = timed(&mut seconds, load)?;
+        studios.tell_loaded(half + 1, seconds)?;
         Ok(loaded)
     }
 
-    fn composer(&mut self, studio: &mut Studio) -> Result<Composer> {
+    fn composer(&mut self, studios: &mut Studios) -> Result<Composer> {
         let device = &self.devices.compose;
         let load =
             || Composer::load(device, &self.weights, &self.tokenizer).and_then(|half| device.finish().map(|()| half));
-        Self::load(studio, 0, self.composer.take(), load)
+        Self::load(studios, 0, self.composer.take(), load)
     }
 
-    fn renderer(&mut self, studio: &mut Studio) -> Result<Renderer> {
+    fn renderer(&mut self, studios: &mut Studios) -> Result<Renderer> {
         let device = &self.devices.render;
         let load = || Renderer::load(device, &self.weights).and_then(|half| device.finish().map(|()| half));
-        Self::load(studio, 1, self.renderer.take(), load)
+        Self::load(studios, 1, self.renderer.take(), load)
     }
 
-    fn run_staged(&mut self, job: &Job, studio: &mut Studio) -> Result<Times> {
+    fn run_staged(&mut self, jobs: &[Job], studios: &mut Studios) -> Result<()> {
         self.renderer = None;
-        let times = self.composer(studio)?.compose(job, &mut |message| studio.accept(message))?;
-        let renderer = self.renderer(studio)?;
-        studio.render(&mut renderer.session(job)?, None)?;
-        Ok(times)
+        self.composer(studios)?.compose(jobs, &mut |job, message| {
+            studios.accept(job.index, message);
+            job.ensure_wanted()
+        })?;
+        let renderer = self.renderer(studios)?;
+        studios.render(&mut Sessions::new(&renderer), None);
+        Ok(())
     }
 
-    fn run_resident(&mut self, job: &Job, studio: &mut Studio) -> Result<Times> {
-        let mut composer = self.composer(studio)?;
-        // The plan counts on this job's cache, which may be smaller than the last one's.
+    fn run_resident(&mut self, jobs: &[Job], studios: &mut Studios) -> Result<()> {
+        let mut composer = self.composer(studios)?;
+        // The plan counts on this batch's cache, which may be smaller than the last one's.
         composer.shrink()?;
-        let renderer = self.renderer(studio)?;
+        let renderer = self.renderer(studios)?;
         let composer = self.composer.insert(composer);
-        let mut session = self.renderer.insert(renderer).session(job)?;
+        let mut sessions = Sessions::new(self.renderer.insert(renderer));
 
         if !self.devices.overlap {
-            return composer
-                .compose(job, &mut |message| studio.accept(message).and_then(|()| studio.render(&mut session, None)));
+            return composer.compose(jobs, &mut |job, message| {
+                studios.accept(job.index, message);
+                studios.render(&mut sessions, None);
+                job.ensure_wanted()
+            });
         }
         thread::scope(|scope| {
-            let (outbox, inbox) = mpsc::channel();
+            let (outbox, inbox) = mpsc::channel::<(usize, Message)>();
             let worker = scope.spawn(move || {
-                // If the inbox is gone the caller has stopped, and has an error of its own to return.
-                let times =
-                    composer.compose(job, &mut |message| outbox.send(Ok(message)).map_err(|_| anyhow!("stopped")));
-                times.map_err(|error| outbox.send(Err(error))).unwrap_or_default()
+                composer.compose(jobs, &mut |job, message| {
+                    // The inbox is gone only if a listener has panicked.
+                    outbox.send((job.index, message)).map_err(|_| anyhow!("stopped"))?;
+                    job.ensure_wanted()
+                })
             });
-            for message in &inbox {
-                studio.accept(message?)?;
-                studio.render(&mut session, Some(&inbox))?;
+            for (job, message) in &inbox {
+                studios.accept(job, message);
+                studios.render(&mut sessions, Some(&inbox));
             }
-            Ok(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 

@@ -52,6 +52,15 @@ pub enum Event<'a> {
     },
 }
 
+/// Hears of one request of a batch.
+pub trait Listener {
+    /// An error stops this request, and no other, and becomes its outcome.
+    fn event(&mut self, event: Event) -> anyhow::Result<()>;
+
+    /// Called once, as soon as the request is over. No event follows.
+    fn outcome(&mut self, outcome: anyhow::Result<Report>);
+}
+
 /// A finished take. Its audio came through [`Event::Audio`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -63,7 +72,8 @@ pub struct Song {
     pub warnings: Vec<String>,
 }
 
-/// Seconds of finished work. Stages that overlap add up to more than `wall_s`.
+/// Seconds of finished work. Stages that overlap add up to more than `wall_s`. In a batch, `prefill_s` and `ar_s` are
+/// the whole batch's, up to the request's last code.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Times {

@@ -1,5 +1,7 @@
 //! A request, checked against a model and turned into counts of tokens and frames.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use anyhow::{Result, ensure};
 use m3_quant::Configs;
 
@@ -18,8 +20,9 @@ pub struct Probe<'a> {
     pub trace: bool,
 }
 
-#[derive(Clone)]
 pub struct Job<'a> {
+    /// Its place in its batch.
+    pub index: usize,
     pub request: &'a Request,
     pub probe: Probe<'a>,
     pub prompt: Prompt,
@@ -29,10 +32,18 @@ pub struct Job<'a> {
     pub max_frames: usize,
     /// The codes of the trace to force, or none.
     pub forced: Vec<Vec<u32>>,
+    /// Set by the thread that renders, for the one that composes.
+    failed: AtomicBool,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(request: &'a Request, probe: Probe<'a>, configs: &Configs, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn new(
+        index: usize,
+        request: &'a Request,
+        probe: Probe<'a>,
+        configs: &Configs,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self> {
         request.validate()?;
         let settings = &request.settings;
         let geometry = Geometry::new(&configs.condition_encoder, settings.hop_frames);
@@ -53,7 +64,21 @@ impl<'a> Job<'a> {
             }
         }
         let prompt = tokenizer.prompt(&request.caption, &request.lyrics)?;
-        Ok(Self { request, probe, prompt, geometry, min_frames, max_frames, forced })
+        Ok(Self { index, request, probe, prompt, geometry, min_frames, max_frames, forced, failed: false.into() })
+    }
+
+    pub fn fail(&self) {
+        self.failed.store(true, Relaxed);
+    }
+
+    pub fn ensure_wanted(&self) -> Result<()> {
+        ensure!(!self.failed.load(Relaxed), "the job is over");
+        Ok(())
+    }
+
+    /// The tokens of a row's prompt pass: all but the last.
+    pub fn prompt_len(&self) -> usize {
+        self.prompt.ids[0].len() - 1
     }
 
     /// The most steps that the language model takes. Step 0 is fed back but never heard.
@@ -86,7 +111,7 @@ impl<'a> Job<'a> {
 
     /// The positions that the longest outcome needs.
     pub fn positions(&self) -> usize {
-        self.prompt.ids[0].len() - 1 + self.steps()
+        self.prompt_len() + self.steps()
     }
 
     /// What the user should know before the work starts.

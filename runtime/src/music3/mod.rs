@@ -12,12 +12,13 @@ mod render;
 mod request;
 mod schedule;
 mod studio;
+mod studios;
 pub mod text;
 mod trace;
 mod windows;
 
 pub use engine::{Devices, DoesNotFit, Engine};
-pub use event::{Event, Report, Song, Stage, Times};
+pub use event::{Event, Listener, Report, Song, Stage, Times};
 pub use job::Probe;
 pub use plan::{Plan, Residency, Size};
 pub use prompt::{Prompt, Tokenizer};

@@ -60,6 +60,25 @@ pub struct Session<'a> {
     decoding: Cached<(usize, Range<usize>)>,
 }
 
+/// The session of the job that rendered last. Jobs that take turns get a new one each time: that is quick beside a
+/// window, needs the memory of only one, and leaves nothing of one job for the next to read.
+pub struct Sessions<'a> {
+    renderer: &'a Renderer,
+    last: Option<(usize, Session<'a>)>,
+}
+
+impl<'a> Sessions<'a> {
+    pub fn new(renderer: &'a Renderer) -> Self {
+        Self { renderer, last: None }
+    }
+
+    pub fn of(&mut self, job: &Job) -> Result<&mut Session<'a>> {
+        let last = self.last.take().filter(|(index, _)| *index == job.index);
+        let session = last.map_or_else(|| self.renderer.session(job), |(_, session)| Ok(session))?;
+        Ok(&mut self.last.insert((job.index, session)).1)
+    }
+}
+
 /// The program for the last shape that was asked for. Most windows have the same shape.
 struct Cached<Shape>(Option<(Shape, Prepared)>);
 
@@ -89,7 +108,7 @@ impl Renderer {
         })
     }
 
-    pub fn session(&self, job: &Job) -> Result<Session<'_>> {
+    fn session(&self, job: &Job) -> Result<Session<'_>> {
         let (device, dit, config) = (&self.device, &self.dit, &self.configs.transformer);
         let Window { frames, latents, .. } = job.geometry.window(0, job.steps() - 1);
         let per_frame = |width| device.buffer(frames.len(), width);

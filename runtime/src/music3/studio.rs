@@ -1,20 +1,19 @@
-//! Where the composer's messages meet the renderer: it collects each take's frames, renders each window as soon as
-//! its frames exist, and tells the caller.
+//! Where the composer's messages about a job meet the renderer: it collects each take's frames, renders each window
+//! as soon as its frames exist, and tells the caller.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use m3_kernels::random;
 use m3_quant::Configs;
 
 use super::compose::Message;
-use super::event::{Event, Song, Stage, Times, timed};
+use super::event::{Event, Listener, Report, Song, Stage, Times, timed};
 use super::job::Job;
 use super::recipe::{Recipe, StopReason};
-use super::render::{Handover, Session};
+use super::render::{Handover, Session, Sessions};
 use super::trace::Trace;
 use super::windows::{WINDOW_FRAMES, Window};
 use crate::audio::master::Master;
@@ -22,9 +21,6 @@ use crate::audio::master::Master;
 /// A semantic pattern of up to this many frames, repeated for [`STUCK_SECONDS`], is a loop and not music.
 const STUCK_PERIOD: usize = 4;
 const STUCK_SECONDS: f64 = 10.0;
-
-/// Hears events. An error stops the run, and is returned from it.
-pub type Listener<'a> = dyn FnMut(Event) -> Result<()> + 'a;
 
 struct Take {
     /// Holds the codes, and the ending once there is one.
@@ -40,7 +36,7 @@ struct Take {
 pub struct Studio<'a> {
     job: &'a Job<'a>,
     channels: usize,
-    listener: &'a mut Listener<'a>,
+    listener: &'a mut dyn Listener,
     takes: Vec<Take>,
     started: Instant,
     pub times: Times,
@@ -50,7 +46,12 @@ pub struct Studio<'a> {
 
 impl<'a> Studio<'a> {
     /// `recipe` makes a take's recipe, with no codes yet.
-    pub fn new(job: &'a Job, configs: &Configs, recipe: impl Fn(usize) -> Recipe, listener: &'a mut Listener) -> Self {
+    pub fn new(
+        job: &'a Job,
+        configs: &Configs,
+        recipe: impl Fn(usize) -> Recipe,
+        listener: &'a mut dyn Listener,
+    ) -> Self {
         let take = |index| Take {
             recipe: recipe(index),
             frames: VecDeque::new(),
@@ -72,7 +73,11 @@ impl<'a> Studio<'a> {
     }
 
     pub fn tell(&mut self, event: Event) -> Result<()> {
-        (self.listener)(event)
+        self.listener.event(event)
+    }
+
+    pub fn tell_notices(&mut self, configs: &Configs) -> Result<()> {
+        self.job.notices(configs).iter().try_for_each(|notice| self.tell(Event::Notice(notice)))
     }
 
     pub fn accept(&mut self, message: Message) -> Result<()> {
@@ -86,10 +91,12 @@ impl<'a> Studio<'a> {
                 }
                 self.tell_composed()
             }
-            Message::Ended { takes, reason } => {
+            Message::Failed(error) => Err(error),
+            Message::Ended { takes, reason, times } => {
+                (self.times.prefill_s, self.times.ar_s) = (times.prefill_s, times.ar_s);
                 for take in takes {
                     self.takes[take].recipe.stop_reason = Some(reason);
-                    (self.listener)(Event::Recipe { take, recipe: &self.takes[take].recipe })?;
+                    self.listener.event(Event::Recipe { take, recipe: &self.takes[take].recipe })?;
                 }
                 self.tell_composed()
             }
@@ -135,16 +142,23 @@ impl<'a> Studio<'a> {
         Some((index, self.job.geometry.window(take.next_window, take.recipe.frames())))
     }
 
-    /// Renders every window that is ready, and between steps takes in what a composer on another thread has sent.
-    pub fn render(&mut self, session: &mut Session, inbox: Option<&Receiver<Result<Message>>>) -> Result<()> {
-        while let Some((take, window)) = self.next_window() {
-            self.tell_unfinished_recipe(take)?;
-            let latents = self.denoise(session, take, &window, inbox)?;
-            let audio = timed(&mut self.times.vocoder_s, || session.decode(&window, &latents))?;
-            self.tell_rendered(Stage::Vocoder, 1, 1)?;
-            self.deliver(take, &window, audio)?;
-        }
-        Ok(())
+    pub fn has_window(&self) -> bool {
+        self.next_window().is_some()
+    }
+
+    /// Renders the next window that is ready.
+    pub fn render_window(
+        &mut self,
+        sessions: &mut Sessions,
+        between_steps: &mut dyn FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let Some((take, window)) = self.next_window() else { return Ok(()) };
+        self.tell_unfinished_recipe(take)?;
+        let session = sessions.of(self.job)?;
+        let latents = self.denoise(session, take, &window, between_steps)?;
+        let audio = timed(&mut self.times.vocoder_s, || session.decode(&window, &latents))?;
+        self.tell_rendered(Stage::Vocoder, 1, 1)?;
+        self.deliver(take, &window, audio)
     }
 
     /// Gives out the recipe of a take that is still being composed, if its seed would draw the rest.
@@ -169,7 +183,7 @@ impl<'a> Studio<'a> {
         session: &mut Session,
         take: usize,
         window: &Window,
-        inbox: Option<&Receiver<Result<Message>>>,
+        between_steps: &mut dyn FnMut(&mut Self) -> Result<()>,
     ) -> Result<Vec<f32>> {
         let (start, steps) = (Instant::now(), self.job.request.settings.steps);
         let Take { frames, handover, recipe, .. } = &mut self.takes[take];
@@ -182,7 +196,7 @@ impl<'a> Studio<'a> {
         let (mut handover, mut done) = (std::mem::take(handover), 0);
         self.tell_rendered(Stage::Flow, done, steps)?;
         let latents = session.denoise(window, &frames, &noise, &mut handover, &mut || {
-            inbox.into_iter().flat_map(Receiver::try_iter).try_for_each(|message| self.accept(message?))?;
+            between_steps(self)?;
             done += 1;
             self.tell_rendered(Stage::Flow, done, steps)
         })?;
@@ -210,26 +224,35 @@ impl<'a> Studio<'a> {
         if self.times.first_audio_s == 0.0 && !samples.is_empty() {
             self.times.first_audio_s = self.started.elapsed().as_secs_f64();
         }
-        (self.listener)(Event::Audio { take: index, samples: &samples })?;
+        self.listener.event(Event::Audio { take: index, samples: &samples })?;
 
         if window.is_last {
             let mut warnings = take.master.warnings();
             warnings.extend(stuck(&take.recipe.codes, self.job.geometry.frame_rate()));
             let song = take.song.insert(Song { recipe: take.recipe.clone(), samples: take.master.samples(), warnings });
-            (self.listener)(Event::Finished { take: index, song })?;
+            self.listener.event(Event::Finished { take: index, song })?;
         }
         Ok(())
     }
 
-    /// The songs, and the trace if one was asked for.
-    pub fn finish(mut self) -> (Vec<Song>, Times, Option<Trace>) {
+    pub fn is_done(&self) -> bool {
+        self.takes.iter().all(|take| take.song.is_some())
+    }
+
+    pub fn fail(self, error: Error) {
+        self.job.fail();
+        self.listener.outcome(Err(error));
+    }
+
+    pub fn finish(mut self, peak_bytes: u64) {
         if let Some(trace) = &mut self.trace {
             self.job.prompt.ids.iter().for_each(|ids| trace.append_integers("prompt_ids", ids));
             self.takes[0].recipe.codes.iter().for_each(|codes| trace.append_integers("codes", codes));
             trace.set_signal("audio", 2, &self.traced_audio);
         }
         let times = Times { wall_s: self.started.elapsed().as_secs_f64(), ..self.times };
-        (self.takes.into_iter().filter_map(|take| take.song).collect(), times, self.trace)
+        let songs = self.takes.into_iter().filter_map(|take| take.song).collect();
+        self.listener.outcome(Ok(Report { songs, times, peak_bytes, trace: self.trace }));
     }
 }
 

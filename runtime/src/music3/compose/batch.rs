@@ -1,7 +1,8 @@
 //! Drawing codes for several takes at once. One run of one program is a whole step: the language model, the draw of
 //! the semantic code, and a pass of the depth decoder and a draw for each other codebook.
 //!
-//! A lane is two rows, conditional and unconditional. It stands for one take, or for all while they share an opening.
+//! A lane is two rows, conditional and unconditional. It stands for one take of a job, or for all while they share an
+//! opening. Lanes have only the weights in common: each has its own prompt, sampler and place in its song.
 
 use std::ops::Range;
 
@@ -10,8 +11,8 @@ use m3_kernels::ops::{Increment, Linear, Norm, Normalize, Projection, Record, Sa
 use m3_kernels::{Prepared, Program, View, Workload};
 
 use super::memory::Memory;
-use super::{Message, Networks, Outbox};
-use crate::music3::event::{non_finite, timed};
+use super::{Message, Networks, Outbox, fail};
+use crate::music3::event::{Times, non_finite, timed};
 use crate::music3::job::Job;
 use crate::music3::recipe::StopReason;
 use crate::nn::stack::Context;
@@ -37,13 +38,59 @@ struct State {
     rings: [View; 2],
 }
 
+pub struct Lane<'a> {
+    job: &'a Job<'a>,
+    takes: Range<usize>,
+    /// The steps before it ends, or its takes part.
+    steps: Range<usize>,
+    /// The codes of the step before those.
+    previous: Option<Vec<u32>>,
+}
+
+/// One set of lanes. When that changes, the next batch takes over, so that no row is computed for nothing.
 pub struct Batch<'a> {
     networks: &'a Networks,
-    job: &'a Job<'a>,
-    steps: Range<usize>,
+    lanes: Vec<Lane<'a>>,
     slots: usize,
     state: State,
     step: Prepared,
+}
+
+/// What the host reads after some steps.
+struct Drawn {
+    steps: usize,
+    samplers: Vec<Sampler>,
+    codes: Vec<u32>,
+    mixed: Vec<f32>,
+}
+
+impl<'a> Lane<'a> {
+    /// A job's lanes from `step` on, which follows a step with the codes `previous`.
+    pub fn all_at(job: &'a Job, step: usize, previous: Option<Vec<u32>>) -> Vec<Self> {
+        let lane = |takes, end| Self { job, takes, steps: step..end, previous: previous.clone() };
+        if step < job.shared_steps() {
+            return vec![lane(0..job.request.takes, job.shared_steps())];
+        }
+        (0..job.request.takes).map(|take| lane(take..take + 1, job.steps())).collect()
+    }
+
+    fn seed(&self) -> u64 {
+        self.job.request.seed_of(self.takes.start)
+    }
+
+    fn sampler(&self) -> Sampler {
+        let Job { request, min_frames, .. } = *self.job;
+        Sampler {
+            seed: [0, 32].map(|shift| (self.seed() >> shift) as u32),
+            step: self.steps.start as u32,
+            // A stop code at step s leaves s - 1 frames.
+            first_stop: if min_frames == 0 { 0 } else { min_frames as u32 + 1 },
+            top_k: request.settings.top_k,
+            guidance: request.settings.ar_guidance,
+            stopped_at: Sampler::NONE,
+            fault: Sampler::NONE,
+        }
+    }
 }
 
 impl State {
@@ -112,126 +159,124 @@ impl State {
 }
 
 impl<'a> Batch<'a> {
-    /// A batch for `steps`, which follow a step with the codes `previous`.
-    pub fn new(
-        networks: &'a Networks,
-        job: &'a Job,
-        memory: &Memory,
-        steps: Range<usize>,
-        lanes: usize,
-        previous: Option<&[u32]>,
-    ) -> Result<Self> {
+    pub fn new(networks: &'a Networks, memory: &Memory, lanes: Vec<Lane<'a>>) -> Result<Self> {
         let (device, hidden, codebooks) = (&networks.device, networks.hidden(), networks.codebooks());
-        let watched = job.probe.trace || job.probe.force.is_some();
+        let watched = lanes.iter().any(|lane| lane.job.probe.trace || lane.job.probe.force.is_some());
         let slots = if device.backend().is_asynchronous() && !watched { RUN_AHEAD } else { 1 };
-        let sampler = |lane: usize| Sampler {
-            seed: [0, 32].map(|shift| (job.request.seed_of(lane) >> shift) as u32),
-            step: steps.start as u32,
-            // A stop code at step s leaves s - 1 frames.
-            first_stop: if job.min_frames == 0 { 0 } else { job.min_frames as u32 + 1 },
-            top_k: job.request.settings.top_k,
-            guidance: job.request.settings.ar_guidance,
-            stopped_at: Sampler::NONE,
-            fault: Sampler::NONE,
-        };
-        let span = |row: usize| {
-            if lanes == 1 { memory.shared_span(row, steps.start) } else { memory.forked_span(row / 2, row % 2) }
-        };
-        let (rows, configs) = (2 * lanes, &networks.configs);
+        let spans = |lane: &Lane| [0, 1].map(|row| memory.span(lane.job, lane.takes.start, row, lane.steps.start));
+        let (count, rows, configs) = (lanes.len(), 2 * lanes.len(), &networks.configs);
         let codes = |codebook| match codebook {
             0 => configs.language_model.semantic_vocab_size + 1,
             _ => configs.depth_decoder.audio_vocab_size,
         };
         let state = State {
             x: device.buffer(rows, hidden)?,
-            spans: device.upload(&Vec::from_iter((0..rows).map(span)), Span::WORDS)?,
-            samplers: device.upload(&Vec::from_iter((0..lanes).map(sampler)), Sampler::WORDS)?,
-            forced: device.upload(&vec![Sampler::NONE; lanes * codebooks], codebooks)?,
+            spans: device.upload(&Vec::from_iter(lanes.iter().flat_map(spans)), Span::WORDS)?,
+            samplers: device.upload(&Vec::from_iter(lanes.iter().map(Lane::sampler)), Sampler::WORDS)?,
+            forced: device.upload(&vec![Sampler::NONE; count * codebooks], codebooks)?,
             codes: device.buffer(rows, codebooks)?,
             states: device.buffer(rows, codebooks * hidden)?,
             logits: (0..codebooks).map(|codebook| device.buffer(rows, codes(codebook))).collect::<Result<_>>()?,
-            rings: [device.buffer(lanes, slots * codebooks)?, device.buffer(lanes, slots * hidden)?],
+            rings: [device.buffer(count, slots * codebooks)?, device.buffer(count, slots * hidden)?],
         };
-        networks.start(job, previous, &state.x)?;
+        for (index, lane) in lanes.iter().enumerate() {
+            networks.start(lane.job, lane.previous.as_deref(), &state.x.slice_rows(2 * index..2 * index + 2))?;
+        }
         let step = device.prepare(state.record(networks, memory)?)?;
-        Ok(Self { networks, job, steps, slots, state, step })
+        Ok(Self { networks, lanes, slots, state, step })
     }
 
-    /// Sends the steps, and the endings among them. If the first lane can go on, returns its last codes.
-    pub fn run(mut self, outbox: &mut Outbox, seconds: &mut f64) -> Result<Option<Vec<u32>>> {
-        let (lanes, hidden, codebooks) = (self.state.samplers.rows, self.networks.hidden(), self.networks.codebooks());
-        let (mut running, mut last): (Vec<usize>, _) = ((0..lanes).collect(), None);
-        for first in self.steps.clone().step_by(self.slots) {
-            let steps = first..self.steps.end.min(first + self.slots);
-            let (samplers, codes, mixed) = timed(seconds, || self.advance(steps.clone()))?;
-            for lane in std::mem::take(&mut running) {
-                let Sampler { stopped_at, fault, .. } = samplers[lane];
-                match fault {
-                    Sampler::NONE => {}
-                    0 => return Err(non_finite("language model")),
-                    _ => return Err(non_finite("depth decoder")),
-                }
-                ensure!(
-                    stopped_at > 1,
-                    "with seed {}, the model ended the song before its first frame; try another --seed, or --min-duration",
-                    self.job.request.seed_of(lane)
-                );
-                let takes = if lanes == 1 { 0..self.job.request.takes } else { lane..lane + 1 };
-                for step in steps.start..steps.end.min(stopped_at as usize) {
-                    if self.job.probe.trace {
-                        self.send_seams(step, outbox)?;
+    /// Sends steps until a lane ends, fails or parts. Returns the lanes that go on.
+    pub fn run(mut self, outbox: &mut Outbox, times: &mut Times) -> Result<Vec<Lane<'a>>> {
+        loop {
+            let drawn = timed(&mut times.ar_s, || self.advance())?;
+            let mut changed = false;
+            for (index, mut lane) in std::mem::take(&mut self.lanes).into_iter().enumerate() {
+                let goes_on = self.send(index, &mut lane, &drawn, *times, outbox);
+                changed |= !matches!(goes_on, Ok(true)) || lane.steps.is_empty();
+                match goes_on {
+                    Ok(true) if lane.steps.is_empty() => {
+                        self.lanes.extend(Lane::all_at(lane.job, lane.steps.end, lane.previous));
                     }
-                    let slot = lane * self.slots + step % self.slots;
-                    let codes = last.insert(codes[slot * codebooks..][..codebooks].to_vec()).clone();
-                    outbox(Message::Step {
-                        takes: takes.clone(),
-                        codes,
-                        mixed: mixed[slot * hidden..][..hidden].into(),
-                    })?;
-                }
-                match (stopped_at, steps.end == self.job.steps()) {
-                    (Sampler::NONE, false) => running.push(lane),
-                    (Sampler::NONE, true) => outbox(Message::Ended { takes, reason: StopReason::Duration })?,
-                    _ => outbox(Message::Ended { takes, reason: StopReason::End })?,
+                    Ok(true) => self.lanes.push(lane),
+                    Ok(false) => {}
+                    Err(error) => fail(lane.job, error, outbox),
                 }
             }
-            if running.is_empty() {
-                return Ok(None);
+            if changed {
+                return Ok(self.lanes);
             }
         }
-        Ok(last)
     }
 
-    /// Queues some steps, then waits for the samplers and the rings.
-    fn advance(&mut self, steps: Range<usize>) -> Result<(Vec<Sampler>, Vec<u32>, Vec<f32>)> {
+    /// Queues as many steps as every lane has room for, then waits for the samplers and the rings.
+    fn advance(&mut self) -> Result<Drawn> {
         let (device, State { samplers, forced, rings, .. }) = (&self.networks.device, &self.state);
-        for step in steps {
-            if let Some(codes) = self.job.forced.get(step) {
-                device.write(forced, codes)?;
+        let steps = self.lanes.iter().map(|lane| lane.steps.len()).fold(self.slots, usize::min);
+        for ahead in 0..steps {
+            for (index, lane) in self.lanes.iter().enumerate() {
+                if let Some(codes) = lane.job.forced.get(lane.steps.start + ahead) {
+                    device.write(&forced.row(index), codes)?;
+                }
             }
             self.step.run()?;
         }
-        Ok((device.read(samplers)?, device.read(&rings[0])?, device.read(&rings[1])?))
+        Ok(Drawn {
+            steps,
+            samplers: device.read(samplers)?,
+            codes: device.read(&rings[0])?,
+            mixed: device.read(&rings[1])?,
+        })
     }
 
-    fn send_seams(&self, step: usize, outbox: &mut Outbox) -> Result<()> {
+    /// Sends what lane `index` has drawn, and moves it on. Returns whether its song goes on.
+    fn send(&self, index: usize, lane: &mut Lane, drawn: &Drawn, times: Times, outbox: &mut Outbox) -> Result<bool> {
+        let (job, hidden, codebooks) = (lane.job, self.networks.hidden(), self.networks.codebooks());
+        let Sampler { stopped_at, fault, .. } = drawn.samplers[index];
+        match fault {
+            Sampler::NONE => {}
+            0 => return Err(non_finite("language model")),
+            _ => return Err(non_finite("depth decoder")),
+        }
+        ensure!(
+            stopped_at > 1,
+            "with seed {}, the model ended the song before its first frame; try another --seed, or --min-duration",
+            lane.seed()
+        );
+        for step in lane.steps.by_ref().take(drawn.steps).filter(|&step| step < stopped_at as usize) {
+            if job.probe.trace {
+                self.send_seams(job, step, outbox)?;
+            }
+            let slot = index * self.slots + step % self.slots;
+            let codes = lane.previous.insert(drawn.codes[slot * codebooks..][..codebooks].to_vec()).clone();
+            let mixed = drawn.mixed[slot * hidden..][..hidden].into();
+            outbox(job, Message::Step { takes: lane.takes.clone(), codes, mixed })?;
+        }
+        let reason = match stopped_at {
+            Sampler::NONE if lane.steps.start < job.steps() => return Ok(true),
+            Sampler::NONE => StopReason::Duration,
+            _ => StopReason::End,
+        };
+        outbox(job, Message::Ended { takes: lane.takes.clone(), reason, times }).map(|()| false)
+    }
+
+    /// A traced job is alone in its batch, and has one take.
+    fn send_seams(&self, job: &Job, step: usize, outbox: &mut Outbox) -> Result<()> {
         let (device, State { logits, states, .. }) = (&self.networks.device, &self.state);
         let mut semantic: Vec<f32> = device.read(&logits[0])?;
         // A trace has the stop code first.
         semantic.chunks_mut(logits[0].cols).for_each(|row| row.rotate_right(1));
-        outbox(Message::Seam { name: "semantic_logits", shape: vec![2, logits[0].cols], values: semantic })?;
+        outbox(job, Message::Seam { name: "semantic_logits", shape: vec![2, logits[0].cols], values: semantic })?;
         let depth = logits[1..].iter().map(|view| device.read(view)).collect::<Result<Vec<Vec<f32>>>>()?;
-        outbox(Message::Seam {
-            name: "depth_logits",
-            shape: vec![depth.len(), 2, logits[1].cols],
-            values: depth.concat(),
-        })?;
+        outbox(
+            job,
+            Message::Seam { name: "depth_logits", shape: vec![depth.len(), 2, logits[1].cols], values: depth.concat() },
+        )?;
         if step > 0 {
-            outbox(Message::Seam {
-                name: "frame_hiddens",
-                shape: vec![states.cols],
-                values: device.read(&states.row(0))?,
-            })?;
+            outbox(
+                job,
+                Message::Seam { name: "frame_hiddens", shape: vec![states.cols], values: device.read(&states.row(0))? },
+            )?;
         }
         Ok(())
     }

@@ -101,7 +101,7 @@ impl<'a> Follower<'a> {
                         known[..first].last().map(Vec::as_slice),
                         &self.x.row(row * steps),
                     )?;
-                    device.write(&self.spans.row(row), &[self.memory.shared_span(row, first)])?;
+                    device.write(&self.spans.row(row), &[self.memory.span(self.job, 0, row, first)])?;
                 }
                 pass.run()?;
                 last_pass = Some(pass);
@@ -111,7 +111,10 @@ impl<'a> Follower<'a> {
                 return Err(non_finite("language model or the depth decoder"));
             }
             for (codes, mixed) in chunk.iter().zip(mixed.chunks(self.mixed.cols)) {
-                outbox(Message::Step { takes: 0..self.job.request.takes, codes: codes.clone(), mixed: mixed.into() })?;
+                outbox(
+                    self.job,
+                    Message::Step { takes: 0..self.job.request.takes, codes: codes.clone(), mixed: mixed.into() },
+                )?;
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The language model's KV cache for one job, and the prompt pass that starts it.
+//! The language model's KV cache for a batch of jobs, and the prompt passes that start it. Each job has a region:
 //!
 //! ```text
 //! | conditional prompt, shared steps | unconditional prompt, shared steps | take 0: two rows | take 1: two rows | ...
@@ -21,12 +21,24 @@ const CHUNK: usize = 512;
 pub struct Memory {
     caches: Vec<Cache>,
     rope: View,
+    /// By job.
+    regions: Vec<Region>,
+}
+
+#[derive(Default)]
+struct Region {
+    first_cell: usize,
     /// The tokens that each row's cells hold so far.
     prompts: [Vec<u32>; 2],
     /// The cells of a row's shared part, and of one of a take's rows.
     shared_cells: usize,
     own_cells: usize,
-    prompt_len: usize,
+}
+
+impl Region {
+    fn start(&self, row: usize) -> usize {
+        self.first_cell + row * self.shared_cells
+    }
 }
 
 /// A prepared pass over some tokens of one row.
@@ -37,43 +49,55 @@ pub struct PromptPass {
 }
 
 impl Memory {
-    /// Makes room for a job, and moves over what its prompts have in common with an `earlier` job's. The unconditional
-    /// prompt is one token repeated, so that is always all of the shorter one but its end.
-    pub fn new(networks: &Networks, job: &Job, earlier: Option<Memory>) -> Result<Self> {
-        let config = &networks.configs.language_model;
-        let prompt_len = job.prompt.ids[0].len() - 1;
-        let mut memory = Self {
-            caches: Vec::new(),
-            rope: rope(&networks.device, job.positions(), config.head_dim, config.rope_theta)?,
-            prompts: Default::default(),
-            shared_cells: prompt_len + job.shared_steps(),
-            own_cells: job.steps() - job.shared_steps(),
-            prompt_len,
-        };
-        let cells = Self::rows(job) * memory.shared_cells + 2 * job.request.takes * memory.own_cells;
-        let Some(earlier) = earlier else {
-            return Ok(Self { caches: networks.lm.stack.caches(&networks.device, cells)?, ..memory });
-        };
-        for row in 0..Self::rows(job) {
-            let pairs = earlier.prompts[row].iter().zip(&job.prompt.ids[row][..prompt_len]);
-            memory.prompts[row] = pairs.take_while(|(a, b)| a == b).map(|(&id, _)| id).collect();
+    /// Makes room for some jobs, and copies what their prompts have in common with an `earlier` job's. The
+    /// unconditional prompt is one token repeated, so that is always all of the shorter one but its end.
+    pub fn new(networks: &Networks, jobs: &[Job], earlier: Option<Memory>) -> Result<Self> {
+        let (mut regions, mut cells) = (Vec::new(), 0);
+        for job in jobs {
+            let mut region = Region {
+                first_cell: cells,
+                prompts: Default::default(),
+                shared_cells: job.prompt_len() + job.shared_steps(),
+                own_cells: job.steps() - job.shared_steps(),
+            };
+            for (row, held) in earlier.iter().flat_map(|earlier| (0..Self::rows(job)).zip(&earlier.fullest().prompts)) {
+                let pairs = held.iter().zip(&job.prompt.ids[row][..job.prompt_len()]);
+                region.prompts[row] = pairs.take_while(|(a, b)| a == b).map(|(&id, _)| id).collect();
+            }
+            cells += Self::rows(job) * region.shared_cells + 2 * job.request.takes * region.own_cells;
+            regions.push(region);
         }
-        memory.take_over(networks, earlier, cells)
+        let (config, positions) =
+            (&networks.configs.language_model, jobs.iter().map(Job::positions).fold(1, usize::max));
+        let rope = rope(&networks.device, positions, config.head_dim, config.rope_theta)?;
+        match earlier {
+            Some(earlier) => Self { caches: Vec::new(), rope, regions }.take_over(networks, earlier, cells),
+            None => Ok(Self { caches: networks.lm.stack.caches(&networks.device, cells)?, rope, regions }),
+        }
+    }
+
+    /// The region that holds the most of a prompt, which is the one worth keeping.
+    fn fullest(&self) -> &Region {
+        self.regions.iter().max_by_key(|region| region.prompts.iter().map(Vec::len).sum::<usize>()).expect("a job")
     }
 
     pub fn prompt_only(self, networks: &Networks) -> Result<Self> {
-        let (prompts, rope, cells) = (self.prompts.clone(), self.rope.clone(), self.prompt_len);
-        let smaller = Self { caches: Vec::new(), rope, prompts, shared_cells: cells, own_cells: 0, prompt_len: cells };
-        smaller.take_over(networks, self, 2 * cells)
+        let prompts = self.fullest().prompts.clone();
+        let cells = prompts.iter().map(Vec::len).fold(1, usize::max);
+        let regions = vec![Region { prompts, shared_cells: cells, ..Region::default() }];
+        Self { caches: Vec::new(), rope: self.rope.clone(), regions }.take_over(networks, self, 2 * cells)
     }
 
-    /// Allocates the caches and copies the cells of `self.prompts`. Each earlier layer is freed as it is left.
+    /// Allocates the caches and copies the cells of each region's `prompts`. Each earlier layer is freed as it is left.
     fn take_over(mut self, networks: &Networks, earlier: Memory, cells: usize) -> Result<Self> {
+        let sources = [0, 1].map(|row| earlier.fullest().start(row));
         for from in earlier.caches {
             let (to, mut program) = (networks.lm.stack.cache(&networks.device, cells)?, Program::new(Workload::Bulk));
-            for (row, prompt) in self.prompts.iter().enumerate().filter(|(_, prompt)| !prompt.is_empty()) {
-                let (from_cell, to_cell) = (row * earlier.shared_cells, row * self.shared_cells);
-                program.push(CopyCache { from: from.clone(), from_cell, to: to.clone(), to_cell, cells: prompt.len() });
+            for region in &self.regions {
+                for (row, prompt) in region.prompts.iter().enumerate().filter(|(_, prompt)| !prompt.is_empty()) {
+                    let (from_cell, to_cell, cells) = (sources[row], region.start(row), prompt.len());
+                    program.push(CopyCache { from: from.clone(), from_cell, to: to.clone(), to_cell, cells });
+                }
             }
             if !program.ops().is_empty() {
                 networks.device.run_once(program)?;
@@ -88,15 +112,14 @@ impl Memory {
         if job.known_ending().is_some() { 1 } else { 2 }
     }
 
-    /// A row that all takes share, before `step`.
-    pub fn shared_span(&self, row: usize, step: usize) -> Span {
-        Span::own(row * self.shared_cells, self.prompt_len + step)
-    }
-
-    /// A row of one take, where the takes part.
-    pub fn forked_span(&self, take: usize, row: usize) -> Span {
-        let own = Span::own(2 * self.shared_cells + (2 * take + row) * self.own_cells, 0);
-        Span { shared_start: (row * self.shared_cells) as u32, shared_len: self.shared_cells as u32, ..own }
+    /// A row of a take, before `step`. Until the takes part, it is the same for all.
+    pub fn span(&self, job: &Job, take: usize, row: usize, step: usize) -> Span {
+        let region = &self.regions[job.index];
+        let Some(own_steps) = step.checked_sub(job.shared_steps()) else {
+            return Span::own(region.start(row), job.prompt_len() + step);
+        };
+        let own = Span::own(region.start(2) + (2 * take + row) * region.own_cells, own_steps);
+        Span { shared_start: region.start(row) as u32, shared_len: region.shared_cells as u32, ..own }
     }
 
     pub fn context<'a>(&'a self, spans: &'a View, scratch: &'a Scratch) -> Context<'a> {
@@ -112,27 +135,26 @@ impl Memory {
         Ok(PromptPass { x, span, program: device.prepare(program)? })
     }
 
-    /// Runs the tokens of both prompts that are not in the cache yet.
+    /// Runs the tokens of a job's prompts that are not in the cache yet.
     pub fn prefill(&mut self, networks: &Networks, job: &Job, outbox: &mut Outbox, seconds: &mut f64) -> Result<()> {
-        let rows = Self::rows(job);
-        let total = self.prompts[..rows].iter().map(|held| self.prompt_len - held.len()).sum();
+        let held = Vec::from_iter(self.regions[job.index].prompts[..Self::rows(job)].iter().map(Vec::len));
+        let total = held.iter().map(|held| job.prompt_len() - held).sum();
         let (mut done, mut last_pass) = (0, None);
-        outbox(Message::Progress { stage: Stage::Prompt, done, total })?;
-        for row in 0..rows {
-            for ids in job.prompt.ids[row][self.prompts[row].len()..self.prompt_len].chunks(CHUNK) {
+        outbox(job, Message::Progress { stage: Stage::Prompt, done, total })?;
+        for (row, held) in held.into_iter().enumerate() {
+            for ids in job.prompt.ids[row][held..job.prompt_len()].chunks(CHUNK) {
                 timed(seconds, || {
                     let reusable = last_pass.take().filter(|pass: &PromptPass| pass.x.rows == ids.len());
                     let pass = last_pass.insert(reusable.map_or_else(|| self.prompt_pass(networks, ids.len()), Ok)?);
+                    let region = &self.regions[job.index];
                     networks.device.write(&pass.x, &networks.embed_text(ids))?;
-                    networks
-                        .device
-                        .write(&pass.span, &[Span::own(row * self.shared_cells, self.prompts[row].len())])?;
+                    networks.device.write(&pass.span, &[Span::own(region.start(row), region.prompts[row].len())])?;
                     pass.program.run()?;
                     networks.device.finish()
                 })?;
-                self.prompts[row].extend(ids);
+                self.regions[job.index].prompts[row].extend(ids);
                 done += ids.len();
-                outbox(Message::Progress { stage: Stage::Prompt, done, total })?;
+                outbox(job, Message::Progress { stage: Stage::Prompt, done, total })?;
             }
         }
         networks.text_embedding.release();

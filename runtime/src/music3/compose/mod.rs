@@ -7,12 +7,12 @@ mod memory;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 use m3_kernels::ops::{Embed, Lookup, Projection};
 use m3_kernels::{Device, Program, Table, View, Workload};
 use m3_quant::{Component, Configs, Tensor, Weights};
 
-use self::batch::Batch;
+use self::batch::{Batch, Lane};
 use self::follow::Follower;
 use self::memory::Memory;
 use super::event::{Stage, Times};
@@ -24,7 +24,7 @@ use crate::nn::condition::Mix;
 use crate::nn::depth::Depth;
 use crate::nn::qwen3::Qwen3;
 
-/// What the composer tells the renderer. It crosses threads when the two run at once.
+/// What the composer tells the renderer about a job. It crosses threads when the two run at once.
 pub enum Message {
     Progress {
         stage: Stage,
@@ -40,7 +40,10 @@ pub enum Message {
     Ended {
         takes: Range<usize>,
         reason: StopReason,
+        /// What the batch has spent on prompts and on steps so far.
+        times: Times,
     },
+    Failed(Error),
     /// One row of a tensor of the trace.
     Seam {
         name: &'static str,
@@ -49,8 +52,8 @@ pub enum Message {
     },
 }
 
-/// Where messages go. An error stops the composer.
-pub type Outbox<'a> = dyn FnMut(Message) -> Result<()> + 'a;
+/// Where messages go. An error means that the job is over, and the composer goes on without it.
+pub type Outbox<'a> = dyn FnMut(&Job, Message) -> Result<()> + 'a;
 
 struct Networks {
     device: Device,
@@ -135,7 +138,7 @@ impl Networks {
 
 pub struct Composer {
     networks: Networks,
-    /// The last job's, for the start of its prompt that the next job may share.
+    /// The last batch's, for the start of a prompt that the next jobs may share.
     memory: Option<Memory>,
 }
 
@@ -147,50 +150,57 @@ impl Composer {
         Ok(Self { networks: Networks::load(device, weights, tokenizer)?, memory: None })
     }
 
-    /// Frees the last job's KV cache, but for its prompt.
+    /// Frees the last batch's KV cache, but for one prompt.
     pub fn shrink(&mut self) -> Result<()> {
         self.memory = self.memory.take().map(|memory| memory.prompt_only(&self.networks)).transpose()?;
         Ok(())
     }
 
-    /// Sends each take's steps and then its ending. Returns the time spent on the prompt and on the steps.
-    pub fn compose(&mut self, job: &Job, outbox: &mut Outbox) -> Result<Times> {
-        let (networks, mut times) = (&self.networks, Times::default());
+    /// Sends each take's steps and then its ending, or else its job's failure. An error is one that all jobs share.
+    pub fn compose(&mut self, jobs: &[Job], outbox: &mut Outbox) -> Result<()> {
+        let (networks, mut times, mut lanes) = (&self.networks, Times::default(), Vec::new());
         let earlier = self.memory.take();
-        let memory = self.memory.insert(Memory::new(networks, job, earlier)?);
-        memory.prefill(networks, job, outbox, &mut times.prefill_s)?;
-
-        let (takes, known, shared) = (job.request.takes, job.known(), job.shared_steps());
-        if !known.is_empty() {
-            Follower::new(networks, job, memory)?.run(outbox, &mut times.ar_s)?;
-        }
-        if let Some(reason) = job.known_ending() {
-            return outbox(Message::Ended { takes: 0..takes, reason }).map(|()| times);
-        }
-
-        let mut previous = known.last().cloned();
-        for (steps, lanes) in [(known.len()..shared, 1), (shared..job.steps(), takes)] {
-            if !steps.is_empty() {
-                let batch = Batch::new(networks, job, memory, steps, lanes, previous.as_deref())?;
-                previous = batch.run(outbox, &mut times.ar_s)?;
-                if previous.is_none() {
-                    break;
+        let memory = self.memory.insert(Memory::new(networks, jobs, earlier)?);
+        for job in jobs {
+            let mut begin = || {
+                memory.prefill(networks, job, outbox, &mut times.prefill_s)?;
+                if !job.known().is_empty() {
+                    Follower::new(networks, job, memory)?.run(outbox, &mut times.ar_s)?;
                 }
-            }
+                match job.known_ending() {
+                    Some(reason) => outbox(job, Message::Ended { takes: 0..job.request.takes, reason, times })?,
+                    None => lanes.extend(Lane::all_at(job, job.known().len(), job.known().last().cloned())),
+                }
+                Ok(())
+            };
+            begin().unwrap_or_else(|error| fail(job, error, outbox));
         }
-        Ok(times)
-    }
-
-    /// Allocates and prepares what [`compose`](Self::compose) does, for a dry run to count.
-    pub fn rehearse(&self, job: &Job) -> Result<()> {
-        let (networks, memory) = (&self.networks, Memory::new(&self.networks, job, None)?);
-        memory.prompt_pass(networks, job.prompt.ids[0].len() - 1)?;
-        if !job.known().is_empty() {
-            Follower::new(networks, job, &memory)?.rehearse()?;
-        }
-        if job.known_ending().is_none() {
-            Batch::new(networks, job, &memory, job.shared_steps()..job.steps(), job.request.takes, None)?;
+        while !lanes.is_empty() {
+            lanes = Batch::new(networks, memory, lanes)?.run(outbox, &mut times)?;
         }
         Ok(())
     }
+
+    /// Allocates and prepares the most that [`compose`](Self::compose) does, for a dry run to count.
+    pub fn rehearse(&self, jobs: &[Job]) -> Result<()> {
+        let (networks, memory, mut lanes) = (&self.networks, Memory::new(&self.networks, jobs, None)?, Vec::new());
+        for job in jobs {
+            memory.prompt_pass(networks, job.prompt_len())?;
+            if !job.known().is_empty() {
+                Follower::new(networks, job, &memory)?.rehearse()?;
+            }
+            if job.known_ending().is_none() {
+                lanes.extend(Lane::all_at(job, job.steps() - 1, None));
+            }
+        }
+        if !lanes.is_empty() {
+            Batch::new(networks, &memory, lanes)?;
+        }
+        Ok(())
+    }
+}
+
+fn fail(job: &Job, error: Error, outbox: &mut Outbox) {
+    // If the error is that the job is over, nobody is left to tell.
+    let _ = outbox(job, Message::Failed(error));
 }

@@ -1,0 +1,57 @@
+//! A listener for batches, and a check that holds on every back end.
+
+use m3::{Cancelled, Event, Listener, Report, Request, Result, Stage};
+use m3_runtime::music3::Engine;
+
+use crate::common::{generate, request};
+
+#[derive(Default)]
+pub struct Heard {
+    pub audio: Vec<Vec<f32>>,
+    cancel_in: Option<Stage>,
+    pub outcome: Option<Result<Report>>,
+}
+
+impl Listener for Heard {
+    fn event(&mut self, event: Event) -> Result<()> {
+        assert!(self.outcome.is_none(), "{event:?} came after the outcome");
+        match event {
+            Event::Progress { stage, done: 1.., .. } if Some(stage) == self.cancel_in => return Err(Cancelled.into()),
+            Event::Audio { take, samples } => self.audio[take].extend_from_slice(samples),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn outcome(&mut self, outcome: Result<Report>) {
+        assert!(self.outcome.replace(outcome).is_none(), "a second outcome");
+    }
+}
+
+pub fn entry(request: Request, cancel_in: Option<Stage>) -> (Request, Heard) {
+    let heard = Heard { audio: vec![Vec::new(); request.takes], cancel_in, outcome: None };
+    (request, heard)
+}
+
+#[track_caller]
+pub fn equals_a_run_alone(engine: &mut Engine, (request, heard): (Request, Heard)) {
+    let (audio, report) = generate(engine, &request);
+    let recipes = |report: Report| Vec::from_iter(report.songs.into_iter().map(|song| song.recipe));
+    assert_eq!(recipes(heard.outcome.unwrap().unwrap()), recipes(report));
+    assert!(heard.audio == audio, "{request:?}");
+}
+
+/// Requests that differ in text, length, sampler, rendering, takes and what is already known of their codes.
+pub fn a_batch_equals_runs_alone(engine: &mut Engine, frames: usize) {
+    let recipe = generate(engine, &request(frames)).1.songs.remove(0).recipe;
+    let (mut sampler, mut takes, mut continued) =
+        (request(frames + 3), request(frames), recipe.continue_from(1, 9).unwrap());
+    (sampler.caption, sampler.seed) = ("loud jazz".into(), 3);
+    (sampler.settings.top_k, sampler.settings.ar_guidance, sampler.settings.guidance) = (5, 4.0, 1.0);
+    (takes.lyrics, takes.takes, takes.prefix_frames) = ("oh".into(), 2, 1);
+    continued.settings = request(frames + 1).settings;
+
+    let mut batch = [request(2), recipe.replay(), sampler, takes, continued].map(|request| entry(request, None));
+    engine.generate_batch(&mut batch);
+    batch.into_iter().for_each(|entry| equals_a_run_alone(engine, entry));
+}
