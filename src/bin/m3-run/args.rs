@@ -30,6 +30,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Keep the model loaded, and serve a page, a job queue and the official speech route
+    Serve(crate::serve::Args),
     /// Check every kernel against a reference, and print a report fit for a bug ticket
     Selftest {
         /// Leave out the real model's widths

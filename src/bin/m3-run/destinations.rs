@@ -30,11 +30,7 @@ pub fn format(args: &Song, takes: usize, recipe: Option<&Recipe>) -> Result<Form
         Some(path) => Container::of(path).context("--out").map_err(usage)?,
         None => Container::of(&Path::new("song").with_extension(extension(args)))?,
     };
-    let holds = |samples: &SampleFormat| match container {
-        Container::Wav => true,
-        Container::Flac => *samples != SampleFormat::F32,
-        Container::Mp3 => false,
-    };
+    let holds = |samples: &SampleFormat| container.holds(*samples);
     if let Some(samples) = output.sample_format.filter(|samples| !holds(samples)) {
         return Err(usage(format!(
             "this kind of file cannot hold --sample-format {}; use a .wav file",

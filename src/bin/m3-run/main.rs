@@ -9,6 +9,7 @@ mod material;
 mod progress;
 mod request;
 mod selftest;
+mod serve;
 mod song;
 
 use std::fmt;
@@ -49,6 +50,7 @@ fn say(line: impl fmt::Display) {
 fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => song::run(&cli.song),
+        Some(Command::Serve(args)) => serve::run(&args),
         Some(Command::Selftest { quick, hardware }) => selftest::run(quick, &hardware),
         Some(Command::Bench(args)) => bench::run(&args),
         Some(Command::Eval(args)) => eval::run(&args),

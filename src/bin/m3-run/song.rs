@@ -19,7 +19,7 @@ use crate::args::Song;
 use crate::progress::Progress;
 use crate::{bench, destinations, print, request, say};
 
-const LICENCE_NOTICE: &str = "Made with MiniMax-Music3, under the MiniMax-Music3 Community License.";
+pub const LICENCE_NOTICE: &str = "Made with MiniMax-Music3, under the MiniMax-Music3 Community License.";
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 

@@ -1,0 +1,88 @@
+//! `m3-run serve`: the official speech route, a job queue, and a page.
+//!
+//! ```text
+//! routes ── Order ──> Queue ── a batch ──> Worker ── events ──> Recorder ──> the Job's state, files and tapes ──> routes
+//! ```
+//!
+//! One thread speaks HTTP, and one runs the model. The model's thread writes only to memory and to files, never to a
+//! client, so no client can hold it up. A request to the speech route is a job too, but one that is not kept.
+
+mod args;
+mod error;
+mod guard;
+mod job;
+mod metrics;
+mod order;
+mod queue;
+mod record;
+mod recorder;
+mod routes;
+mod tape;
+mod worker;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use anyhow::{Context, Result};
+use axum::serve::ListenerExt;
+use m3::internal::demo;
+
+pub use self::args::Args;
+use self::guard::Guard;
+use self::order::Offer;
+use self::queue::Queue;
+use self::worker::Worker;
+use crate::song::LICENCE_NOTICE;
+use crate::{print, say};
+
+/// Threads for what the HTTP thread must not wait for: the disk and the tokenizer.
+const BLOCKING_THREADS: usize = 8;
+
+struct Server {
+    guard: Guard,
+    offer: Offer,
+    queue: Queue,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let guard = Guard::new(args.key()?, args.allow_host.clone());
+    let address = SocketAddr::new(args.host, args.port);
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
+
+    let demo = args.model.demo.then(demo::package).transpose()?;
+    let dir = demo.as_ref().map(|demo| demo.path().to_owned()).or(args.model.model.clone());
+    let (worker, offer) = Worker::start(dir.unwrap_or_else(m3::default_model_dir), args)?;
+    let queue = Queue::open(&args.songs, args.queue, &offer)?;
+    say(offer.notice.unwrap_or(LICENCE_NOTICE));
+    say(format_args!("variant {} on {}; songs in {}", offer.weights.variant, offer.backend, args.songs.display()));
+
+    // Stopping is no different from crashing: all that matters is on disk already.
+    let demo = Arc::new(Mutex::new(demo));
+    let to_remove = demo.clone();
+    let _ = ctrlc::set_handler(move || {
+        lock(&to_remove).take();
+        std::process::exit(0);
+    });
+
+    let server = Arc::new(Server { guard, offer, queue });
+    let shared = server.clone();
+    thread::Builder::new().name("model".into()).spawn(move || worker.run(&shared.queue))?;
+
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
+    runtime.block_on(async {
+        listener.set_nonblocking(true)?;
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        print(format_args!("http://{}", listener.local_addr()?))?;
+        // Otherwise a small body waits for the acknowledgement of its headers.
+        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+        Ok(axum::serve(listener, routes::router(server)).await?)
+    })
+}
+
+/// A panic fails one request, and must not fail all that come after.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
