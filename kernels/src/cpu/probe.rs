@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::packed::large_pages;
+use super::qgemm::PREFETCH;
 use super::simd::Simd;
 use super::{InstructionSet, Token, pool, with_simd};
 use crate::Limits;
@@ -44,7 +45,7 @@ fn read<S: Simd>(simd: S, bytes: &[u8]) {
         || {
             let mut bits = simd.splat_int(0);
             for line in bytes.chunks_exact(64) {
-                simd.prefetch(line.as_ptr().wrapping_add(4096));
+                simd.prefetch(line.as_ptr().wrapping_add(PREFETCH));
                 for vector in line.chunks_exact(4 * S::LANES) {
                     bits = simd.or(bits, simd.load_ints(vector));
                 }

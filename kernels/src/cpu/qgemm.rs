@@ -13,7 +13,7 @@ use super::simd::Simd;
 pub const BAND: usize = 32;
 
 /// How far ahead of its use a weight is fetched, in bytes.
-const PREFETCH: usize = 4096;
+pub const PREFETCH: usize = 8192;
 
 /// 32 quantized activations, with the terms that their products with one format's weights need.
 ///
@@ -122,20 +122,24 @@ pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], 
     simd.run(
         #[inline(always)]
         move || {
+            // A burst of prefetches stalls, so each group's first two rows share them out.
+            let groups = PANEL / (S::STRIPS * S::LANES);
+            let lines = F::BLOCK_BYTES.div_ceil(64 * F::RUNS * 2 * groups);
             let mut activations = band.chunks_exact(sums.len());
             for block in weights.chunks_exact(F::BLOCK_BYTES) {
                 let (header, runs) = block.split_at(F::HEADER_BYTES);
                 for (run, activations) in runs.chunks_exact(F::RUN_BYTES).zip(activations.by_ref()) {
-                    for line in 0..F::BLOCK_BYTES.div_ceil(64 * F::RUNS) {
-                        simd.prefetch(run.as_ptr().wrapping_add(PREFETCH + 64 * line));
-                    }
-                    for group in 0..PANEL / (S::STRIPS * S::LANES) {
+                    for group in 0..groups {
                         let lane = group * S::STRIPS * S::LANES;
                         let mut strips = [Strip::unpack::<F>(simd, header, run, lane); 2];
                         if S::STRIPS == 2 {
                             strips[1] = Strip::unpack::<F>(simd, header, run, lane + S::LANES);
                         }
-                        for (x, sums) in activations.iter().zip(sums.iter_mut()) {
+                        for (row, (x, sums)) in activations.iter().zip(sums.iter_mut()).enumerate() {
+                            if row < 2 {
+                                let ahead = run.as_ptr().wrapping_add(PREFETCH + 64 * lines * (2 * group + row));
+                                (0..lines).for_each(|line| simd.prefetch(ahead.wrapping_add(64 * line)));
+                            }
                             // With no store between the strips, they share each broadcast activation.
                             let mut totals = [simd.splat(0.0); 2];
                             for index in 0..S::STRIPS {

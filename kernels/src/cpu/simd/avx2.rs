@@ -5,13 +5,17 @@ use std::arch::x86_64::*;
 use super::{Simd, intrinsics, quad};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2 {
+    /// Whether to prefetch into the first-level cache, which streams faster on AMD, or the second, on Intel.
+    fetch_near: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        // Only AMD has SSE4a.
+        present.then(|| Self { fetch_near: is_x86_feature_detected!("sse4a") })
     }
 }
 
@@ -38,7 +42,10 @@ impl Simd for Avx2 {
 
     intrinsics! {
         fn prefetch(self, address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+            match self.fetch_near {
+                true => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            }
         }
 
         fn splat(self, value: f32) -> __m256 {

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::{Avx2, Simd, intrinsics, quad};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512(Avx2);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -14,7 +14,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        Avx2::detect().filter(|_| present).map(|_| Self(()))
+        Avx2::detect().filter(|_| present).map(Self)
     }
 }
 
@@ -39,11 +39,12 @@ impl Simd for Avx512 {
         unsafe { enabled(kernel) }
     }
 
-    intrinsics! {
-        fn prefetch(self, address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast())
-        }
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        self.0.prefetch(address);
+    }
 
+    intrinsics! {
         fn splat(self, value: f32) -> __m512 {
             _mm512_set1_ps(value)
         }
