@@ -15,9 +15,8 @@ const SONGS: usize = 6;
 
 fn job(index: usize) -> Value {
     let caption = format!("folk{}", " rock".repeat(index));
-    song(
-        json!({"caption": caption, "seed": index, "top_k": 5 + index, "duration": 1.0 + index as f64 / 5.0, "steps": 1}),
-    )
+    let duration = 1.0 + index as f64 / 5.0;
+    song(json!({"caption": caption, "seed": index, "top_k": 5 + index, "duration": duration, "steps": 1}))
 }
 
 fn spoken(index: usize) -> Value {

@@ -1,7 +1,7 @@
 //! `m3-run serve`: the official speech route, a job queue, and a page.
 //!
 //! ```text
-//! routes ── Order ──> Queue ── a batch ──> Worker ── events ──> Recorder ──> the Job's state, files and tapes ──> routes
+//! routes ── Order ──> Queue ── a batch ──> Worker ── events ──> Recorder ──> Job: state, files, tapes ──> routes
 //! ```
 //!
 //! One thread speaks HTTP, and one runs the model. The model's thread writes only to memory and to files, never to a

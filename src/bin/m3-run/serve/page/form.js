@@ -45,8 +45,9 @@ export function onSubmitted(listener) {
 export function offer(model) {
   const chosen = variant.value;
   variant.replaceChildren(...model.variants.map((name) => new Option(name, name, false, name === chosen)));
-  const notice = form.querySelector("#notice");
-  notice.textContent = model.notice;
+  const notice = document.querySelector("#notice");
+  const code = (textContent) => Object.assign(document.createElement("code"), { textContent });
+  notice.replaceChildren(...(model.notice ?? "").split("`").map((text, index) => (index % 2 ? code(text) : text)));
   notice.hidden = !model.notice;
   textChanged();
 }
@@ -55,6 +56,8 @@ export function offer(model) {
 export function useText(request, fields = {}, explanation = "") {
   setText(request);
   setSource(fields, explanation);
+  // The take's own seed would only go the same way again.
+  if (source.continue) form.elements.seed.value = "";
   (source.replay ? make : caption).focus({ preventScroll: true });
   form.scrollIntoView();
 }
@@ -87,7 +90,8 @@ async function countTokens() {
   let [text, isOver] = ["", false];
   if (lyrics.value.trim() && !instrumental.checked) {
     try {
-      const prompt = await ask("POST", "v1/prompt", { caption: caption.value.trim() ? caption.value : ".", lyrics: lyrics.value });
+      const words = { caption: caption.value.trim() ? caption.value : ".", lyrics: lyrics.value };
+      const prompt = await ask("POST", "v1/prompt", words);
       text = [`${prompt.tokens.toLocaleString("en")} of ${MAX_TOKENS} tokens`, ...prompt.notices].join("\n");
     } catch (error) {
       [text, isOver] = [error.message, true];
@@ -114,7 +118,8 @@ function addButton(parent, className, textContent, onclick) {
 function fields() {
   const given = [...new FormData(form)].filter(([, value]) => value !== "").map(([name, value]) => {
     const control = form.querySelector(`[name=${name}]`);
-    return [name, control.type === "checkbox" || (control.matches("[type=number], [data-number]") ? Number(value) : value)];
+    if (control.type === "checkbox") return [name, true];
+    return [name, control.matches("[type=number], [data-number]") ? Number(value) : value];
   });
   return { ...Object.fromEntries(given), ...source };
 }
@@ -146,7 +151,8 @@ for (const name of SECTIONS) addButton("#sections", "quiet", name, () => insertL
 
 /** An example must not cost anybody their own words. */
 function tryExample(example) {
-  const isOwn = (area) => area.value.trim() && !Object.values(EXAMPLES).some((known) => known[area.name] === area.value);
+  const isOwn = (area) =>
+    area.value.trim() && !Object.values(EXAMPLES).some((known) => known[area.name] === area.value);
   if ((isOwn(caption) || (example.lyrics && isOwn(lyrics))) && !confirm("Replace your text with the example?")) return;
   setText({ ...example, instrumental: !example.lyrics });
 }

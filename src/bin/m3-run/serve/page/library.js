@@ -22,7 +22,7 @@ class Card {
     this.element = fromTemplate("#job");
     this.element.dataset.id = id;
     this.part = (selector) => this.element.querySelector(selector);
-    this.title = request.caption.trim().split("\n")[0].replace(/^Basic Attributes: *(?=\S)/, "");
+    this.title = request.caption.trim().split(/\n|\. /)[0].replace(/^Basic Attributes: *(?=\S)|\.$/g, "");
     this.part("h3").textContent = this.title;
     this.part(".facts").textContent = [
       new Date(job.created * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }),
@@ -37,7 +37,8 @@ class Card {
     this.part(".reuse").onclick = () => useText(request);
     this.part(".cancel").onclick = () => ask("POST", `v1/jobs/${id}/cancel`).then(show, complain);
     this.part(".delete").onclick = () => {
-      if (confirm("Delete this song, with all its takes?")) send("DELETE", `v1/jobs/${id}`).then(() => remove(id), complain);
+      if (!confirm("Delete this song, with all its takes?")) return;
+      send("DELETE", `v1/jobs/${id}`).then(() => remove(id), complain);
     };
     this.takes = job.takes.map((_, index) => new Take(job, index, this.title));
     this.part(".takes").append(...this.takes.map((take) => take.element));
@@ -65,18 +66,23 @@ class Card {
     this.part(".takes").hidden = this.takes.every((take) => take.element.hidden);
   }
 
-  showStages(job) {
-    const isShown = ({ key }) => job.progress[key] && (key === "compose" || key === "flow" || job.progress[key].done < job.progress[key].total);
-    const shown = this.stages.filter(isShown);
-    const composing = job.progress.compose?.done < job.progress.compose?.total;
+  showStages({ progress, request, takes }) {
+    const isUnderWay = (key) => progress[key]?.done < progress[key]?.total;
+    const rendered = takes.reduce((sum, take) => sum + take.seconds, 0);
+    const music = { compose: progress.compose?.done / FRAME_RATE, flow: rendered };
+    const shown = this.stages.filter(({ key }) => isUnderWay(key) || (key in progress && key in music));
     for (const { key, element } of shown) {
-      const { done, total, seconds_left } = job.progress[key];
-      Object.assign(element.querySelector("progress"), { max: total || 1, value: done });
-      // While it is composed, a song may end at any moment, and with no set length its rendering has no total yet.
-      const left = seconds_left === null || (key === "flow" && composing && !job.request.duration) ? ""
-        : `${composing ? "up to" : "about"} ${clock(seconds_left)} left`;
-      const written = key === "compose" ? `${clock(done / FRAME_RATE)} of music` : "";
-      element.querySelector(".left").textContent = [written, done < total && left].filter(Boolean).join(" · ");
+      const { done, total, seconds_left } = progress[key];
+      // With no set length, rendering counts only what is composed so far.
+      const isOpenEnded = key === "flow" && isUnderWay("compose") && !request.duration;
+      const share = isOpenEnded ? progress.compose.done / progress.compose.total : 1;
+      Object.assign(element.querySelector("progress"), { max: total || 1, value: done * share });
+      const hasEstimate = isUnderWay(key) && seconds_left !== null && !isOpenEnded;
+      element.querySelector(".left").textContent = [
+        key in music && `${clock(music[key])} of music`,
+        // While a song is composed, it may end at any moment.
+        hasEstimate && `${isUnderWay("compose") ? "up to" : "about"} ${clock(seconds_left)} left`,
+      ].filter(Boolean).join(" · ");
     }
     this.part(".stages").replaceChildren(...shown.map((stage) => stage.element));
   }
@@ -85,7 +91,8 @@ class Card {
 export function show(job) {
   if (!cards.has(job.id)) {
     cards.set(job.id, new Card(job));
-    list.insertBefore(cards.get(job.id).element, [...list.children].find((other) => other.dataset.id < job.id) ?? null);
+    const next = [...list.children].find((other) => other.dataset.id < job.id);
+    list.insertBefore(cards.get(job.id).element, next ?? null);
   }
   const card = cards.get(job.id);
   if (job.revision > card.revision) card.update(job);

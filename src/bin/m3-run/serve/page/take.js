@@ -7,6 +7,7 @@ import { useText } from "./form.js";
 export const FRAME_RATE = 25;
 const [BAR, GAP] = [2, 1.5];
 
+const scheme = matchMedia("(prefers-color-scheme: dark)");
 const player = document.querySelector("#player");
 /** The take that is in the player, and whether it came as a stream, in which the player cannot seek. */
 let current, isStream;
@@ -31,21 +32,25 @@ export class Take {
     this.part(".name").textContent = `Take ${number} · seed ${seed}`;
 
     const stem = `${title.toLowerCase().match(/[\p{L}\p{N}]+/gu)?.slice(0, 5).join("-") ?? "song"}-${seed}`;
-    Object.assign(this.part(".download"), { href: `${this.path}/audio`, download: `${stem}.${job.request.format ?? "wav"}` });
+    const name = `${stem}.${job.request.format ?? "wav"}`;
+    Object.assign(this.part(".download"), { href: `${this.path}/audio`, download: name });
     Object.assign(this.part(".recipe"), { href: `${this.path}/recipe`, download: `${stem}.json` });
     this.part(".play").onclick = () => (current === this && isPlaying() ? player.pause() : this.play());
     this.part("input").oninput = (event) => this.seek(event.target.valueAsNumber);
 
     const source = { job: job.id, take: number };
-    this.part(".replay").onclick = () =>
-      useText(job.request, { replay: source }, `Take ${number} again: the same performance, at the quality that you choose below.`);
+    this.part(".replay").onclick = () => {
+      const explanation = `Take ${number} again: the same performance, at the quality that you choose below.`;
+      useText(job.request, { replay: source }, explanation);
+    };
     this.part(".continue").onclick = () => {
       // With no frame count, the server keeps all of them.
       const isInside = this.position > 0 && this.position < this.seconds - 1;
       const prefix_frames = isInside ? Math.floor(this.position * FRAME_RATE) : undefined;
       const explanation = isInside
-        ? `Keeps take ${number} up to ${clock(this.position)}, and goes another way from there. You can change the text.`
-        : `Keeps all of take ${number}. To go past an ending, set “At least” under Advanced; to branch off earlier, click the waveform first.`;
+        ? `Keeps take ${number} up to ${clock(this.position)}, and goes another way from there.`
+        : `Keeps all of take ${number}. To go past an ending, set “At least” under Advanced. ` +
+          "To branch off earlier, click the waveform first.";
       useText(job.request, { continue: source, prefix_frames }, explanation);
     };
     this.observer = new ResizeObserver(() => this.draw());
@@ -123,7 +128,8 @@ export class Take {
     [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
-    const [played, ahead, missing] = ["--accent", "--wave", "--line"].map((name) => getComputedStyle(canvas).getPropertyValue(name));
+    const style = getComputedStyle(canvas);
+    const [played, ahead, missing] = ["--accent", "--wave", "--line"].map((name) => style.getPropertyValue(name));
     const [bars, loudest] = [Math.floor(width / (BAR + GAP)), Math.max(32, ...this.levels)];
     const levelsInBar = Math.floor(this.span * FRAME_RATE) / bars;
     for (let bar = 0; bar < bars; bar++) {
@@ -135,7 +141,6 @@ export class Take {
   }
 }
 
-const scheme = matchMedia("(prefers-color-scheme: dark)");
 player.onplay = player.onpause = player.onerror = () => current?.draw();
 player.ontimeupdate = () => {
   if (!current || !player.readyState) return;
