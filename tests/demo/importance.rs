@@ -12,6 +12,7 @@ const QUERY: &str = "language_model/model.layers.0.self_attn.q_proj.weight";
 fn every_quantized_matrix_is_measured_and_loses_less_of_what_matters() {
     let folder = Folder::calibrated();
     assert!(folder.run(1, "calibrate").contains("importance.safetensors exists"));
+    assert!(folder.run(1, "calibrate --out package").contains("not an ordinary file"));
     folder.convert(0, "--type q4_0");
     folder.convert(0, "--type q4_0 --imatrix importance.safetensors --name weighed");
     let variants =

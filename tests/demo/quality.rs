@@ -1,6 +1,8 @@
 //! `m3-run eval`. tools/check_eval.py holds its figures to NumPy's.
 
-use serde_json::Value;
+use std::fs;
+
+use serde_json::{Value, json};
 
 use crate::{Folder, frame_kl, latent_snr};
 
@@ -62,4 +64,25 @@ fn presets_are_compared_on_a_recipe() {
     assert!(latent_snr(&fast) < 100.0 && draft["latent_snr_db"].is_null());
     assert!(fast["log_mel_db"].as_f64() < draft["log_mel_db"].as_f64());
     assert!(eval(1, "draft --min-latent-snr 1").contains("no latent SNR"));
+}
+
+#[test]
+fn a_bad_recipe_is_refused_before_any_song_is_run() {
+    let folder = with_variants(&["q8_0"]);
+    folder.run(0, "--caption slow --instrumental --seed 1 --duration 0.2 --steps 1 --out song.wav");
+    let mut recipe: Value = serde_json::from_slice(&fs::read(folder.path("song.json")).unwrap()).unwrap();
+    recipe["stop_reason"] = Value::Null;
+    for (field, value, words) in [
+        ("codes", json!([]), "no frames"),
+        ("codes", json!([[0, 0, 0, 0], [999, 0, 0, 0]]), "step 1 of the recipe does not fit"),
+        ("caption", json!(""), "caption is empty"),
+    ] {
+        let mut bad = recipe.clone();
+        bad[field] = value;
+        fs::write(folder.path("bad.json"), bad.to_string()).unwrap();
+        for command in ["eval --reference q8_0 --variant q8_0", "calibrate"] {
+            let said = folder.run(1, &format!("{command} --recipe song.json bad.json"));
+            assert!(said.starts_with("error: cannot use bad.json") && said.contains(words), "{said}");
+        }
+    }
 }

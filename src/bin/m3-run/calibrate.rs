@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use m3::Preset;
 use m3::internal::prompts;
 use m3_kernels::moments::Moments;
-use m3_quant::atomic::{self, AtomicFile};
+use m3_quant::atomic;
+use m3_runtime::music3::files::check_writable;
 use m3_runtime::music3::{Devices, Engine};
 
 use crate::args::Hardware;
@@ -33,15 +34,15 @@ const STEPS: usize = 8;
 pub fn run(args: &Args) -> Result<()> {
     let out = args.out.clone().unwrap_or("importance.safetensors".into());
     ensure!(args.out.is_some() || !out.exists(), "{} exists; give --out", out.display());
-    ensure!(!out.is_dir(), "--out {} is a folder; give a file", out.display());
+    check_writable(&out).context("--out")?;
     let weights = args.material.open(args.variant.as_deref())?;
     let songs = args.material.songs(prompts::for_calibration(), &weights)?;
-    drop(AtomicFile::create(&out)?);
 
     let moments = Arc::new(Moments::default());
     let devices = args.hardware.options().open_devices(&mut |notice| say(format_args!("note: {notice}")))?;
     let [compose, render] = [&devices.compose, &devices.render].map(|device| device.observed(&moments));
     let mut engine = Engine::new(weights, Devices { compose, render, overlap: false, ..devices })?;
+    songs.iter().try_for_each(|song| song.check(&engine))?;
     for mut song in songs {
         // Both guidance rows at every step, and the steps evenly spaced.
         song.request.settings.apply(Preset::Reference);

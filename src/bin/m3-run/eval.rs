@@ -70,6 +70,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let hops = apply(&mut songs, args.reference_preset);
     let mut engine = load(reference)?;
+    songs.iter().try_for_each(|song| song.check(&engine))?;
     let traces = songs.iter_mut().map(|song| record(song, &mut engine)).collect::<Result<Vec<_>>>()?;
     drop(engine);
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use m3::{Event, Report, Request};
 use m3_quant::Weights;
 use m3_runtime::music3::files::read_recipe;
@@ -33,6 +33,8 @@ pub struct Song {
     /// With none, the model draws them.
     pub codes: Option<Trace>,
     name: String,
+    /// A recipe's own request, which holds its codes in the form that a plan checks.
+    replay: Option<Request>,
 }
 
 impl Args {
@@ -45,12 +47,15 @@ impl Args {
         let frames = (self.duration * rates.input_sampling_rate as f64 / rates.input_hop_length as f64) as usize;
         let from_recipe = |path: &PathBuf| {
             let (recipe, name) = (read_recipe(path)?, path.display().to_string());
+            ensure!(recipe.frames() > 0, "cannot use {name}: it has no frames; give the recipe of a finished song");
+            let replay = Some(recipe.replay());
             let mut request = Request::new(&recipe.caption, &recipe.lyrics);
             (request.settings, request.noise_seed) = (recipe.settings, Some(recipe.noise_seed));
             let codes = Trace::of_codes(&recipe.codes[..recipe.codes.len().min(frames.saturating_add(1))]);
-            Ok(Song { request, codes: Some(codes.with_context(|| format!("cannot use {name}"))?), name })
+            Ok(Song { request, codes: Some(codes.with_context(|| format!("cannot use {name}"))?), name, replay })
         };
-        let from_prompt = |request: Request| Song { name: format!("\"{}\"", request.caption), request, codes: None };
+        let from_prompt =
+            |request: Request| Song { name: format!("\"{}\"", request.caption), request, codes: None, replay: None };
         let mut songs: Vec<Song> = match self.recipes.is_empty() {
             true => built_in.into_iter().map(from_prompt).collect(),
             false => self.recipes.iter().map(from_recipe).collect::<Result<_>>()?,
@@ -65,6 +70,12 @@ impl Args {
 }
 
 impl Song {
+    /// Finds what is wrong with a song, before those ahead of it take minutes.
+    pub fn check(&self, engine: &Engine) -> Result<()> {
+        let plan = engine.plan(self.replay.as_ref().unwrap_or(&self.request));
+        plan.map(drop).with_context(|| format!("cannot use {}", self.name))
+    }
+
     pub fn run(&self, engine: &mut Engine, trace: bool) -> Result<Report> {
         say(format_args!("{}: {}", engine.weights().name(), self.name));
         let mut progress = Progress::default();
