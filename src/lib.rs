@@ -91,9 +91,16 @@ impl Model {
     /// Makes a request's songs.
     ///
     /// `listener` is called on this thread, at least once for each frame and each denoising step. If it returns an
-    /// error, such as [`Cancelled`], the work stops and that error is returned. The model stays usable after any error.
+    /// error, such as [`Cancelled`], the work stops and that error is returned. The model stays usable after any error,
+    /// unless [`check`](Self::check) fails.
     pub fn generate(&mut self, request: &Request, mut listener: impl FnMut(Event) -> Result<()>) -> Result<Report> {
         self.engine.generate(request, Probe::default(), &mut listener)
+    }
+
+    /// Fails if a GPU has had a fault, after which its driver refuses all work until the process ends.
+    pub fn check(&self) -> Result<()> {
+        let devices = self.engine.devices();
+        devices.compose.finish().and(devices.render.finish())
     }
 
     /// The memory that some requests need as one batch, and whether it fits.

@@ -6,10 +6,12 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use m3_cuda_sim::{Config, Report, environment, uses_real_driver};
-use serde_json::Value;
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
 
-use crate::common::{Folder, ends_with};
+use crate::common::{Folder, PACKAGE, ends_with};
 use crate::dry;
+use crate::server::{Server, song, until};
 
 const FIRST_RUN: &str = "compiling and checking the kernels";
 
@@ -165,4 +167,66 @@ fn bench_measures_every_stage_and_keeps_its_tile_shapes() {
 
     let tiles = MACHINE.join("m3/tiles").read_dir().unwrap().next().unwrap().unwrap().path();
     contains(&fs::read_to_string(tiles).unwrap(), "2048 inputs");
+}
+
+/// A subcommand on the tiny package.
+fn subcommand(folder: &Folder, config: &Config, words: &str) -> Command {
+    let mut command = on(&MACHINE, config, folder.bare(words));
+    command.arg("--model").arg(&*PACKAGE).env_remove("M3_API_KEY");
+    command
+}
+
+#[test]
+fn eval_and_calibrate_measure_what_they_do_on_the_cpu() {
+    let folder = Folder::new();
+    folder.run("--duration 0.04 --steps 1 --out song.wav");
+    let run = |words: &str| {
+        ends_with(0, &mut subcommand(&folder, &Config::default(), &format!("{words} --steps 1 --recipe song.json")))
+    };
+    let [cpu, cuda] = ["cpu", "cuda"].map(|backend| {
+        run(&format!("calibrate --variant f32 --backend {backend} --out {backend}"));
+        run(&format!("eval --reference q4_0 --variant q4_0-slim --backend {backend} --max-kl 0"));
+        // In fast precision, each back end rounds its activations in its own way.
+        let eval = run(&format!("eval --reference f32 --variant q4_0 --backend {backend} --precision exact --json"));
+        (folder.read(backend), serde_json::from_slice::<Value>(&eval.stdout).unwrap())
+    });
+
+    for figure in ["/semantic/kl", "/depth/0/kl", "/latent_snr_db"] {
+        let [expected, found] = [&cpu.1, &cuda.1].map(|results| results.pointer(figure).unwrap().as_f64().unwrap());
+        assert!((found / expected - 1.0).abs() < 1e-3, "{figure}: {found}, not {expected}");
+    }
+    let [expected, found] = [&cpu.0, &cuda.0].map(|bytes| SafeTensors::deserialize(bytes).unwrap());
+    assert!(!expected.is_empty() && expected.len() == found.len());
+    for name in expected.names() {
+        let [expected, found] = [&expected, &found].map(|file| {
+            let words = file.tensor(name).unwrap().data().as_chunks().0;
+            Vec::from_iter(words.iter().map(|&bytes| f32::from_le_bytes(bytes)))
+        });
+        let error: f32 = expected.iter().zip(&found).map(|(a, b)| (a - b).abs()).sum();
+        assert!(error <= 0.01 * expected.iter().sum::<f32>(), "{name}");
+    }
+}
+
+#[test]
+fn a_server_that_loses_its_card_exits_and_keeps_the_jobs_that_wait() {
+    if uses_real_driver() {
+        return;
+    }
+    let folder = Folder::new();
+    let start = |config, backend| {
+        Server::spawn(&folder, subcommand(&folder, &config, &format!("serve --port 0 --batch 1 --backend {backend}")))
+    };
+    let jobs = [song(json!({"min_duration": 360, "steps": 1000})), song(json!({}))];
+    // A server on the CPU takes the jobs, so that both are in line however soon the fault comes.
+    let server = start(dry(), "cpu");
+    let [running, waiting] = jobs.map(|job| server.submit(&job));
+    drop(server);
+
+    let mut server = start(Config { fail_launch: Some(20_000), ..dry() }, "cuda");
+    assert_eq!(until(|| server.process.try_wait().unwrap()).code(), Some(1));
+    contains(&String::from_utf8(folder.read("log")).unwrap(), "start the server again");
+
+    let server = start(dry(), "cuda");
+    contains(server.wait(&running, "failed")["error"].as_str().unwrap(), "launch failure");
+    server.wait(&waiting, "done");
 }

@@ -12,6 +12,9 @@ mod full_size;
 #[path = "../run/listener.rs"]
 mod listener;
 mod results;
+#[allow(dead_code)]
+#[path = "../serve/server.rs"]
+mod server;
 
 use m3_cuda_sim::{Config, Gpu};
 use m3_kernels::{Precision, cuda};

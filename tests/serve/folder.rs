@@ -88,6 +88,25 @@ fn a_job_that_the_server_keeps_dying_in_is_given_up() {
 }
 
 #[test]
+fn jobs_that_were_interrupted_twice_run_alone() {
+    for (starts, batches) in [(1, 1.0), (2, 2.0)] {
+        let folder = sample(|record| {
+            (record["status"], record["starts"]) = (json!("running"), json!(starts));
+            record["takes"][0]["done"] = json!(false);
+        });
+        let server = Server::start(&folder, "");
+        server.wait_for_metric("m3_jobs_ended_total{status=\"done\"}", 2.0);
+        assert_eq!(server.metric("m3_batches_total"), batches);
+    }
+}
+
+#[test]
+fn a_job_that_was_interrupted_after_its_last_take_is_done() {
+    let folder = sample(|record| record["status"] = json!("running"));
+    assert_eq!(Server::start(&folder, "").wait(DONE, "done")["starts"], 1);
+}
+
+#[test]
 fn two_servers_cannot_share_a_folder() {
     let folder = Folder::new();
     let _first = Server::start(&folder, "");

@@ -13,6 +13,7 @@ fn other_sites_pages_cannot_drive_the_server() {
     for host in ["other.test", "localhost.other.test", "127.0.0.1.other.test:80"] {
         submit(&[("host", host), ("origin", &format!("http://{host}"))]).refuses(403, "--allow-host");
         server.send("GET", "/", &[("host", host)], "").is(403);
+        server.send("GET", "/health", &[("host", host)], "").is(200);
     }
     for origin in ["http://other.test", "null", "http://127.0.0.1:1"] {
         submit(&[("origin", origin)]).refuses(403, "other sites");

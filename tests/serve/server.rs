@@ -100,8 +100,12 @@ pub fn job_folders(folder: &Folder) -> usize {
 
 impl Server {
     pub fn start(folder: &Folder, words: &str) -> Self {
+        Self::spawn(folder, command(folder, words))
+    }
+
+    pub fn spawn(folder: &Folder, mut command: Command) -> Self {
         let log = File::create(folder.path("log")).unwrap();
-        let mut process = command(folder, words).stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        let mut process = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
         let mut url = String::new();
         BufReader::new(process.stdout.take().unwrap()).read_line(&mut url).unwrap();
         let config = Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE));

@@ -5,7 +5,7 @@ use std::io::Read;
 use hound::WavReader;
 use serde_json::json;
 
-use crate::common::Folder;
+use crate::common::{Folder, engine, request, weights};
 use crate::server::*;
 
 #[test]
@@ -82,4 +82,13 @@ fn hanging_up_cancels_a_request_that_waits_runs_or_streams() {
     server.wait_for_metric("m3_jobs_ended_total{status=\"cancelled\"}", 3.0);
     server.post(SPEECH, &speech(json!({}))).is(200);
     until(|| (job_folders(&folder) == 0).then_some(()));
+}
+
+#[test]
+fn a_song_too_long_for_memory_is_told_which_field_shortens_it() {
+    let room = engine(weights("q4_0-slim")).plan(&request(50)).unwrap().peak_bytes();
+    let folder = Folder::new();
+    let server = Server::start(&folder, &format!("--memory-limit {room}"));
+    server.post(SPEECH, &speech(json!({"max_new_tokens": null}))).refuses(500, "max_new_tokens");
+    server.post(SPEECH, &speech(json!({}))).is(200);
 }

@@ -15,6 +15,8 @@ pub struct Config {
     pub memory: u64,
     /// Fail this allocation, counting from 1, with "out of memory".
     pub fail_alloc: Option<u64>,
+    /// Make this launch fault, counting from 1, and so every later call fail.
+    pub fail_launch: Option<u64>,
     /// Validate and record launches, but run nothing, and move only small copies.
     pub dry: bool,
     /// The driver's CUDA version, as 12000 for 12.0. This and the fields below hold for a whole process.
@@ -35,6 +37,7 @@ impl Default for Config {
             sms: 132,
             memory: 80 << 30,
             fail_alloc: None,
+            fail_launch: None,
             dry: false,
             driver: 12030,
             devices: 1,
@@ -56,6 +59,7 @@ impl Config {
             sms: number("M3_SIM_SMS")?.unwrap_or(default.sms),
             memory: number("M3_SIM_MEMORY")?.unwrap_or(default.memory),
             fail_alloc: number("M3_SIM_FAIL_ALLOC")?,
+            fail_launch: number("M3_SIM_FAIL_LAUNCH")?,
             dry: number("M3_SIM_DRY")?.is_some_and(|flag: u32| flag != 0),
             driver: number("M3_SIM_DRIVER")?.unwrap_or(default.driver),
             devices: number("M3_SIM_DEVICES")?.unwrap_or(default.devices),
@@ -70,6 +74,7 @@ impl Config {
             ("M3_SIM_SMS", Some(self.sms.into())),
             ("M3_SIM_MEMORY", Some(self.memory)),
             ("M3_SIM_FAIL_ALLOC", self.fail_alloc),
+            ("M3_SIM_FAIL_LAUNCH", self.fail_launch),
             ("M3_SIM_DRY", Some(self.dry.into())),
             ("M3_SIM_DRIVER", Some(self.driver.into())),
             ("M3_SIM_DEVICES", Some(self.devices.into())),

@@ -10,6 +10,7 @@ use anyhow::Result;
 use m3_quant::atomic;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::lock;
@@ -174,9 +175,16 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if self.discarded.load(Relaxed) {
-            // What stays is tried again at the next start.
-            let _ = fs::remove_dir_all(&self.folder);
+        if !self.discarded.load(Relaxed) {
+            return;
+        }
+        // What stays is tried again at the next start.
+        let folder = std::mem::take(&mut self.folder);
+        let remove = move || drop(fs::remove_dir_all(folder));
+        // The last to hold a job is often the HTTP thread, which must not wait for the disk.
+        match Handle::try_current() {
+            Ok(runtime) => drop(runtime.spawn_blocking(remove)),
+            Err(_) => remove(),
         }
     }
 }

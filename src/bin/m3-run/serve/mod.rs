@@ -60,22 +60,27 @@ pub fn run(args: &Args) -> Result<()> {
 
     // Stopping is no different from crashing: all that matters is on disk already.
     let demo = Arc::new(Mutex::new(demo));
-    let to_remove = demo.clone();
-    let _ = ctrlc::set_handler(move || {
-        lock(&to_remove).take();
-        std::process::exit(0);
-    });
+    let stop = move |status| {
+        lock(&demo).take();
+        std::process::exit(status)
+    };
+    let interrupt = stop.clone();
+    let _ = ctrlc::set_handler(move || interrupt(0));
 
     let server = Arc::new(Server { guard, offer, queue });
     let shared = server.clone();
-    thread::Builder::new().name("model".into()).spawn(move || worker.run(&shared.queue))?;
+    print(format_args!("http://{}", listener.local_addr()?))?;
+    thread::Builder::new().name("model".into()).spawn(move || {
+        let Err(error) = worker.run(&shared.queue);
+        say(format_args!("error: {error:#}"));
+        stop(1)
+    })?;
 
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
     runtime.block_on(async {
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
-        print(format_args!("http://{}", listener.local_addr()?))?;
         // Otherwise a small body waits for the acknowledgement of its headers.
         let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
         Ok(axum::serve(listener, routes::router(server)).await?)

@@ -90,7 +90,9 @@ impl Queue {
         }
         let mut record = Record::read(&folder.join(RECORD_FILE)).context(RECORD_FILE)?;
         if !record.status.is_over() {
-            (record.status, record.notices) = (Status::Queued, Vec::new());
+            // With every take whole, a run would make nothing, and could not be cancelled.
+            let is_whole = record.takes.iter().all(|take| take.done);
+            (record.status, record.notices) = (if is_whole { Status::Done } else { Status::Queued }, Vec::new());
             record.takes.iter_mut().filter(|take| !take.done).for_each(|take| take.seconds = 0.0);
         }
         for path in fs::read_dir(&folder)?.flatten().map(|entry| entry.path()) {

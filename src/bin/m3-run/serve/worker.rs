@@ -1,5 +1,6 @@
 //! The thread that owns the model. It takes as much of the line as can go in one batch, runs it, and comes back.
 
+use std::convert::Infallible;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::time::Instant;
@@ -14,6 +15,9 @@ use super::order::{Offer, Weights, in_field_names};
 use super::queue::{Queue, Ticket};
 use super::recorder::Recorder;
 use crate::say;
+
+/// A job that has begun this often runs alone, so that one which kills the process does not use up the others' starts.
+const SUSPECT_STARTS: u32 = 2;
 
 pub struct Worker {
     dir: PathBuf,
@@ -49,11 +53,14 @@ impl Worker {
         Ok((Self { dir, options, most_takes: args.batch, loaded: Some((weights, model)) }, offer))
     }
 
-    pub fn run(mut self, queue: &Queue) -> ! {
+    /// Ends only if the GPU is lost. Going on would fail every job in line, while looking healthy.
+    pub fn run(mut self, queue: &Queue) -> Result<Infallible> {
         loop {
             let line = queue.line();
+            self.check()?;
             let (first, started) = (line[0].job.id.clone(), Instant::now());
             let result = catch_unwind(AssertUnwindSafe(|| self.serve(line, queue)));
+            self.check()?;
             if let Err(error) = result.unwrap_or_else(|_| Err(anyhow::anyhow!("m3 panicked, which is a bug"))) {
                 // Whatever went wrong, the line moves on, with a model that is loaded afresh.
                 self.loaded = None;
@@ -61,6 +68,11 @@ impl Worker {
             }
             queue.bulletin.metrics.add(metrics::BUSY, "", started.elapsed().as_secs_f64());
         }
+    }
+
+    fn check(&self) -> Result<()> {
+        let checked = self.loaded.iter().try_for_each(|(_, model)| model.check());
+        checked.context("the GPU is lost to this process; start the server again, and the jobs that wait will run")
     }
 
     /// One model at a time: the last goes before the next comes.
@@ -97,7 +109,8 @@ fn choose(model: &Model, mut line: Vec<Ticket>, most_takes: usize) -> Vec<Ticket
     };
     let takes = |batch: &[Ticket]| batch.iter().map(|ticket| ticket.order.request.takes).sum::<usize>();
     let mut others = line.split_off(1);
-    others.retain(|ticket| ticket.order.weights == line[0].order.weights);
+    let shares = |ticket: &Ticket| ticket.job.look(|state| state.record.starts) < SUSPECT_STARTS;
+    others.retain(|ticket| shares(&line[0]) && shares(ticket) && ticket.order.weights == line[0].order.weights);
     let mut batch = line;
     let Some(alone) = others.first().and_then(|_| residency(&batch)) else { return batch };
     // Each plan is a dry run, so a long line is not searched to its end.

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::DRIVER;
 use super::device::Device;
 use crate::LaunchRecord;
-use crate::fault::{Result, fail};
+use crate::fault::{Fault, Result, Status, fail};
 use crate::machine::{Clock, Launch, Order};
 
 #[derive(Default)]
@@ -96,7 +96,9 @@ impl Device {
         if !self.report.grids.contains(&record) {
             self.report.grids.push(record);
         }
-        if !self.config.dry {
+        if self.config.fail_launch == Some(self.report.launches) {
+            self.broken = Some(Fault::new(Status::LaunchFailed, "unspecified launch failure".into()));
+        } else if !self.config.dry {
             self.broken = launch.run(&mut self.memory, &order, counters).err().map(|f| f.at(&launch.kernel.name));
         }
         self.broken.clone().map_or(Ok(()), Err)

@@ -1,8 +1,10 @@
 // Talking to the server. Addresses are relative, so that the page works under a proxy's prefix too.
 
+const KEY = "m3.key";
+
 /** Sends a request, and gives its response. Throws the server's own message, with the `status`. */
 export async function send(method, path, body) {
-  const key = sessionStorage.getItem("key");
+  const key = sessionStorage.getItem(KEY);
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { method, headers, body: body && JSON.stringify(body) }).catch(() => {
     throw new Error("The server cannot be reached.");
@@ -26,9 +28,9 @@ export async function signIn() {
     }
     const input = dialog.querySelector("input");
     input.value = "";
-    input.placeholder = sessionStorage.getItem("key") ? "That was not the key" : "";
+    input.placeholder = sessionStorage.getItem(KEY) ? "That was not the key" : "";
     dialog.showModal();
     await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-    sessionStorage.setItem("key", input.value);
+    sessionStorage.setItem(KEY, input.value);
   }
 }

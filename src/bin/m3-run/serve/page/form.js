@@ -4,6 +4,8 @@ import { ask } from "./api.js";
 
 const SECTIONS = ["intro", "verse", "pre-chorus", "chorus", "bridge", "solo", "outro"];
 const OUTLINE = "Basic Attributes: \nEmotional Progression: \nSonics: \nVocal: ";
+// Other programs' pages have used localhost:8000, and so this storage.
+const DRAFT = "m3.draft";
 const MAX_TOKENS = "5,000";
 const EXAMPLES = {
   Folk: {
@@ -80,7 +82,7 @@ function setSource(fields, explanation) {
 function textChanged() {
   form.elements.words.disabled = instrumental.checked;
   const draft = { caption: caption.value, lyrics: lyrics.value, instrumental: instrumental.checked };
-  localStorage.setItem("draft", JSON.stringify(draft));
+  localStorage.setItem(DRAFT, JSON.stringify(draft));
   clearTimeout(countTimer);
   countTimer = setTimeout(countTokens, 250);
 }
@@ -158,7 +160,7 @@ function tryExample(example) {
 }
 for (const [name, example] of Object.entries(EXAMPLES)) addButton("#examples", "chip", name, () => tryExample(example));
 
-const draft = JSON.parse(localStorage.getItem("draft"));
+const draft = JSON.parse(localStorage.getItem(DRAFT));
 if (draft) {
   lyrics.value = draft.lyrics;
   setText(draft);

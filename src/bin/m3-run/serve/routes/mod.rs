@@ -81,7 +81,9 @@ pub fn router(server: Arc<Server>) -> Router {
 }
 
 async fn for_every_request(State(server): Shared, request: Request, next: Next) -> Response {
-    let mut response = match server.guard.check_host(request.headers()) {
+    // Load balancers' probes send a Host of their own, or none, and learn nothing that a refusal would not tell them.
+    let allowed = if request.uri().path() == "/health" { Ok(()) } else { server.guard.check_host(request.headers()) };
+    let mut response = match allowed {
         Ok(()) => next.run(request).await,
         Err(refusal) => refusal.into_response(),
     };

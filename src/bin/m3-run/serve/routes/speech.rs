@@ -138,11 +138,18 @@ async fn answer(caller: Caller, stream: bool) -> Reply {
         None => {
             let _ = job.watch().wait_for(|state| state.record.status.is_over()).await;
             if job.status() != Status::Done {
-                return Err(Refusal::internal(job.look(|state| state.record.error.clone()).unwrap_or_default()));
+                return Err(failure(&job));
             }
             audio::whole(job.clone(), 0, None).await?
         }
     };
     response.headers_mut().insert("x-seed", HeaderValue::from(job.look(|state| state.record.takes[0].seed)));
     Ok(response)
+}
+
+/// A job's error names its `duration`, which this route would ignore.
+fn failure(job: &Job) -> Refusal {
+    let error = job.look(|state| state.record.error.clone()).unwrap_or_default();
+    let hint = if error.contains("; duration ") { "; max_new_tokens sets the duration, at 25 a second" } else { "" };
+    Refusal::internal(error + hint)
 }
