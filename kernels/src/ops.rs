@@ -33,7 +33,7 @@ macro_rules! ops {
     };
 }
 
-ops!(Linear, Normalize, Attention, Conv, Embed, Blend, Sample, Record, Increment, CopyCache);
+ops!(Linear, Normalize, Activate, Attention, Conv, Embed, Blend, Sample, Record, Increment, CopyCache);
 
 /// A normalisation of each row.
 #[derive(Clone)]
@@ -100,6 +100,23 @@ impl Linear {
 pub struct Normalize {
     pub input: View,
     pub norm: Norm,
+    pub output: View,
+}
+
+/// A function of each value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Function {
+    /// `x Φ(x)`, with the normal distribution's own `Φ` and not the tanh form.
+    Gelu,
+    /// `x` above zero, and `exp(x) - 1` below.
+    Elu,
+}
+
+/// `output = function(input)`. The input may be `output` itself.
+#[derive(Clone)]
+pub struct Activate {
+    pub input: View,
+    pub function: Function,
     pub output: View,
 }
 
@@ -204,10 +221,20 @@ pub struct Blend {
 }
 
 /// The logits whose `top_k` highest, with their ties, are a [`Sample`]'s candidates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TopK {
     Conditional,
     Guided,
+    /// A take has one row, not two, and its logits divided by `temperature` stand for the guided ones. Of the
+    /// candidates, only the likeliest stay, down to the one with which they pass `top_p` of the probability.
+    Unguided { temperature: f32, top_p: f32 },
+}
+
+impl TopK {
+    /// The rows of logits, and of codes, for each take.
+    pub fn rows(self) -> usize {
+        if matches!(self, Self::Unguided { .. }) { 1 } else { 2 }
+    }
 }
 
 /// What a [`Sample`] knows about one take.

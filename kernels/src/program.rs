@@ -127,6 +127,10 @@ fn check(op: &Op) {
             check_norm(norm, input.cols);
             apart(input, output);
         }
+        Op::Activate(Activate { input, output, .. }) => {
+            has_shape(output, input.rows, input.cols);
+            same_or_apart(input, output);
+        }
         Op::Conv(Conv { input, snake, filter, bias, residual, output, .. }) => {
             assert_eq!([input.cols, output.cols], [filter.inputs, filter.outputs]);
             snake.iter().for_each(|alpha| has_shape(alpha, 1, filter.inputs));
@@ -153,9 +157,9 @@ fn check(op: &Op) {
                 same_or_apart(term, output);
             }
         }
-        Op::Sample(Sample { logits, has_stop, samplers, forced, codes, .. }) => {
+        Op::Sample(Sample { logits, top_k, has_stop, samplers, forced, codes, .. }) => {
             assert!(samplers.is_contiguous() && samplers.cols == Sampler::WORDS);
-            assert!(logits.rows == 2 * samplers.rows && logits.cols > usize::from(*has_stop));
+            assert!(logits.rows == top_k.rows() * samplers.rows && logits.cols > usize::from(*has_stop));
             has_shape(forced, samplers.rows, 1);
             has_shape(codes, logits.rows, 1);
             [logits, samplers, forced].into_iter().for_each(|input| apart(input, codes));

@@ -37,6 +37,21 @@ pub fn silu<S: Simd>(simd: S, x: f32) -> f32 {
     x / (1.0 + exp(simd, -x))
 }
 
+/// `Φ` is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+#[inline(always)]
+pub fn gelu<S: Simd>(simd: S, x: f32) -> f32 {
+    let t = simd.fma(x.abs(), 0.231_641_9, 1.0).recip();
+    let series = polynomial(simd, t, [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53, 0.0]);
+    let tail = 0.398_942_3 * series * exp(simd, (-0.5 * x * x).max(-60.0));
+    x * if x < -10.0 { 0.0 } else if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+#[inline(always)]
+pub fn elu<S: Simd>(simd: S, x: f32) -> f32 {
+    // The product keeps minus infinity from passing for -1.
+    if x > 0.0 { x } else { simd.fma(x, 0.0, exp(simd, x) - 1.0) }
+}
+
 /// `sin²(x)`, within 1e-6 for `|x| < 1000` and bounded for every finite `x`.
 #[inline(always)]
 pub fn sin_squared<S: Simd>(simd: S, x: f32) -> f32 {

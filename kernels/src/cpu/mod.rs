@@ -236,6 +236,7 @@ impl<S: Simd> Walker<S> {
         match (op, precision) {
             (Op::Linear(op), _) => linear::run(simd, op, workload, precision, &mut self.staging)?,
             (Op::Normalize(op), _) => rowwise::normalize(simd, op),
+            (Op::Activate(op), _) => rowwise::activate(simd, op),
             (Op::Attention(op), Precision::Fast) => attention::run::<S, f16>(simd, op),
             (Op::Attention(op), Precision::Exact) => attention::run::<S, f32>(simd, op),
             (Op::Conv(op), _) => conv::run(simd, op),

@@ -1,17 +1,33 @@
 //! The ops that take one cheap pass over a few rows.
 
 use m3_quant::Tensor;
+use rayon::prelude::*;
 
 use super::buffer::{Input, Output, row_norm, vector};
 use super::simd::Simd;
 use super::{linear, math};
-use crate::ops::{Blend, Embed, Increment, Normalize, Record};
+use crate::ops::{Activate, Blend, Embed, Function, Increment, Normalize, Record};
 
 pub fn normalize<S: Simd>(simd: S, op: &Normalize) {
     let (input, norm) = (Input::new(&op.input), row_norm(&op.norm));
     for (row, output) in Output::new(&op.output).rows().enumerate() {
         linear::normalize(simd, Some(&norm), input.row(row), output);
     }
+}
+
+pub fn activate<S: Simd>(simd: S, op: &Activate) {
+    let (input, mut output) = ((op.input != op.output).then(|| Input::new(&op.input)), Output::new(&op.output));
+    Vec::from_iter(output.rows()).into_par_iter().enumerate().with_min_len(64).for_each(|(row, values)| {
+        input.iter().for_each(|input| values.copy_from_slice(input.row(row)));
+        simd.run(
+            #[inline(always)]
+            || {
+                for x in values {
+                    *x = if op.function == Function::Gelu { math::gelu(simd, *x) } else { math::elu(simd, *x) };
+                }
+            },
+        )
+    });
 }
 
 pub fn embed(op: &Embed) {

@@ -87,6 +87,7 @@ impl<'a> Planner<'a> {
                 Op::Attention(op) => attention::plan(self, op),
                 Op::Conv(op) => conv::plan(self, op)?,
                 Op::Normalize(op) => rowwise::normalize(self, op),
+                Op::Activate(op) => rowwise::activate(self, op),
                 Op::Embed(op) => rowwise::embed(self, op),
                 Op::Blend(op) => rowwise::blend(self, op),
                 Op::Sample(op) => rowwise::sample(self, op),

@@ -75,6 +75,31 @@ KERNEL(1024) normalize(ARGUMENTS Normalize op) {
     });
 }
 
+struct Activate {
+    Rows<const float> input;
+    Rows<float> output;
+    u32 is_gelu, width;
+};
+
+// As in cpu/math.rs.
+DEVICE float gelu(float x) {
+    const float t = __fdividef(1.0f, fmaf(fabsf(x), 0.2316419f, 1.0f));
+    const float series =
+        t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 1.3302745f, -1.8212559f), 1.7814779f), -0.35656378f), 0.31938153f);
+    const float tail = 0.3989423f * series * fast_exp2(-0.5f * LOG2_E * x * x);
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+DEVICE float elu(float x) { return x > 0.0f ? x : fmaf(x, 0.0f, fast_exp2(LOG2_E * x) - 1.0f); }
+
+KERNEL(256) activate(ARGUMENTS Activate op) {
+    take_turn();
+    ROLLED for (u32 column = column_id(); column < op.width; column += gridDim.y * blockDim.x) {
+        const float x = op.input[blockIdx.x][column];
+        op.output[blockIdx.x][column] = op.is_gelu ? gelu(x) : elu(x);
+    }
+}
+
 struct Lookup {
     Weights table;
     Rows<const u32> indices;

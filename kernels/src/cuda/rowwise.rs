@@ -6,7 +6,7 @@ use super::kernel::{Module, Rows, module};
 use super::plan::Planner;
 use super::value_bytes;
 use super::weights::{Layout, Weights};
-use crate::ops::{self, MAX_TERMS, Norm, TopK};
+use crate::ops::{self, Function, MAX_TERMS, Norm, TopK};
 use crate::{Cache, View};
 
 static ROWWISE: Module = module!("rowwise", 75, 80, 90);
@@ -62,6 +62,21 @@ pub fn stage(planner: &mut Planner, input: &View, norm: Option<&Norm>, output: R
 pub fn normalize(planner: &mut Planner, op: &ops::Normalize) {
     let Rows { address, stride } = planner.rows(&op.output);
     stage(planner, &op.input, Some(&op.norm), Rows { address, stride: 4 * stride }, op.input.cols, 0);
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Activate {
+    input: Rows,
+    output: Rows,
+    is_gelu: u32,
+    width: u32,
+}
+
+pub fn activate(planner: &mut Planner, ops::Activate { input, function, output }: &ops::Activate) {
+    let (is_gelu, width) = ((*function == Function::Gelu).into(), input.cols as u32);
+    let arguments = Activate { input: planner.rows(input), output: planner.rows(output), is_gelu, width };
+    each_word(planner, "activate", input.rows, input.cols, &arguments);
 }
 
 #[repr(C)]
@@ -167,18 +182,30 @@ struct Sample {
     ranks_guided: u32,
     has_stop: u32,
     codebook: u32,
+    rows: u32,
+    inverse_temperature: f32,
+    top_p: f32,
+    padding: u32,
 }
 
 pub fn sample(planner: &mut Planner, op: &ops::Sample) {
+    let (temperature, top_p) = match op.top_k {
+        TopK::Unguided { temperature, top_p } => (temperature, top_p),
+        _ => (1.0, 1.0),
+    };
     let arguments = Sample {
         logits: planner.rows(&op.logits),
         forced: planner.rows(&op.forced),
         codes: planner.rows(&op.codes),
         samplers: planner.address(&op.samplers),
         count: op.logits.cols as u32,
-        ranks_guided: (op.top_k == TopK::Guided).into(),
+        ranks_guided: (op.top_k != TopK::Conditional).into(),
         has_stop: op.has_stop.into(),
         codebook: op.codebook,
+        rows: op.top_k.rows() as u32,
+        inverse_temperature: temperature.recip(),
+        top_p,
+        padding: 0,
     };
     let threads = threads_for(op.logits.cols.div_ceil(4), 1024);
     planner.push(SAMPLE.kernel("sample").call([op.samplers.rows, 1, 1], threads, &arguments));

@@ -1,7 +1,8 @@
-// Guidance, top-k and the draw, bound by latency. A block takes one take.
+// Guidance, top-k, top-p and the draw, bound by latency. A block takes one take.
 //
 // The k-th highest logit is found a byte at a time from histograms, and the draw is the candidate with the highest
-// logit plus Gumbel noise. Neither depends on the order in which threads run.
+// logit plus Gumbel noise. Top-p is the same search, with each code counted as its probability in fixed point. None of
+// this depends on the order in which threads run.
 #include "common.cuh"
 
 constexpr u32 NONE = 0xffffffff;
@@ -18,6 +19,9 @@ struct Sample {
     Rows<u32> codes;
     Sampler* samplers;
     u32 count, ranks_guided, has_stop, codebook;
+    u32 rows;  // of a take; with one there is no guidance, but a temperature
+    float inverse_temperature, top_p;
+    u32 padding;
 };
 
 // As in random.rs.
@@ -66,40 +70,74 @@ DEVICE void keep_best(float& score, u32& code) {
 }
 
 KERNEL(1024) sample(ARGUMENTS Sample op) {
-    __shared__ __align__(16) u32 histograms[4][256];
+    __shared__ __align__(16) u32 histograms[8][256];
     __shared__ float best_scores[32];
-    __shared__ u32 best_codes[32], faulty;
-    for (u32 i = threadIdx.x; i < 4 * 256; i += blockDim.x) histograms[i / 256][i % 256] = 0;
-    if (threadIdx.x == 0) faulty = 0;
+    __shared__ u32 best_codes[32], faulty, total_mass;
+    for (u32 i = threadIdx.x; i < (op.top_p < 1.0f ? 8 : 4) * 256; i += blockDim.x) histograms[i / 256][i % 256] = 0;
+    if (threadIdx.x == 0) faulty = total_mass = 0;
     take_turn();
     __syncthreads();
 
     const u32 take = blockIdx.x;
     const Sampler sampler = op.samplers[take];
     const u32 forced = *op.forced[take], allowed = op.count - (op.has_stop && sampler.step < sampler.first_stop);
+    const float scale = op.rows == 2 ? sampler.guidance : op.inverse_temperature;
     // Calls `body(code, sort key, guided logit)`, with four codes' loads in flight at a time.
     const auto each_code = [&](auto body) {
         ROLLED for (u32 first = threadIdx.x; first < op.count; first += 4 * blockDim.x) {
             float conditional[4], unconditional[4];
             UNROLL for (int i = 0; i < 4; i++) {
                 const u32 code = min(first + i * blockDim.x, op.count - 1);
-                conditional[i] = op.logits[2 * take][code], unconditional[i] = op.logits[2 * take + 1][code];
+                conditional[i] = op.logits[op.rows * take][code];
+                unconditional[i] = op.rows == 2 ? op.logits[2 * take + 1][code] : 0.0f;
             }
             UNROLL for (int i = 0; i < 4; i++) {
-                const float guided = unconditional[i] + (conditional[i] - unconditional[i]) * sampler.guidance;
+                const float guided = unconditional[i] + (conditional[i] - unconditional[i]) * scale;
                 body(first + i * blockDim.x, sort_key(op.ranks_guided ? guided : conditional[i]), guided);
             }
         }
     };
 
-    u32 threshold = 0, known = 0, rank = min(sampler.top_k, allowed);
-    ROLLED for (int byte = 3; byte >= 0; byte--) {
-        each_code([&](u32 code, u32 key, float) {
-            if (code < allowed && (key & known) == threshold) atomicAdd(&histograms[byte][key >> 8 * byte & 255], 1);
-        });
+    // The key of the `rank`-th highest, where a code counts `weight(key, guided logit)` times.
+    const auto select = [&](u32 first_histogram, u32 rank, auto weight) {
+        u32 found = 0, known = 0;
+        ROLLED for (int byte = 3; byte >= 0; byte--) {
+            auto& histogram = histograms[first_histogram + byte];
+            each_code([&](u32 code, u32 key, float guided) {
+                if (code >= allowed || (key & known) != found) return;
+                atomicAdd(&histogram[key >> 8 * byte & 255], weight(key, guided));
+            });
+            __syncthreads();
+            found |= find_bin(histogram, rank) << 8 * byte;
+            known |= 255u << 8 * byte;
+        }
+        return found;
+    };
+    // Gives every thread the block's best.
+    const auto share_best = [&](float& score, u32& code) {
+        keep_best(score, code);
+        if (lane_id() == 0) best_scores[warp_id()] = score, best_codes[warp_id()] = code;
         __syncthreads();
-        threshold |= find_bin(histograms[byte], rank) << 8 * byte;
-        known |= 255u << 8 * byte;
+        const u32 warp = min(lane_id(), blockDim.x / 32 - 1);
+        score = best_scores[warp], code = best_codes[warp];
+        keep_best(score, code);
+    };
+
+    u32 threshold = select(0, min(sampler.top_k, allowed), [](u32, float) { return 1u; });
+    if (op.top_p < 1.0f) {
+        float highest = minus_infinity();
+        u32 unused = 0;
+        each_code([&](u32 code, u32, float guided) { highest = code < allowed ? fmaxf(highest, guided) : highest; });
+        share_best(highest, unused);
+        const float unit = 0x80000000u / op.count;
+        const auto mass = [&](u32 key, float guided) {
+            return key < threshold ? 0 : u32(unit * fast_exp2(LOG2_E * (guided - highest)));
+        };
+        u32 own = 0;
+        each_code([&](u32 code, u32 key, float guided) { own += code < allowed ? mass(key, guided) : 0; });
+        atomicAdd(&total_mass, own);
+        __syncthreads();
+        threshold = select(4, min(u32(op.top_p * total_mass) + 1, total_mass), mass);
     }
 
     const u64 stream = mix(mix(sampler.seed[0] | u64(sampler.seed[1]) << 32) ^ (u64(sampler.step) << 32 | op.codebook));
@@ -111,18 +149,12 @@ KERNEL(1024) sample(ARGUMENTS Sample op) {
         const float score = guided + gumbel(stream, code);
         if (score > best) best = score, drawn = code;
     });
-    keep_best(best, drawn);
-    if (lane_id() == 0) best_scores[warp_id()] = best, best_codes[warp_id()] = drawn;
-    __syncthreads();
-    if (warp_id() > 0) return;
-    const u32 warp = min(lane_id(), blockDim.x / 32 - 1);
-    best = best_scores[warp], drawn = best_codes[warp];
-    keep_best(best, drawn);
-    if (lane_id() > 0) return;
+    share_best(best, drawn);
+    if (threadIdx.x > 0) return;
 
     const u32 code = forced == NONE ? drawn : forced;
     const bool running = sampler.stopped_at == NONE, stops = op.has_stop && code == op.count - 1;
     if (running && faulty && sampler.fault == NONE) op.samplers[take].fault = op.codebook;
     if (running && !faulty && stops) op.samplers[take].stopped_at = sampler.step;
-    *op.codes[2 * take] = *op.codes[2 * take + 1] = faulty || stops ? 0 : code;
+    *op.codes[op.rows * take] = *op.codes[op.rows * (take + 1) - 1] = faulty || stops ? 0 : code;
 }

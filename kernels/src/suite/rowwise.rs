@@ -1,10 +1,10 @@
-//! [`Normalize`], [`Embed`], [`Blend`], [`Record`] and [`Increment`].
+//! [`Normalize`], [`Activate`], [`Embed`], [`Blend`], [`Record`] and [`Increment`].
 
 use anyhow::{Result, ensure};
 use m3_quant::{DType, Tensor};
 
 use super::{Bench, Case, F32_DB, NormKind, agree};
-use crate::ops::{Blend, Embed, Increment, Lookup, Normalize, Record};
+use crate::ops::{Activate, Blend, Embed, Function, Increment, Lookup, Normalize, Record};
 use crate::{Program, Workload};
 
 fn normalize(bench: &Bench, kind: NormKind, width: usize) -> Result<f64> {
@@ -13,6 +13,30 @@ fn normalize(bench: &Bench, kind: NormKind, width: usize) -> Result<f64> {
     let op = Normalize { input: bench.guarded(&input, width, 3)?.view, norm, output: output.view.clone() };
     bench.run(Workload::Step, op)?;
     agree(&input.chunks(width).flat_map(|row| naive.apply(row)).collect::<Vec<_>>(), &bench.collect(&output)?, F32_DB)
+}
+
+/// GELU in place, and ELU into another buffer.
+fn activate(bench: &Bench, function: Function) -> Result<f64> {
+    let (rows, cols) = (3, 301);
+    let mut input = bench.noise(rows * cols, 2.0);
+    input[..6].copy_from_slice(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -1e20, -40.0, 0.0]);
+    let source = bench.guarded(&input, cols, 2)?;
+    let apart = (function == Function::Elu).then(|| bench.output(rows, cols, 1)).transpose()?;
+    let output = apart.as_ref().unwrap_or(&source);
+    bench.run(Workload::Bulk, Activate { input: source.view.clone(), function, output: output.view.clone() })?;
+
+    let naive = |&x: &f32| match (function, f64::from(x)) {
+        (Function::Elu, x) => x.max(0.0) + x.min(0.0).exp_m1(),
+        (Function::Gelu, ..-10.0) => 0.0,
+        // The density's integral from 0, by the midpoint rule.
+        (Function::Gelu, x) => {
+            let heights = (0..1000).map(|step| (-0.5 * ((f64::from(step) + 0.5) * x / 1000.0).powi(2)).exp());
+            x * (0.5 + heights.sum::<f64>() * x / 1000.0 / std::f64::consts::TAU.sqrt())
+        }
+    };
+    let found = bench.collect(output)?;
+    ensure!(!found[..3].iter().any(|value| value.is_finite()), "it hides a value that is not finite");
+    agree(&Vec::from_iter(input[3..].iter().map(naive)), &found[3..], F32_DB)
 }
 
 /// One table of each type, in one sum.
@@ -66,6 +90,8 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::new("normalize: RMS", |bench| normalize(bench, NormKind::Rms, 4096)),
         Case::new("normalize: layer", |bench| normalize(bench, NormKind::Layer, 101)),
+        Case::new("activate: GELU", |bench| activate(bench, Function::Gelu)),
+        Case::new("activate: ELU", |bench| activate(bench, Function::Elu)),
         Case::new("embed: every type", embed),
         Case::new("blend: in place", blend),
         Case::new("record and increment", record),

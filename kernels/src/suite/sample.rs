@@ -14,12 +14,12 @@ fn sampler(seed: u32, top_k: u32) -> Sampler {
     Sampler { seed: [seed, 9], step: 5, first_stop: 0, top_k, guidance: 1.5, stopped_at: NONE, fault: NONE }
 }
 
-/// Draws from the same two rows of logits for each take. Returns the codes, and updates the samplers.
+/// Draws from the same rows of logits for each take. Returns the codes, and updates the samplers.
 fn draw(bench: &Bench, logits: &[f32], rule: (TopK, bool), samplers: &mut [Sampler], forced: u32) -> Result<Vec<u32>> {
-    let (device, takes) = (bench.device, samplers.len());
-    let (state, codes) = (device.upload(samplers, Sampler::WORDS)?, device.upload(&vec![NONE; 4 * takes], 2)?);
+    let (device, takes, rows) = (bench.device, samplers.len(), rule.0.rows());
+    let (state, codes) = (device.upload(samplers, Sampler::WORDS)?, device.upload(&vec![NONE; 2 * rows * takes], 2)?);
     let op = Sample {
-        logits: device.upload(&logits.repeat(takes), logits.len() / 2)?,
+        logits: device.upload(&logits.repeat(takes), logits.len() / rows)?,
         top_k: rule.0,
         has_stop: rule.1,
         codebook: CODEBOOK,
@@ -29,9 +29,10 @@ fn draw(bench: &Bench, logits: &[f32], rule: (TopK, bool), samplers: &mut [Sampl
     };
     bench.run(Workload::Step, op)?;
     samplers.copy_from_slice(&device.read(&state)?);
-    let codes: Vec<[u32; 4]> = device.read(&codes)?;
-    ensure!(codes.iter().all(|&[a, b, c, d]| [a, c] == [NONE; 2] && b == d), "a take's two rows differ");
-    Ok(codes.iter().map(|rows| rows[1]).collect())
+    let codes: Vec<[u32; 2]> = device.read(&codes)?;
+    let is_sound = |take: &[[u32; 2]]| take.iter().all(|&row| row == [NONE, take[0][1]]);
+    ensure!(codes.chunks(rows).all(is_sound), "a take's rows differ");
+    Ok(codes.chunks(rows).map(|take| take[0][1]).collect())
 }
 
 fn matches_a_sort(bench: &Bench, codes: usize, top_k: TopK) -> Result<f64> {
@@ -48,6 +49,29 @@ fn matches_a_sort(bench: &Bench, codes: usize, top_k: TopK) -> Result<f64> {
         let expected = order.iter().take(sampler.top_k as usize).max_by(|&&a, &&b| score(a).total_cmp(&score(b)));
         ensure!(expected == Some(&(code as usize)), "top-k {} drew {code}, not {expected:?}", sampler.top_k);
     }
+    Ok(f64::INFINITY)
+}
+
+/// Top-p counts probability after the temperature, and among the `top_k` alone.
+fn nucleus(bench: &Bench, temperature: f32, top_p: f32) -> Result<f64> {
+    let (logits, rule) = (bench.noise(1026, 2.0), (TopK::Unguided { temperature, top_p }, false));
+    let scaled = |code: usize| logits[code] / temperature;
+    let mut order: Vec<usize> = (0..logits.len()).collect();
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+
+    let mut samplers: Vec<Sampler> = (0..24).map(|seed| sampler(seed, [4, 30, 2000][seed as usize % 3])).collect();
+    for (code, sampler) in draw(bench, &logits, rule, &mut samplers, NONE)?.into_iter().zip(samplers) {
+        let top_k = &order[..order.len().min(sampler.top_k as usize)];
+        let mass = |codes: &[usize]| codes.iter().map(|&code| f64::from(scaled(code)).exp()).sum::<f64>();
+        let limit = f64::from(top_p) * mass(top_k);
+        let kept = (0..top_k.len()).take_while(|&rank| mass(&top_k[..rank]) <= limit).map(|rank| top_k[rank]);
+        let score = |code: usize| scaled(code) + gumbel(u64::from(sampler.seed[0]) | 9 << 32, 5, CODEBOOK, code as u32);
+        let expected = kept.max_by(|&a, &b| score(a).total_cmp(&score(b)));
+        ensure!(expected == Some(code as usize), "top-k {} drew {code}, not {expected:?}", sampler.top_k);
+    }
+    let mut samplers = [sampler(0, 4)];
+    let code = draw(bench, &[1.0, f32::NAN, 2.0], rule, &mut samplers, NONE)?[0];
+    ensure!((code, samplers[0].fault) == (0, CODEBOOK), "a NaN went unnoticed");
     Ok(f64::INFINITY)
 }
 
@@ -97,6 +121,10 @@ pub fn cases() -> Vec<Case> {
     for (top_k, codes) in [(TopK::Conditional, 16385), (TopK::Guided, 1024)] {
         cases.push(Case::new(format!("sample {top_k:?}: {codes} codes"), move |b| matches_a_sort(b, codes, top_k)));
         cases.push(Case::new(format!("sample {top_k:?}: frequencies"), move |bench| frequencies(bench, top_k, 1000)));
+    }
+    for (temperature, top_p) in [(0.8, 1.0), (1.7, 0.6), (0.5, 0.9), (1.0, 0.01)] {
+        let name = format!("sample unguided: temperature {temperature}, top-p {top_p}");
+        cases.push(Case::new(name, move |bench| nucleus(bench, temperature, top_p)));
     }
     cases
 }
