@@ -1,5 +1,7 @@
 //! The tensors that a set of configs implies, under their diffusers names and in the order that we write them.
 
+use std::collections::BTreeMap;
+
 use m3_quant::config::{ConditionEncoder, DepthDecoder, LanguageModel, Transformer, Vocoder};
 use m3_quant::{Component, Configs};
 
@@ -15,15 +17,22 @@ pub struct Form {
     pub folded_vocoder: bool,
 }
 
-/// Names and shapes.
+/// Each component's names and shapes.
+pub type Inventory = BTreeMap<Component, Vec<(String, Vec<usize>)>>;
+
+pub fn inventory(configs: &Configs, form: Form) -> Inventory {
+    Component::ALL.map(|component| (component, tensors(configs, component, form))).into()
+}
+
 pub fn tensors(configs: &Configs, component: Component, form: Form) -> Vec<(String, Vec<usize>)> {
-    let mut list = List { tensors: Vec::new(), form };
+    let mut list = List { tensors: Vec::new(), is_weight_normed: !form.folded_vocoder };
     match component {
-        Component::LanguageModel => list.language_model(&configs.language_model),
+        Component::LanguageModel => list.language_model(&configs.language_model, form.slim_head),
         Component::DepthDecoder => list.depth_decoder(&configs.depth_decoder),
         Component::ConditionEncoder => list.condition_encoder(&configs.condition_encoder),
         Component::Transformer => list.transformer(&configs.transformer),
         Component::Vocoder => list.vocoder(&configs.vocoder),
+        Component::Codec => {}
     }
     list.tensors
 }
@@ -39,22 +48,24 @@ pub fn group_of(name: &str) -> String {
     parts.collect::<Vec<_>>().join(".")
 }
 
-struct List {
-    tensors: Vec<(String, Vec<usize>)>,
-    form: Form,
+/// A list in the making. Its public methods are the parts that families share.
+#[derive(Default)]
+pub struct List {
+    pub tensors: Vec<(String, Vec<usize>)>,
+    is_weight_normed: bool,
 }
 
 impl List {
-    fn add(&mut self, name: impl Into<String>, shape: &[usize]) {
+    pub fn add(&mut self, name: impl Into<String>, shape: &[usize]) {
         self.tensors.push((name.into(), shape.to_vec()));
     }
 
-    fn with_bias(&mut self, module: &str, shape: &[usize]) {
+    pub fn with_bias(&mut self, module: &str, shape: &[usize]) {
         self.add(format!("{module}.weight"), shape);
         self.add(format!("{module}.bias"), &shape[..1]);
     }
 
-    fn language_model(&mut self, config: &LanguageModel) {
+    pub fn qwen3(&mut self, config: &LanguageModel) {
         let (hidden, inner, head) = (config.hidden_size, config.intermediate_size, config.head_dim);
         let (queries, keys) = (config.num_attention_heads * head, config.num_key_value_heads * head);
         self.add(EMBEDDING, &[config.vocab_size, hidden]);
@@ -73,7 +84,12 @@ impl List {
             add("post_attention_layernorm", &[hidden]);
         }
         self.add("model.norm.weight", &[hidden]);
-        self.add(HEAD, &[if self.form.slim_head { config.semantic_vocab_size + 1 } else { config.vocab_size }, hidden]);
+    }
+
+    fn language_model(&mut self, config: &LanguageModel, slim_head: bool) {
+        self.qwen3(config);
+        let rows = if slim_head { config.semantic_vocab_size + 1 } else { config.vocab_size };
+        self.add(HEAD, &[rows, config.hidden_size]);
     }
 
     fn depth_decoder(&mut self, config: &DepthDecoder) {
@@ -131,31 +147,36 @@ impl List {
         self.with_bias("dec_in_proj", &[config.decoder_input_dim, config.latent_channels / 2, 1]);
         self.normed_conv("conv_in", [width, config.decoder_input_dim, 7], width);
         for (block, ratio) in config.upsampling_ratios.iter().enumerate() {
-            self.add(format!("blocks.{block}.snake1.alpha"), &[1, width, 1]);
-            self.normed_conv(&format!("blocks.{block}.conv_t1"), [width, width / 2, 2 * ratio], width / 2);
+            self.upsampling_block(&format!("blocks.{block}"), width, *ratio);
             width /= 2;
-            for unit in 1..=3 {
-                for (step, kernel) in [(1, 7), (2, 1)] {
-                    self.add(format!("blocks.{block}.res_unit{unit}.snake{step}.alpha"), &[1, width, 1]);
-                    self.normed_conv(
-                        &format!("blocks.{block}.res_unit{unit}.conv{step}"),
-                        [width, width, kernel],
-                        width,
-                    );
-                }
-            }
         }
         self.add("snake_out.alpha", &[1, width, 1]);
         self.normed_conv("conv_out", [1, width, 7], 1);
     }
 
+    /// A DAC decoder's block, which halves the `width`.
+    pub fn upsampling_block(&mut self, block: &str, width: usize, ratio: usize) {
+        self.add(format!("{block}.snake1.alpha"), &[1, width, 1]);
+        self.normed_conv(&format!("{block}.conv_t1"), [width, width / 2, 2 * ratio], width / 2);
+        self.residual_units(block, width / 2);
+    }
+
+    pub fn residual_units(&mut self, block: &str, width: usize) {
+        for unit in 1..=3 {
+            for (step, kernel) in [(1, 7), (2, 1)] {
+                self.add(format!("{block}.res_unit{unit}.snake{step}.alpha"), &[1, width, 1]);
+                self.normed_conv(&format!("{block}.res_unit{unit}.conv{step}"), [width, width, kernel], width);
+            }
+        }
+    }
+
     /// Weight norm runs over dimension 0, which for a transposed convolution is its input.
     fn normed_conv(&mut self, module: &str, shape: [usize; 3], outputs: usize) {
-        if self.form.folded_vocoder {
-            self.add(format!("{module}.weight"), &shape);
-        } else {
+        if self.is_weight_normed {
             self.add(format!("{module}.weight_g"), &[shape[0], 1, 1]);
             self.add(format!("{module}.weight_v"), &shape);
+        } else {
+            self.add(format!("{module}.weight"), &shape);
         }
         self.add(format!("{module}.bias"), &[outputs]);
     }

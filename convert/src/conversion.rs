@@ -5,9 +5,11 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use m3_quant::Family;
 use m3_quant::atomic::AtomicFile;
 
+use crate::design::Design;
 use crate::encode::{self, Receipt};
 use crate::fit::{self, Fit};
 use crate::hub::{self, Missing};
@@ -19,7 +21,13 @@ use crate::package::staging::Staging;
 use crate::plan::{Plan, PlannedFile};
 use crate::source::{Found, Model};
 use crate::spec::Spec;
-use crate::{files, sidecars};
+use crate::files;
+
+/// The family that [`convert`] would find in `sources`, or [`open`](crate::open) in a package, going by headers and hub
+/// ids. What is amiss is left for those to report.
+pub fn family_of(sources: &[PathBuf]) -> Family {
+    hub::family(sources).unwrap_or_else(|| Found::search(sources).map_or(Family::Music3, |found| found.family()))
+}
 
 /// Checks the sources and the options, and says what [`convert`] would write. Writes and downloads nothing.
 pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Plan> {
@@ -32,7 +40,7 @@ pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Pla
     listener(Event::Notice(
         "the files are not here to be checked, so this plan is for the released model's sizes".into(),
     ));
-    Plan::new(options, &spec, &sidecars::released_configs(), "", &mut listener)
+    released_plan(options, &spec, &mut listener)
 }
 
 /// Adds a variant to the package in `options.out`. A failure leaves the package as it was.
@@ -66,9 +74,30 @@ fn read_importance(options: &Options) -> Result<Importance> {
     Ok(options.imatrix.as_deref().map(Importance::read).transpose()?.unwrap_or_default())
 }
 
+fn released_plan(options: &Options, spec: &Spec, listener: Listener) -> Result<Plan> {
+    let family = hub::family(&options.sources).unwrap_or(Family::Music3);
+    check_options_suit(family, options)?;
+    Plan::new(options, spec, &Design::released(family, options.slim_head), listener)
+}
+
+fn check_options_suit(family: Family, options: &Options) -> Result<()> {
+    let for_music = [
+        ("--slim-head", options.slim_head),
+        ("--depth-type", options.depth_type.is_some()),
+        ("--dit-type", options.dit_type.is_some()),
+        ("--lora", !options.loras.is_empty()),
+        ("--imatrix", options.imatrix.is_some()),
+        ("--fit", options.fit.is_some()),
+    ];
+    match for_music.iter().find(|(_, is_given)| *is_given && family != Family::Music3) {
+        Some((option, _)) => bail!("{option} is for Music 3, and this is Higgs Audio; leave it out"),
+        None => Ok(()),
+    }
+}
+
 /// Finds the slips in the options that need not wait for a long download.
 fn preflight(options: &Options, spec: &Spec) -> Result<()> {
-    Plan::new(options, spec, &sidecars::released_configs(), "", &mut |_| {})?;
+    released_plan(options, spec, &mut |_| {})?;
     ensure!(!options.out.is_file(), "--out {} is a file; give a folder", options.out.display());
     for lora in &options.loras {
         ensure!(lora.path.exists(), "--lora {} does not exist", lora.path.display());
@@ -96,7 +125,11 @@ impl<'a> Conversion<'a> {
     ) -> Result<Self> {
         let mut model = Found::search(sources)?.best_model(listener)?;
         refuse_overlap(&options.out, sources, &model)?;
-        if model.form.slim_head && !options.slim_head {
+        check_options_suit(model.design.family(), options)?;
+        if let Design::Higgs(higgs) = &model.design {
+            higgs.tell_terms(listener);
+        }
+        if model.design.has_slim_head() && !options.slim_head {
             listener(Event::Notice(
                 "the source's head is pruned, so most rows of a full one are zeros; --slim-head saves the space".into(),
             ));
@@ -110,7 +143,7 @@ impl<'a> Conversion<'a> {
             ensure!(is_free, "{} exists, and may hold your edits; give another --fit-spec", spec_file.display());
             spec = Spec::parse(files::name_of(spec_file).trim_end_matches(".toml"), text)?;
         }
-        let plan = Plan::new(options, &spec, &model.configs, &model.tokenizer.json, listener)?;
+        let plan = Plan::new(options, &spec, &model.design, listener)?;
         importance.check(&Vec::from_iter(plan.tensors()), listener)?;
         Ok(Self { options, adapters: adapters?, importance, fitted_spec, model, plan })
     }

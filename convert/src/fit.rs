@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use m3_quant::{Component, DType};
 use rayon::prelude::*;
 
@@ -45,9 +45,9 @@ struct Offer {
 
 /// The text of the spec.
 pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importance) -> Result<String> {
-    let configs = &model.configs;
+    let configs = &model.design.music3().context("--fit is for Music 3")?.configs;
     let narrowest = Spec::load(&Options { spec: "q4_0".into(), depth_type: Some(DType::Q4_0), ..options.clone() })?;
-    let mut tensors = assign_types(configs, &narrowest, options.slim_head, &mut |_| {})?;
+    let mut tensors = assign_types(model.design.inventory(), &narrowest, &mut |_| {})?;
     importance.check(&Vec::from_iter(&tensors), &mut |_| {})?;
     let (least, seconds) = (memory::total(configs, &tensors, fit.seconds) as u64, fit.seconds);
     ensure!(
@@ -86,7 +86,7 @@ pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importan
          # Edit it as you like, and convert with `--spec`.\n",
         size(fit.bytes)
     );
-    Ok(heading + &write_spec(&tensors, options, model)?)
+    Ok(heading + &write_spec(&tensors, model)?)
 }
 
 fn sample_rows(runs: &[Run], shape: &[usize]) -> Vec<f32> {
@@ -129,7 +129,7 @@ fn spend(offers: &[Vec<Offer>], mut spare: usize) -> Vec<Offer> {
 }
 
 /// Each component's commonest type, and a rule for every tensor that would get another type than it has.
-fn write_spec(tensors: &[PlannedTensor], options: &Options, model: &Model) -> Result<String> {
+fn write_spec(tensors: &[PlannedTensor], model: &Model) -> Result<String> {
     let render = |exceptions: &[&PlannedTensor]| {
         let mut text = String::from("version = 1\ninherits = \"base\"\n");
         for component in Component::ALL {
@@ -151,7 +151,7 @@ fn write_spec(tensors: &[PlannedTensor], options: &Options, model: &Model) -> Re
         }
         anyhow::Ok(text)
     };
-    let plain = assign_types(&model.configs, &Spec::parse("fit", &render(&[])?)?, options.slim_head, &mut |_| {})?;
+    let plain = assign_types(model.design.inventory(), &Spec::parse("fit", &render(&[])?)?, &mut |_| {})?;
     // A fallback is spelled out too, so that the file says what is stored.
     let differs = |(wanted, plain): &(&PlannedTensor, &PlannedTensor)| wanted.dtype != plain.dtype || plain.fell_back;
     render(&Vec::from_iter(tensors.iter().zip(&plain).filter(differs).map(|(wanted, _)| wanted)))

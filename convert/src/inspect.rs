@@ -19,6 +19,8 @@ use crate::source::{Found, Source};
 #[derive(Debug, Serialize)]
 pub struct Inspection {
     version: u32,
+    /// `music3` or `higgs`.
+    family: &'static str,
     files: Vec<FileSummary>,
     /// Each variant's file for each component.
     variants: BTreeMap<String, BTreeMap<&'static str, String>>,
@@ -58,8 +60,8 @@ pub fn inspect(path: &Path, mut listener: impl FnMut(Event)) -> Result<Inspectio
         listener(Event::Notice(format!("{error:#}")));
     }
 
-    let missing: Vec<_> = Component::ALL
-        .into_iter()
+    let components = || found.family().components().iter().copied();
+    let missing: Vec<_> = components()
         .filter(|&component| found.ranked(component).is_empty())
         .map(Component::name)
         .collect();
@@ -67,18 +69,19 @@ pub fn inspect(path: &Path, mut listener: impl FnMut(Event)) -> Result<Inspectio
     let mut variants = BTreeMap::new();
     for name in Variant::names(&paths[0]) {
         let variant = Variant::read(&paths[0], &name)?;
-        variants
-            .insert(name, Component::ALL.map(|component| (component.name(), variant.file(component).into())).into());
+        let components = variant.family().components().iter().map(|component| component.name());
+        variants.insert(name, components.zip(variant.files().map(String::from)).collect());
     }
     Ok(Inspection {
         version: 1,
+        family: found.family().name(),
         files: found.sources.iter().map(|(source, _)| summarise(source, &paths[0])).collect(),
         variants,
         missing,
         configs: model
             .as_ref()
-            .map(|model| Component::ALL.map(|component| (component.name(), model.configs.to_json(component))).into()),
-        slim_head: model.map(|model| model.form.slim_head),
+            .map(|model| components().map(|component| (component.name(), model.design.config(component))).collect()),
+        slim_head: model.and_then(|model| Some(model.design.music3()?.form.slim_head)),
     })
 }
 
@@ -115,17 +118,15 @@ impl fmt::Display for Inspection {
             )?;
         }
         for (name, files) in &self.variants {
-            writeln!(
-                f,
-                "variant {name}: {}",
-                Component::ALL.map(|component| files[component.name()].as_str()).join(" ")
-            )?;
+            let in_order = BTreeMap::from_iter(files.iter().map(|(part, file)| (Component::from_name(part), &**file)));
+            writeln!(f, "variant {name}: {}", Vec::from_iter(in_order.into_values()).join(" "))?;
         }
         for (component, config) in self.configs.iter().flatten() {
             writeln!(f, "{component}: {config}")?;
         }
         match self.slim_head {
             Some(slim) => writeln!(f, "A whole model, with a {} head", if slim { "slim" } else { "full" }),
+            None if self.missing.is_empty() => writeln!(f, "A whole model, of the family `{}`", self.family),
             None => writeln!(f, "Not a whole model: it lacks {}", self.missing.join(", ")),
         }
     }

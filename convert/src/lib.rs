@@ -22,9 +22,11 @@
 mod architecture;
 mod container;
 mod conversion;
+mod design;
 mod encode;
 mod files;
 mod fit;
+mod higgs;
 mod hub;
 mod importance;
 mod inspect;
@@ -41,12 +43,12 @@ pub mod synthetic;
 mod tokenizer;
 mod verify;
 
-pub use conversion::{Report, convert, dry_run};
+pub use conversion::{Report, convert, dry_run, family_of};
 pub use fit::Fit;
 pub use importance::importance_file;
 pub use inspect::{Inspection, inspect};
 pub use options::{Event, KeepType, Lora, Options, VariantName};
-pub use package::open::{open, variants};
+pub use package::open::{open, open_higgs, variants};
 pub use plan::{Plan, PlannedTensor};
 pub use spec::shipped_specs;
 pub use verify::{Verified, verify};

@@ -1,6 +1,6 @@
 //! An estimate of the GPU memory that `m3-run` takes with the whole model resident.
 
-use m3_quant::{Configs, DType};
+use m3_quant::{Configs, DType, higgs};
 
 use crate::architecture::{EMBEDDING, HEAD};
 use crate::plan::PlannedTensor;
@@ -47,4 +47,14 @@ pub fn working(configs: &Configs) -> usize {
 pub fn total<'a>(configs: &Configs, tensors: impl IntoIterator<Item = &'a PlannedTensor>, seconds: f64) -> usize {
     let weights: usize = tensors.into_iter().map(|tensor| weights(configs, tensor, tensor.dtype)).sum();
     weights + cache(configs, seconds) + working(configs)
+}
+
+/// For Higgs Audio, which keeps its text embedding in the file, and loads its encoders only for a reference clip.
+pub fn speech<'a>(configs: &higgs::Configs, tensors: impl Iterator<Item = &'a PlannedTensor>, seconds: f64) -> usize {
+    let (lm, stays_away) = (&configs.language_model, [EMBEDDING, "hubert.", "acoustic_encoder.", "encoder_semantic."]);
+    let resident = tensors.filter(|tensor| !stays_away.iter().any(|start| tensor.name.starts_with(start)));
+    let positions = PROMPT_TOKENS + (seconds * configs.codec.frame_rate() as f64).ceil() as usize;
+    let keys_and_values = 2 * lm.num_hidden_layers * lm.num_key_value_heads * lm.head_dim;
+    let working = size_of::<f32>() * PROMPT_TOKENS * (8 * lm.hidden_size + 2 * lm.intermediate_size);
+    resident.map(PlannedTensor::bytes).sum::<usize>() + DType::F16.row_bytes(positions * keys_and_values) + working
 }

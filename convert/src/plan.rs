@@ -5,13 +5,14 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use m3_quant::gguf::Header;
-use m3_quant::{Component, Configs, DType};
+use m3_quant::{Component, DType, Family};
 
-use crate::architecture::{self, Form, group_of};
+use crate::architecture::{Inventory, group_of};
+use crate::design::Design;
 use crate::files::size;
 use crate::options::{Event, Listener, Options, VariantName};
 use crate::spec::Spec;
-use crate::{memory, package, sidecars};
+use crate::{memory, package};
 
 /// A tensor of a package.
 #[derive(Clone, Debug)]
@@ -46,8 +47,8 @@ pub(crate) struct PlannedFile {
 pub struct Plan {
     pub(crate) variant: VariantName,
     pub(crate) files: Vec<PlannedFile>,
-    configs: Configs,
-    /// The length of song for which it shows the memory.
+    design: Design,
+    /// The length of audio for which it shows the memory.
     seconds: f64,
 }
 
@@ -55,8 +56,7 @@ impl Plan {
     pub(crate) fn new(
         options: &Options,
         spec: &Spec,
-        configs: &Configs,
-        tokenizer_json: &str,
+        design: &Design,
         listener: Listener,
     ) -> Result<Self> {
         let slim = if options.slim_head { "-slim" } else { "" };
@@ -66,22 +66,22 @@ impl Plan {
                 format!("{}{slim}", spec.name).parse().context("the spec's file name will not do, so give --name")?
             }
         };
-        let tensors = assign_types(configs, spec, options.slim_head, listener)?;
+        let tensors = assign_types(design.inventory(), spec, listener)?;
         let mut files = Vec::new();
-        for component in Component::ALL {
+        for &component in design.family().components() {
             let dtype = spec.main_type(component);
             let name = match component {
                 Component::LanguageModel => format!("{component}_{dtype}{}.gguf", slim.replace('-', "_")),
                 Component::DepthDecoder | Component::Transformer => format!("{component}_{dtype}.gguf"),
-                Component::ConditionEncoder | Component::Vocoder => format!("{component}.gguf"),
+                Component::ConditionEncoder | Component::Vocoder | Component::Codec => format!("{component}.gguf"),
             };
             let tensors: Vec<_> = tensors.iter().filter(|tensor| tensor.component == component).cloned().collect();
-            let mut header = describe(&tensors, dtype)?;
+            let mut header = describe(design.family(), &tensors, dtype)?;
             header.u32("m3.version", package::VERSION as u32);
             header.text("m3.component", component.name());
-            header.text("m3.config", &sidecars::render(configs, component));
+            header.text("m3.config", &design.config_file(component));
             if component == Component::LanguageModel {
-                header.text("m3.tokenizer", tokenizer_json);
+                header.text("m3.tokenizer", design.tokenizer_json());
             }
             let bytes = header.to_bytes()?;
             files.push(PlannedFile {
@@ -93,7 +93,7 @@ impl Plan {
             });
         }
         let seconds = options.fit.as_ref().map_or(60.0, |fit| fit.seconds);
-        Ok(Self { variant, files, configs: configs.clone(), seconds })
+        Ok(Self { variant, files, design: design.clone(), seconds })
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &PlannedTensor> {
@@ -102,20 +102,34 @@ impl Plan {
 
     /// An estimate of the GPU memory that a song takes, with the whole model resident.
     pub fn device_bytes(&self, seconds: f64) -> u64 {
-        memory::total(&self.configs, self.tensors(), seconds) as u64
+        match &self.design {
+            Design::Music3(music) => memory::total(&music.configs, self.tensors(), seconds) as u64,
+            Design::Higgs(higgs) => memory::speech(&higgs.configs, self.tensors(), seconds) as u64,
+        }
     }
 }
 
-/// A header with the tensors, and the keys that audio.cpp needs to read them.
-fn describe(tensors: &[PlannedTensor], main_type: DType) -> Result<Header> {
+/// A header with the tensors and the family. For Music 3, that is the keys that audio.cpp needs to read them.
+fn describe(family: Family, tensors: &[PlannedTensor], main_type: DType) -> Result<Header> {
     let mut header = Header::default();
-    header.text("general.architecture", "audiocpp");
-    header.text("general.name", "MiniMax-Music3");
-    header.text("audiocpp.tensor_name_format", "native");
-    header.text("audiocpp.weight_type", &main_type.to_string());
-    header.texts("audiocpp.tensor_names", tensors.iter().map(|tensor| tensor.name.as_str()));
-    header.i32s("audiocpp.tensor_ranks", tensors.iter().map(|tensor| tensor.shape.len() as i32));
-    header.i64s("audiocpp.tensor_shapes", tensors.iter().flat_map(|tensor| &tensor.shape).map(|&dim| dim as i64));
+    match family {
+        Family::Music3 => {
+            header.text("general.architecture", "audiocpp");
+            header.text("general.name", "MiniMax-Music3");
+            header.text("audiocpp.tensor_name_format", "native");
+            header.text("audiocpp.weight_type", &main_type.to_string());
+            header.texts("audiocpp.tensor_names", tensors.iter().map(|tensor| tensor.name.as_str()));
+            header.i32s("audiocpp.tensor_ranks", tensors.iter().map(|tensor| tensor.shape.len() as i32));
+            let dims = tensors.iter().flat_map(|tensor| &tensor.shape);
+            header.i64s("audiocpp.tensor_shapes", dims.map(|&dim| dim as i64));
+        }
+        Family::Higgs => {
+            header.text("general.architecture", "m3");
+            header.text("general.description", "Derived from Higgs TTS 3, licensed from Boson AI USA, Inc.");
+            header.text("general.license.name", "Boson Higgs TTS 3 Research and Non-Commercial License");
+            header.text("m3.family", family.name());
+        }
+    }
     for tensor in tensors {
         header.tensor(&tensor.name, tensor.dtype, &tensor.shape)?;
     }
@@ -124,14 +138,14 @@ fn describe(tensors: &[PlannedTensor], main_type: DType) -> Result<Header> {
 
 /// Gives every tensor the type that the spec asks for, or the nearest wider one that its shape allows.
 pub(crate) fn assign_types(
-    configs: &Configs,
+    inventory: Inventory,
     spec: &Spec,
-    slim_head: bool,
     listener: Listener,
 ) -> Result<Vec<PlannedTensor>> {
     let (mut tensors, mut fallbacks) = (Vec::new(), BTreeMap::new());
-    for component in Component::ALL {
-        for (name, shape) in architecture::tensors(configs, component, Form { slim_head, folded_vocoder: false }) {
+    for (component, list) in inventory {
+        spec.require(component)?;
+        for (name, shape) in list {
             let choice = spec.choose(component, &name);
             let (mut dtype, mut rule) = (choice.dtype, choice.origin.clone());
             if let Some((wider, reason)) = fallback(dtype, &shape) {
@@ -169,7 +183,8 @@ impl fmt::Display for Plan {
             writeln!(f, "{}  {}", file.name, size(file.len))?;
             let mut groups: Vec<(String, Vec<&PlannedTensor>)> = Vec::new();
             for tensor in &file.tensors {
-                let group = if file.component == Component::Vocoder { "*".into() } else { group_of(&tensor.name) };
+                let is_uniform = matches!(file.component, Component::Vocoder | Component::Codec);
+                let group = if is_uniform { "*".into() } else { group_of(&tensor.name) };
                 match groups.iter_mut().find(|(name, members)| *name == group && members[0].rule == tensor.rule) {
                     Some((_, members)) => members.push(tensor),
                     None => groups.push((group, vec![tensor])),
@@ -189,7 +204,10 @@ impl fmt::Display for Plan {
         }
         writeln!(f, "Variant {}: {} on disk", self.variant, size(self.files.iter().map(|file| file.len).sum()))?;
         let total = self.device_bytes(self.seconds);
-        let [cache, working] = [memory::cache(&self.configs, self.seconds), memory::working(&self.configs)];
+        let Some(music) = self.design.music3() else {
+            return writeln!(f, "GPU memory for {} s of speech, before any cloning, estimated: {}", self.seconds, size(total));
+        };
+        let [cache, working] = [memory::cache(&music.configs, self.seconds), memory::working(&music.configs)];
         let [total, weights, cache, working] =
             [total, total - (cache + working) as u64, cache as u64, working as u64].map(size);
         writeln!(

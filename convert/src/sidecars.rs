@@ -13,6 +13,7 @@ pub fn released_json(component: Component) -> Value {
         Component::ConditionEncoder => include_str!("../../sidecars/condition_encoder.json"),
         Component::Transformer => include_str!("../../sidecars/transformer.json"),
         Component::Vocoder => include_str!("../../sidecars/vocoder.json"),
+        Component::Codec => "{}",
     };
     serde_json::from_str(text).expect("the built-in configs are JSON")
 }
@@ -37,6 +38,10 @@ pub fn render(configs: &Configs, component: Component) -> String {
     if component == Component::LanguageModel {
         json["layer_types"] = json!(vec!["full_attention"; configs.language_model.num_hidden_layers]);
     }
+    pretty(json)
+}
+
+pub fn pretty(mut json: Value) -> String {
     json.sort_all_objects();
     format!("{json:#}\n")
 }

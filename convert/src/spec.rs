@@ -46,6 +46,7 @@ struct SpecFile {
     condition_encoder: Option<Section>,
     transformer: Option<Section>,
     vocoder: Option<Section>,
+    codec: Option<Section>,
 }
 
 #[derive(Deserialize)]
@@ -114,10 +115,14 @@ impl Spec {
             spec.rules.push(Rule { component: None, glob: keep.glob.clone(), choice, is_floor: false, is_users: true });
         }
         spec.inherit(&options.spec, Path::new(""), 0)?;
-        if let Some(component) = Component::ALL.into_iter().find(|component| !spec.types.contains_key(component)) {
-            bail!("{} gives [{component}] no type; add one, or begin with `inherits = \"q8_0\"`", options.spec);
-        }
         Ok(spec)
+    }
+
+    /// A spec need only cover the family that it is used for.
+    pub fn require(&self, component: Component) -> Result<()> {
+        let (name, has_type) = (&self.name, self.types.contains_key(&component));
+        ensure!(has_type, "{name}.toml gives [{component}] no type; add one, or begin with `inherits = \"q8_0\"`");
+        Ok(())
     }
 
     /// A spec that is not in a file yet. It can inherit from shipped specs.
@@ -154,8 +159,8 @@ impl Spec {
         let version = file.version.unwrap_or(VERSION);
         ensure!(version == VERSION, "its version is {version}, and this m3 reads version {VERSION}; update m3");
         let sections =
-            [file.language_model, file.rvq_depth_decoder, file.condition_encoder, file.transformer, file.vocoder];
-        for (component, section) in Component::ALL.into_iter().zip(sections) {
+            [file.language_model, file.rvq_depth_decoder, file.condition_encoder, file.transformer, file.vocoder, file.codec];
+        for (component, section) in Component::ALL.into_iter().chain([Component::Codec]).zip(sections) {
             let Some(section) = section else { continue };
             if let Some(dtype) = section.r#type {
                 let choice = Choice { dtype: dtype.parse()?, origin: format!("{label}: type") };

@@ -1,6 +1,6 @@
 //! The little that a converter must know of a `tokenizer.json`, and how to rebuild one from its vocabulary.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -34,6 +34,8 @@ pub const RELEASED_LEN: usize = 151_675;
 const WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
+/// Music 3's.
+#[derive(Clone, Default)]
 pub struct Tokenizer {
     pub json: String,
     /// The row of the stop token.
@@ -48,28 +50,9 @@ impl Tokenizer {
     }
 
     pub fn parse(json: String) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct File {
-            added_tokens: Vec<Added>,
-            model: Model,
-        }
-        #[derive(Deserialize)]
-        struct Added {
-            id: u32,
-            content: String,
-        }
-        #[derive(Deserialize)]
-        struct Model {
-            vocab: HashMap<String, u32>,
-        }
-
-        let file: File = serde_json::from_str(&json).context("it is not a valid tokenizer.json")?;
-        let added = file.added_tokens.iter().map(|token| token.id);
-        let first_code = added.chain(file.model.vocab.into_values()).max().unwrap_or(0) as usize + 1;
-        let id = |content: &str| -> Result<usize> {
-            let token = file.added_tokens.iter().find(|token| token.content == content);
-            Ok(token.with_context(|| format!("it has no {content} token, so it is not Music 3's tokenizer"))?.id
-                as usize)
+        let (added, first_code) = added_tokens(&json)?;
+        let id = |token: &str| {
+            added.get(token).copied().with_context(|| format!("it has no {token} token, so it is not Music 3's tokenizer"))
         };
         for (token, released) in CONTROL_TOKENS {
             let id = id(token)?;
@@ -80,6 +63,28 @@ impl Tokenizer {
         }
         Ok(Self { stop: id(STOP)?, first_code, json })
     }
+}
+
+/// The ids of a `tokenizer.json`'s added tokens, and the id after its last token.
+pub fn added_tokens(json: &str) -> Result<(BTreeMap<String, usize>, usize)> {
+    #[derive(Deserialize)]
+    struct File {
+        added_tokens: Vec<Added>,
+        model: Model,
+    }
+    #[derive(Deserialize)]
+    struct Added {
+        id: u32,
+        content: String,
+    }
+    #[derive(Deserialize)]
+    struct Model {
+        vocab: HashMap<String, u32>,
+    }
+
+    let file: File = serde_json::from_str(json).context("it is not a valid tokenizer.json")?;
+    let last = file.added_tokens.iter().map(|token| token.id).chain(file.model.vocab.into_values()).max().unwrap_or(0);
+    Ok((file.added_tokens.into_iter().map(|token| (token.content, token.id as usize)).collect(), last as usize + 1))
 }
 
 /// The `tokenizer.json` of a byte-level BPE with Qwen2's settings. Each merge is two tokens joined by a space.

@@ -5,11 +5,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use m3_quant::{Component, Configs, DType};
+use m3_quant::{Component, Configs, DType, Family};
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
 use crate::architecture::HEAD;
+use crate::design::Design;
 use crate::encode::sum_of_squares;
 use crate::files;
 use crate::options::{Event, Listener};
@@ -117,7 +118,7 @@ impl Audit<'_> {
     fn members(&self, models: &[Model]) -> BTreeSet<String> {
         let mut names: BTreeSet<String> =
             ["config.json", TOKENIZER, "tokenizer/tokenizer_config.json", LATEST].map(Into::into).into();
-        names.extend(Component::ALL.map(|component| format!("config/{component}.json")));
+        names.extend(Family::ALL.into_iter().flat_map(Family::components).map(|component| format!("config/{component}.json")));
         names.extend(Variant::names(self.dir).iter().map(|name| Variant::file_name(name)));
         names.retain(|name| self.dir.join(name).exists());
         let ggufs = files::list(self.dir)
@@ -133,7 +134,7 @@ impl Audit<'_> {
 
     fn values(&mut self, models: &[Model]) {
         let parts = models.iter().flat_map(|model| {
-            Component::ALL.map(|component| (&model.files[&component][0], &model.tensors[&component]))
+            model.tensors.iter().map(|(component, tensors)| (&model.files[component][0], tensors))
         });
         let parts: BTreeMap<&PathBuf, &Tensors> = parts.collect();
         let len = |rows: &Rows| rows.stored().map_or(0, |tensor| tensor.bytes().len() as u64);
@@ -154,11 +155,11 @@ impl Audit<'_> {
     fn slim_heads(&mut self, models: &[Model]) {
         let file = |model: &Model| files::name_of(&model.files[&Component::LanguageModel][0]);
         let dtype = |model: &Model| model.tensors[&Component::LanguageModel][HEAD].stored().map(|head| head.dtype());
-        let heads: BTreeMap<String, (&Model, Option<DType>)> =
-            models.iter().map(|model| (file(model), (model, dtype(model)))).collect();
-        for (name, (slim, dtype)) in heads.iter().filter(|(_, (model, _))| model.form.slim_head) {
+        let models = models.iter().filter(|model| model.design.family() == Family::Music3);
+        let heads: BTreeMap<String, (&Model, Option<DType>)> = models.map(|model| (file(model), (model, dtype(model)))).collect();
+        for (name, (slim, dtype)) in heads.iter().filter(|(_, (model, _))| model.design.has_slim_head()) {
             let fulls: Vec<_> =
-                heads.iter().filter(|(_, (full, other))| !full.form.slim_head && other == dtype).collect();
+                heads.iter().filter(|(_, (full, other))| !full.design.has_slim_head() && other == dtype).collect();
             let twin = fulls.iter().find(|(_, (full, _))| kept_bytes(full) == kept_bytes(slim));
             if let Some((twin, _)) = twin {
                 self.verified.lines.push(format!("{name}: its slim head is rows of the head in {twin}"));
@@ -174,6 +175,10 @@ fn check_sidecars(dir: &Path, model: &Model) -> Result<()> {
     if Variant::names(dir).is_empty() && !dir.join("config").exists() {
         return Ok(());
     }
+    let model = match &model.design {
+        Design::Music3(music) => music,
+        Design::Higgs(higgs) => return higgs.check_sidecars(dir),
+    };
     let sidecars = Configs::from_json(|component| files::read_json(&dir.join(format!("config/{component}.json"))))?;
     if let Some(component) =
         Component::ALL.into_iter().find(|&component| sidecars.to_json(component) != model.configs.to_json(component))

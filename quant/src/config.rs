@@ -1,4 +1,4 @@
-//! The components' configs, with fields named as in their JSON, and the checks that let a runtime trust them.
+//! Music 3's configs, with fields named as in their JSON, and the checks that let a runtime trust them.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,13 @@ use crate::Component;
 /// Semantic codes, unless the config has a `semantic_vocab_size`. The released one has none.
 const SEMANTIC_CODES: usize = 16384;
 
+/// A family's configs.
+pub trait Validate: Sync {
+    /// Checks each size against its limit, and the components against each other.
+    fn validate(&self) -> Result<()>;
+}
+
+/// A Qwen3, in any family.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LanguageModel {
     pub vocab_size: usize,
@@ -82,13 +89,8 @@ pub struct Configs {
 impl Configs {
     /// Reads and validates the JSON that `source` gives for each component.
     pub fn from_json(mut source: impl FnMut(Component) -> Result<Value>) -> Result<Self> {
-        fn typed<T: serde::de::DeserializeOwned>(component: Component, json: Value) -> Result<T> {
-            ensure!(json.is_object(), "the {component} config is not a JSON object");
-            serde_json::from_value(json).with_context(|| format!("the {component} config"))
-        }
-        let language_model = flatten(source(Component::LanguageModel)?).context("the language_model config")?;
         let configs = Self {
-            language_model: typed(Component::LanguageModel, language_model)?,
+            language_model: LanguageModel::from_json(source(Component::LanguageModel)?)?,
             depth_decoder: typed(Component::DepthDecoder, source(Component::DepthDecoder)?)?,
             condition_encoder: typed(Component::ConditionEncoder, source(Component::ConditionEncoder)?)?,
             transformer: typed(Component::Transformer, source(Component::Transformer)?)?,
@@ -106,17 +108,16 @@ impl Configs {
             Component::ConditionEncoder => json!(self.condition_encoder),
             Component::Transformer => json!(self.transformer),
             Component::Vocoder => json!(self.vocoder),
+            Component::Codec => Value::Null,
         }
     }
 
-    /// Checks each size against its limit, and the components against each other.
-    pub fn validate(&self) -> Result<()> {
-        for component in Component::ALL {
-            for (key, value) in self.to_json(component).as_object().into_iter().flatten() {
-                let (Some(size), limit) = (value.as_u64(), limit(key)) else { continue };
-                ensure!((1..=limit).contains(&size), "{component} config: {key} is {size}, outside 1 to {limit}");
-            }
-        }
+}
+
+impl Validate for Configs {
+    fn validate(&self) -> Result<()> {
+        self.language_model.validate()?;
+        Component::ALL[1..].iter().try_for_each(|&component| check_sizes(component, &self.to_json(component)))?;
         let Self { language_model: lm, depth_decoder: depth, condition_encoder: encoder, transformer: dit, vocoder } =
             self;
         let ratios = &vocoder.upsampling_ratios;
@@ -124,20 +125,13 @@ impl Configs {
             (1..=8).contains(&ratios.len()) && ratios.iter().all(|ratio| (2..=64).contains(ratio) && ratio % 2 == 0),
             "vocoder config: upsampling_ratios must be 1 to 8 even numbers from 2 to 64, not {ratios:?}"
         );
-        ensure!(lm.rms_norm_eps > 0.0 && lm.rms_norm_eps < 1.0, "language_model config: rms_norm_eps is not in (0, 1)");
-        ensure!(lm.rope_theta > 1.0 && lm.rope_theta < 1e12, "language_model config: rope_theta is not in (1, 1e12)");
-
-        for (what, size, factor) in [
-            ("language_model num_attention_heads", lm.num_attention_heads, lm.num_key_value_heads),
-            ("language_model head_dim", lm.head_dim, 2),
+        check_multiples(&[
             ("rvq_depth_decoder hidden_size", depth.hidden_size, depth.num_attention_heads),
             ("transformer rotary_dim", dit.rotary_dim, 2),
             ("transformer fourier_embedding_dim", dit.fourier_embedding_dim, 2),
             ("vocoder latent_channels", vocoder.latent_channels, 2),
             ("vocoder decoder_hidden_dim", vocoder.decoder_hidden_dim, 1 << ratios.len()),
-        ] {
-            ensure!(size % factor == 0, "config: {what} is {size}, which is not a multiple of {factor}");
-        }
+        ])?;
         for (what, size, least) in [
             ("language_model vocab_size", lm.vocab_size, lm.semantic_vocab_size + 2),
             ("rvq_depth_decoder num_codebooks", depth.num_codebooks, 2),
@@ -166,6 +160,26 @@ impl Configs {
     }
 }
 
+pub(crate) fn typed<T: serde::de::DeserializeOwned>(component: Component, json: Value) -> Result<T> {
+    ensure!(json.is_object(), "the {component} config is not a JSON object");
+    serde_json::from_value(json).with_context(|| format!("the {component} config"))
+}
+
+pub(crate) fn check_sizes(component: Component, json: &Value) -> Result<()> {
+    for (key, value) in json.as_object().into_iter().flatten() {
+        let (Some(size), limit) = (value.as_u64(), limit(key)) else { continue };
+        ensure!((1..=limit).contains(&size), "{component} config: {key} is {size}, outside 1 to {limit}");
+    }
+    Ok(())
+}
+
+pub(crate) fn check_multiples(sizes: &[(&str, usize, usize)]) -> Result<()> {
+    for (what, size, factor) in sizes {
+        ensure!(size % factor == 0, "config: {what} is {size}, which is not a multiple of {factor}");
+    }
+    Ok(())
+}
+
 /// The largest value accepted for a key: far above the released model's, and far below any overflow.
 fn limit(key: &str) -> u64 {
     match key {
@@ -177,7 +191,22 @@ fn limit(key: &str) -> u64 {
 }
 
 impl LanguageModel {
-    fn to_json(&self) -> Value {
+    pub(crate) fn from_json(json: Value) -> Result<Self> {
+        typed(Component::LanguageModel, flatten(json).context("the language_model config")?)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        check_sizes(Component::LanguageModel, &self.to_json())?;
+        let Self { rms_norm_eps: eps, rope_theta: theta, .. } = *self;
+        ensure!(eps > 0.0 && eps < 1.0, "language_model config: rms_norm_eps is not in (0, 1)");
+        ensure!(theta > 1.0 && theta < 1e12, "language_model config: rope_theta is not in (1, 1e12)");
+        check_multiples(&[
+            ("language_model num_attention_heads", self.num_attention_heads, self.num_key_value_heads),
+            ("language_model head_dim", self.head_dim, 2),
+        ])
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
         let mut json = json!(self);
         let fields = json.as_object_mut().expect("a struct is an object");
         fields.remove("rope_theta");

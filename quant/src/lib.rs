@@ -10,12 +10,13 @@ pub mod config;
 mod dtype;
 mod fit;
 pub mod gguf;
+pub mod higgs;
 mod lanes;
 pub mod package;
 mod tensor;
 mod weights;
 
-pub use component::Component;
+pub use component::{Component, Family};
 pub use config::Configs;
 pub use dtype::DType;
 pub use tensor::{Bytes, Tensor};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::config::Validate;
 use crate::{Component, Configs, Tensor};
 
 /// The file that a component was read from.
@@ -14,29 +15,32 @@ pub struct WeightFile {
     pub sha256: Option<String>,
 }
 
-/// Validated configs, a tokenizer, and each component's tensors under their diffusers names.
+/// Validated configs, a tokenizer, and each component's tensors under their canonical names. A `&Weights<_>` of any
+/// family coerces to a `&Weights<dyn Validate>`.
 ///
-/// The vocoder is either unfolded (`weight_g` and `weight_v`) or folded (`weight`). The language model's head has
+/// Music 3's vocoder is either unfolded (`weight_g` and `weight_v`) or folded (`weight`). Its language model's head has
 /// either `vocab_size` rows, or one for each semantic code and then one for stop.
 #[derive(Clone)]
-pub struct Weights {
+pub struct Weights<C: ?Sized = Configs> {
     name: String,
-    configs: Configs,
     tokenizer_json: String,
-    tensors: [HashMap<String, Tensor>; Component::ALL.len()],
+    tensors: BTreeMap<Component, HashMap<String, Tensor>>,
     files: BTreeMap<Component, WeightFile>,
+    configs: C,
 }
 
-impl Weights {
+impl<C: Validate> Weights<C> {
     /// A variant with no tensors yet. Fails if the configs are not valid.
-    pub fn new(name: impl Into<String>, configs: Configs, tokenizer_json: impl Into<String>) -> Result<Self> {
+    pub fn new(name: impl Into<String>, configs: C, tokenizer_json: impl Into<String>) -> Result<Self> {
         configs.validate()?;
         let (name, tokenizer_json) = (name.into(), tokenizer_json.into());
         Ok(Self { name, configs, tokenizer_json, tensors: Default::default(), files: BTreeMap::new() })
     }
+}
 
+impl<C: ?Sized> Weights<C> {
     pub fn insert(&mut self, component: Component, name: impl Into<String>, tensor: Tensor) {
-        self.tensors[component as usize].insert(name.into(), tensor);
+        self.tensors.entry(component).or_default().insert(name.into(), tensor);
     }
 
     /// Records where a component came from, for error messages and recipes.
@@ -49,7 +53,7 @@ impl Weights {
         &self.name
     }
 
-    pub fn configs(&self) -> &Configs {
+    pub fn configs(&self) -> &C {
         &self.configs
     }
 
@@ -63,13 +67,13 @@ impl Weights {
     }
 
     pub fn shape(&self, component: Component, name: &str) -> Option<&[usize]> {
-        self.tensors[component as usize].get(name).map(Tensor::shape)
+        self.tensors.get(&component)?.get(name).map(Tensor::shape)
     }
 
     /// Fails unless the tensor exists and has this shape.
     pub fn tensor(&self, component: Component, name: &str, shape: &[usize]) -> Result<Tensor> {
         let file = self.files.get(&component).map_or(component.name(), |file| &file.name);
-        let tensor = self.tensors[component as usize].get(name);
+        let tensor = self.tensors.get(&component).and_then(|tensors| tensors.get(name));
         let tensor = tensor.with_context(|| format!("{file} has no tensor {name} (of shape {shape:?})"))?;
         ensure!(
             tensor.shape() == shape,
@@ -80,7 +84,7 @@ impl Weights {
     }
 }
 
-impl std::fmt::Debug for Weights {
+impl<C> std::fmt::Debug for Weights<C> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Weights").field("name", &self.name).field("files", &self.files).finish_non_exhaustive()
     }

@@ -1,4 +1,4 @@
-"""m3's seeded numbers, bit for bit: the weights of `convert/src/synthetic.rs` and the draws of `kernels/src/random.rs`.
+"""m3's seeded numbers, bit for bit: the weights of `convert/src/synthetic` and the draws of `kernels/src/random.rs`.
 
 With these on both sides, a golden trace needs to hold neither weights nor noise.
 """
@@ -35,7 +35,8 @@ def centre_and_width(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
     elif any(part in name for part in ("embed_tokens", "embedding", "time_proj", "logits")):
         deviation = 1.0
     else:
-        deviation = (3.0 if "head" in name else 1.0) / math.sqrt(math.prod(shape[1:]))
+        gain = 3.0 if "head" in name else 0.3 if "acoustic" in name and "conv2" in name else 1.0
+        deviation = gain / math.sqrt(math.prod(shape[1:]))
     return 0.0, deviation * math.sqrt(12)
 
 

@@ -8,6 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_quant::Family;
 use serde_json::Value;
 
 use self::cache::Cache;
@@ -43,6 +44,11 @@ pub fn localise(sources: &[PathBuf], missing: Missing, listener: Listener) -> Re
 /// Fails if any source is neither a path nor a hub id.
 pub fn names_a_repository(sources: &[PathBuf]) -> Result<bool> {
     sources.iter().try_fold(sources.is_empty(), |found, source| Ok(Repository::parse(source)?.is_some() || found))
+}
+
+/// The family of the first hub id among `sources`. Until its files are here, only its name tells.
+pub fn family(sources: &[PathBuf]) -> Option<Family> {
+    sources.iter().find_map(|source| Some(Repository::parse(source).ok()??.family()))
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -85,6 +91,10 @@ impl Repository {
         Ok(Some(Self { id: id.into(), revision: revision.into() }))
     }
 
+    fn family(&self) -> Family {
+        if self.id.to_lowercase().contains("higgs") { Family::Higgs } else { Family::Music3 }
+    }
+
     fn snapshot(&self, missing: Missing, listener: Listener) -> Result<Option<PathBuf>> {
         let cache = Cache::of(self);
         let cached = cache.last_snapshot(&self.revision);
@@ -109,7 +119,7 @@ impl Repository {
         };
         let commit = info["sha"].as_str().filter(|commit| is_hash(commit)).context("the hub names no commit")?;
         let snapshot = cache.snapshot(commit)?;
-        let (needed, mut absent) = (needed_files(&info)?, Vec::new());
+        let (needed, mut absent) = (needed_files(&info, self.family())?, Vec::new());
         for file in &needed {
             if len_of(&files::inside(&snapshot, &file.name)?) != Some(file.size) {
                 absent.push(file);
@@ -156,13 +166,17 @@ fn fetch(client: &Client, cache: &Cache, path: &str, file: &RemoteFile, listener
     Ok(())
 }
 
-fn needed_files(info: &Value) -> Result<Vec<RemoteFile>> {
+fn needed_files(info: &Value, family: Family) -> Result<Vec<RemoteFile>> {
     let siblings = || info["siblings"].as_array().into_iter().flatten();
     let size = |entry: &Value| entry["lfs"]["size"].as_u64().or(entry["size"].as_u64());
     let listing: Vec<_> =
         siblings().filter_map(|entry| Some((entry["rfilename"].as_str()?, size(entry).unwrap_or(0)))).collect();
-    let names = choose::needed(&listing);
-    ensure!(!names.is_empty(), "its {} files are not a layout of MiniMax Music 3 that m3 knows", listing.len());
+    // A name may mislead, so Music 3's layouts are tried in any case.
+    let mut names = choose::needed(&listing);
+    if names.is_empty() && family == Family::Higgs {
+        names = choose::needed_for_higgs(&listing);
+    }
+    ensure!(!names.is_empty(), "its {} files are not a layout of MiniMax Music 3 or Higgs Audio v3 that m3 knows", listing.len());
     let describe = |entry: &Value| {
         let name = entry["rfilename"].as_str().unwrap_or_default();
         match (size(entry), entry["lfs"]["sha256"].as_str().or(entry["blobId"].as_str())) {

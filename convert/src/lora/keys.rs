@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 use m3_quant::Component;
 
+use crate::design::Music3;
 use crate::source::{Model, names};
 
 /// What a key holds for its module.
@@ -95,10 +96,11 @@ pub fn normalise(module: &str) -> String {
 
 /// For each normalised module of the language model's layers and of the DiT, the weights that it covers, by rows.
 pub fn targets(model: &Model) -> HashMap<String, (Component, Vec<String>)> {
+    let Some(Music3 { configs, .. }) = model.design.music3() else { return HashMap::new() };
     let mut targets = HashMap::new();
     for (component, layers, scope) in [
-        (Component::LanguageModel, model.configs.language_model.num_hidden_layers, "model.layers."),
-        (Component::Transformer, model.configs.transformer.num_layers, ""),
+        (Component::LanguageModel, configs.language_model.num_hidden_layers, "model.layers."),
+        (Component::Transformer, configs.transformer.num_layers, ""),
     ] {
         for name in model.tensors[&component].keys().filter(|name| name.starts_with(scope)) {
             targets.extend(
@@ -110,7 +112,7 @@ pub fn targets(model: &Model) -> HashMap<String, (Component, Vec<String>)> {
         }
     }
     // Sliders name the DiT's output projection without its index.
-    for layer in 0..model.configs.transformer.num_layers {
+    for layer in 0..configs.transformer.num_layers {
         let module = format!("transformer_blocks.{layer}.attn.to_out");
         targets.insert(normalise(&module), (Component::Transformer, vec![format!("{module}.0.weight")]));
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use m3_quant::Component;
+use m3_quant::{Component, Family};
 use serde::{Deserialize, Serialize};
 
 use crate::files;
@@ -63,13 +63,18 @@ impl Variant {
                 files::inside(dir, name)?;
                 ensure!(name.ends_with(".gguf"), "{name} is not the name of a GGUF");
             }
+            let components = variant.family().components();
             ensure!(
-                variant.files.len() == Component::ALL.len(),
-                "it does not name a file for each of the five components"
+                variant.files.len() == components.len() && components.iter().all(|part| variant.files.contains_key(part.name())),
+                "it does not name a file for each of the five components of Music 3, or the two of Higgs Audio"
             );
             Ok(variant)
         };
         parse().with_context(|| format!("in {}", path.display()))
+    }
+
+    pub fn family(&self) -> Family {
+        if self.files.contains_key(Component::Codec.name()) { Family::Higgs } else { Family::Music3 }
     }
 
     pub fn file(&self, component: Component) -> &str {
@@ -77,7 +82,7 @@ impl Variant {
     }
 
     pub fn files(&self) -> impl Iterator<Item = &str> {
-        Component::ALL.into_iter().map(|component| self.file(component))
+        self.family().components().iter().map(|&component| self.file(component))
     }
 }
 

@@ -3,19 +3,42 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use m3_quant::{Component, DType, WeightFile, Weights};
+use m3_quant::config::Validate;
+use m3_quant::{Component, DType, WeightFile, Weights, higgs};
 
 use super::{LATEST, Sums, Variant};
 use crate::container::Container;
+use crate::design::Design;
 use crate::files;
 use crate::options::Listener;
 use crate::source::{Found, Model, Source};
 
-/// Maps one variant. By default it is the one converted last; in a folder without variant files, the newest.
+/// Maps one variant of Music 3. By default it is the one converted last; in a folder without variant files, the newest.
 pub fn open(dir: &Path, variant: Option<&str>) -> Result<Weights> {
     let (name, model) = open_model(dir, variant, &mut |_| {})?;
+    let music = model.design.music3();
+    let music = music.with_context(|| format!("{} holds Higgs Audio, which is for `m3-run speak`", dir.display()))?;
+    fill(Weights::new(name, music.configs.clone(), &music.tokenizer.json)?, dir, model)
+}
+
+/// Does the same for Higgs Audio.
+pub fn open_higgs(dir: &Path, variant: Option<&str>) -> Result<higgs::Weights> {
+    let quoted = format!("\"{}\"", dir.display());
+    ensure!(
+        !dir.join("model.safetensors").exists(),
+        "{quoted} is a checkpoint; make a package of it with `m3-convert {quoted}`"
+    );
+    ensure!(
+        dir.is_file() || variants(dir).is_ok_and(|variants| !variants.is_empty()),
+        "there is no package in {quoted}; make one with `m3-convert bosonai/higgs-tts-3-4b --out {quoted}`"
+    );
+    let (name, model) = open_model(dir, variant, &mut |_| {})?;
+    let Design::Higgs(higgs) = &model.design else { bail!("{quoted} holds Music 3, which makes songs and not speech") };
+    fill(Weights::new(name, higgs.configs.clone(), &higgs.tokenizer_json)?, dir, model)
+}
+
+fn fill<C: Validate>(mut weights: Weights<C>, dir: &Path, model: Model) -> Result<Weights<C>> {
     let sums = Sums::of(dir)?;
-    let mut weights = Weights::new(name, model.configs, model.tokenizer.json)?;
     for (component, tensors) in model.tensors {
         let name = files::name_of(&model.files[&component][0]);
         for (tensor, rows) in &tensors {
@@ -52,18 +75,18 @@ pub(crate) fn open_model(dir: &Path, wanted: Option<&str>, listener: Listener) -
     ensure_known(dir, name, &names)?;
     let variant = Variant::read(dir, name)?;
     let mut sources = Vec::new();
-    for component in Component::ALL {
+    for &component in variant.family().components() {
         let path = files::inside(dir, variant.file(component))?;
         ensure!(path.exists(), "{} is missing, and the variant {name} needs it; convert it again", path.display());
         let source = Source::recognise(Container::open(&path)?)?;
         ensure!(
-            source.components.contains_key(&component),
+            source.family == variant.family() && source.components.contains_key(&component),
             "{} is not the {component} that {name} takes it for",
             path.display()
         );
-        sources.push(source);
+        sources.push((component, source));
     }
-    Ok((name.into(), Model::assemble(std::array::from_fn(|index| &sources[index]), &[], listener)?))
+    Ok((name.into(), Model::assemble(sources.iter().map(|(part, source)| (*part, source)).collect(), &[], listener)?))
 }
 
 fn open_loose(dir: &Path, wanted: Option<&str>, listener: Listener) -> Result<(String, Model)> {
@@ -86,11 +109,11 @@ fn open_loose(dir: &Path, wanted: Option<&str>, listener: Listener) -> Result<(S
         None => offers[0],
     });
     let selection = selection.with_context(|| format!("{} is not a whole package", dir.display()))?;
-    Ok((variant_name(selection[0]), Model::assemble(selection, &[], listener)?))
+    Ok((variant_name(selection[&Component::LanguageModel]), Model::assemble(selection, &[], listener)?))
 }
 
 fn loose_files(dir: &Path) -> Result<Found> {
-    ensure!(!dir.is_file(), "{} is a file; give the folder that holds all five GGUFs", dir.display());
+    ensure!(!dir.is_file(), "{} is a file; give the folder that holds all five GGUFs, or Higgs Audio's two", dir.display());
     let found = if dir.exists() { Found::ggufs_in(dir)? } else { Found::default() };
     if found.sources.is_empty() && found.broken.is_empty() && found.foreign.is_empty() {
         let quoted = format!("\"{}\"", dir.display());

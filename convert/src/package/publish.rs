@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use m3_quant::{Component, atomic};
+use m3_quant::atomic;
 
 use super::staging::Staging;
 use super::{LATEST, SUMS, Sums, TOKENIZER, Variant};
@@ -13,7 +13,7 @@ use crate::encode::Receipt;
 use crate::options::{Event, Listener, VariantName};
 use crate::plan::PlannedFile;
 use crate::source::Model;
-use crate::{files, sidecars};
+use crate::files;
 
 /// Where a file ended up.
 #[derive(Debug)]
@@ -37,6 +37,9 @@ impl<'a> Publisher<'a> {
     /// Fails now, before the slow part, if the model does not belong in this folder.
     pub fn new(out: &'a Path, variant: &VariantName, model: &Model, listener: Listener) -> Result<Self> {
         let (variant, sums) = (variant.to_string(), Sums::of(out)?);
+        let is_stranger = |name: &String| Variant::read(out, name).is_ok_and(|it| it.family() != model.design.family());
+        let has_strangers = Variant::names(out).iter().any(is_stranger);
+        ensure!(!has_strangers, "{} holds another family of model; give another --out", out.display());
         let mut used_by_others = BTreeSet::new();
         for other in Variant::names(out).iter().filter(|other| **other != variant) {
             ensure!(
@@ -46,17 +49,8 @@ impl<'a> Publisher<'a> {
             used_by_others.extend(Variant::read(out, other)?.files().map(String::from));
         }
 
-        let mut wanted = vec![
-            ("config.json".into(), sidecars::ROOT_CONFIG.into()),
-            (TOKENIZER.into(), model.tokenizer.json.clone()),
-            ("tokenizer/tokenizer_config.json".into(), sidecars::TOKENIZER_CONFIG.into()),
-        ];
-        wanted.extend(
-            Component::ALL
-                .map(|component| (format!("config/{component}.json"), sidecars::render(&model.configs, component))),
-        );
         let mut sidecars = Vec::new();
-        for (name, text) in wanted {
+        for (name, text) in model.design.sidecars() {
             let path = files::inside(out, &name)?;
             let (listed, hash) = (sums.0.get(&name), files::sha256(&text));
             let is_foreign = listed.is_none() && path.exists() && files::sha256_of_file(&path)? != hash;
@@ -103,7 +97,8 @@ impl<'a> Publisher<'a> {
             outcomes.push(outcome);
         }
 
-        let variant = Variant::new(Component::ALL.into_iter().zip(outcomes.iter().map(|outcome| outcome.name.clone())));
+        let components = staged.iter().map(|(file, ..)| file.component);
+        let variant = Variant::new(components.zip(outcomes.iter().map(|outcome| outcome.name.clone())));
         let mut texts = std::mem::take(&mut self.sidecars);
         texts.push((Variant::file_name(&self.variant), toml::to_string(&variant)?));
         texts.push((LATEST.into(), format!("{}\n", self.variant)));

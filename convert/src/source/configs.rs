@@ -17,7 +17,7 @@ use crate::tokenizer::{self, Tokenizer};
 use crate::{files, sidecars};
 
 impl Source {
-    fn beside(&self, name: &str) -> Option<PathBuf> {
+    pub fn beside(&self, name: &str) -> Option<PathBuf> {
         Some(files::folder_of(&self.container.path).join(name)).filter(|path| path.symlink_metadata().is_ok())
     }
 
@@ -101,9 +101,7 @@ impl Source {
     fn measure(&self, component: Component, tokenizer: &Tokenizer) -> Result<Value> {
         let tensors = &self.components[&component];
         let dim = |name: &str, axis: usize| dim(tensors, name, axis);
-        let count = |prefix: &str| {
-            (0..).take_while(|index| tensors.keys().any(|name| name.starts_with(&format!("{prefix}.{index}.")))).count()
-        };
+        let count = |prefix: &str| count(tensors, prefix);
         Ok(match component {
             Component::LanguageModel => {
                 let (rows, head_rows, head) =
@@ -167,11 +165,17 @@ impl Source {
                     "upsampling_ratios": ratios?,
                 })
             }
+            Component::Codec => Value::Null,
         })
     }
 }
 
-fn dim(tensors: &Tensors, name: &str, axis: usize) -> Result<usize> {
+/// The modules in a list of them.
+pub fn count(tensors: &Tensors, prefix: &str) -> usize {
+    (0..).take_while(|index| tensors.keys().any(|name| name.starts_with(&format!("{prefix}.{index}.")))).count()
+}
+
+pub fn dim(tensors: &Tensors, name: &str, axis: usize) -> Result<usize> {
     let shape = tensors.get(name).with_context(|| format!("the tensor {name} is missing"))?.shape();
     shape.get(axis).copied().with_context(|| format!("{name} has too few dimensions: {shape:?}"))
 }
@@ -193,7 +197,7 @@ fn assume(component: Component, known: &mut Value, tensors: &Tensors) -> Result<
             (dim(tensors, "norm.weight", 0)?, depth.hidden_size / depth.num_attention_heads)
         }
         Component::Transformer => (dim(tensors, "proj_in.weight", 0)?, released.transformer.attention_head_dim),
-        Component::ConditionEncoder | Component::Vocoder => return Ok(None),
+        Component::ConditionEncoder | Component::Vocoder | Component::Codec => return Ok(None),
     };
     ensure!(
         width % head == 0,

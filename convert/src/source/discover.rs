@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
+use m3_quant::Family;
 
 use super::layout::{Foreign, Source};
 use crate::container::{self, Container};
@@ -39,7 +40,22 @@ impl Found {
         for folder in folders {
             found.add_folder(&folder, DEEPEST)?;
         }
-        Ok(found)
+        Ok(found.of_one_family())
+    }
+
+    /// Music 3, unless all that was found is of another.
+    pub fn family(&self) -> Family {
+        let families = || self.sources.iter().map(|(source, _)| source.family);
+        families().find(|&family| family == Family::Music3).or(families().next()).unwrap_or(Family::Music3)
+    }
+
+    fn of_one_family(mut self) -> Self {
+        let family = self.family();
+        for (source, _) in self.sources.extract_if(.., |(source, _)| source.family != family) {
+            let what = format!("of the family `{}`; to convert it, name it alone", source.family.name());
+            self.foreign.push(Foreign(source.container.path, what).into());
+        }
+        self
     }
 
     /// The GGUFs that lie directly in a folder.
@@ -47,7 +63,7 @@ impl Found {
         let mut found = Self::default();
         let is_gguf = |path: &PathBuf| extension(path) == "gguf" || start_of(path).starts_with(b"GGUF");
         found.add_files(files::list(folder)?.into_iter().filter(is_gguf).collect(), false)?;
-        Ok(found)
+        Ok(found.of_one_family())
     }
 
     fn add_folder(&mut self, folder: &Path, depth: usize) -> Result<()> {

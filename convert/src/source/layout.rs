@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
-use m3_quant::Component;
+use m3_quant::{Component, Family};
 
 use super::{int8, names};
 use crate::architecture::{self, EMBEDDING, Form, HEAD, group_of};
 use crate::container::{Container, Format, Raw};
 use crate::rows::Rows;
-use crate::{package, sidecars};
+use crate::{higgs, package, sidecars};
 
 /// The tensor that holds Comfy-Org's tokenizer.
 pub const TOKENIZER: &str = "tokenizer_json";
@@ -49,7 +49,7 @@ pub type Tensors = BTreeMap<String, Rows>;
 
 /// The error for a sound file of some other model, which is no fault when it merely shares a folder with ours.
 #[derive(Debug)]
-pub struct Foreign(PathBuf, String);
+pub struct Foreign(pub PathBuf, pub String);
 
 impl fmt::Display for Foreign {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -62,6 +62,7 @@ impl std::error::Error for Foreign {}
 /// A file, or a set of shards, that holds one or two components.
 pub struct Source {
     pub container: Container,
+    pub family: Family,
     pub layout: Layout,
     pub components: BTreeMap<Component, Tensors>,
     /// How many of the file's tensors inference never reads.
@@ -74,9 +75,16 @@ impl Source {
     pub fn recognise(mut container: Container) -> Result<Self> {
         container.tensors =
             std::mem::take(&mut container.tensors).into_iter().map(|(name, raw)| (respell(&name), raw)).collect();
-        let (layout, component) = identify(&container).map_err(|what| Foreign(container.path.clone(), what))?;
-        let mut source = Self { container, layout, components: BTreeMap::new(), unused: 0, pruned_codes: None };
-        source.canonicalise(component).with_context(|| format!("in {}", source.container.path.display()))?;
+        let (family, (layout, component)) = match higgs::layout(&container) {
+            Some(layout) => (Family::Higgs, (layout, None)),
+            None => (Family::Music3, identify(&container).map_err(|what| Foreign(container.path.clone(), what))?),
+        };
+        let mut source = Self { container, family, layout, components: BTreeMap::new(), unused: 0, pruned_codes: None };
+        let sorted = match family {
+            Family::Music3 => source.canonicalise(component),
+            Family::Higgs => higgs::canonicalise(&mut source),
+        };
+        sorted.with_context(|| format!("in {}", source.container.path.display()))?;
         Ok(source)
     }
 

@@ -11,17 +11,20 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use m3_quant::{Component, Configs, Tensor};
+use m3_quant::{Component, Configs, Family, Tensor};
 
+pub use self::configs::{count, dim};
 pub use self::discover::{Found, has_weight_extension};
 pub use self::layout::{Layout, Source, Tensors};
-use crate::architecture::{self, EMBEDDING, Form, HEAD};
+use crate::architecture::{EMBEDDING, Form, HEAD};
+use crate::design::{Design, Music3};
+use crate::higgs::Higgs;
 use crate::options::{Event, Listener};
 use crate::rows::{Rows, Run};
 use crate::tokenizer::Tokenizer;
 
-/// The source of each component, in the order of [`Component::ALL`].
-pub type Selection<'a> = [&'a Source; Component::ALL.len()];
+/// The source of each of a family's components.
+pub type Selection<'a> = BTreeMap<Component, &'a Source>;
 
 impl Found {
     /// The sources of a component, best first: named files, then anything but our own output, then the most precise.
@@ -40,20 +43,23 @@ impl Found {
         &'a self,
         mut pick: impl FnMut(Component, &[&'a Source]) -> &'a Source,
     ) -> Result<Selection<'a>> {
-        let offers = Component::ALL.map(|component| (component, self.ranked(component)));
+        let offers = Vec::from_iter(self.family().components().iter().map(|&part| (part, self.ranked(part))));
         let missing: Vec<_> =
             offers.iter().filter(|(_, offers)| offers.is_empty()).map(|(component, _)| component.name()).collect();
         if !missing.is_empty() {
             let reasons: String =
                 self.broken.iter().chain(&self.foreign).take(5).map(|error| format!("\n  {error:#}")).collect();
-            let cure = "; give a diffusers folder, or Comfy-Org's text encoder, DiT and DAV files together";
+            let cure = match self.family() {
+                Family::Music3 => "; give a diffusers folder, or Comfy-Org's text encoder, DiT and DAV files together",
+                Family::Higgs => "; give the folder of the whole checkpoint, or of the whole package",
+            };
             bail!(
                 "found no usable {}{}",
                 missing.join(", "),
                 if reasons.is_empty() { cure.into() } else { format!(":{reasons}") }
             );
         }
-        Ok(offers.map(|(component, offers)| pick(component, &offers)))
+        Ok(offers.into_iter().map(|(component, offers)| (component, pick(component, &offers))).collect())
     }
 
     /// The model made of the best source of each component.
@@ -84,11 +90,9 @@ impl Source {
     }
 }
 
-/// Exactly the tensors that the configs imply, in some [`Form`].
+/// Exactly the tensors that a design implies.
 pub struct Model {
-    pub configs: Configs,
-    pub tokenizer: Tokenizer,
-    pub form: Form,
+    pub design: Design,
     pub tensors: BTreeMap<Component, Tensors>,
     /// The files that each component is read from.
     pub files: BTreeMap<Component, Vec<PathBuf>>,
@@ -97,7 +101,27 @@ pub struct Model {
 impl Model {
     /// `spare_tokenizers` are tried if the language model comes without one.
     pub fn assemble(selection: Selection, spare_tokenizers: &[PathBuf], listener: Listener) -> Result<Self> {
-        let source = |component: Component| selection[component as usize];
+        let own = |(&component, source): (&Component, &&Source)| (component, source.components[&component].clone());
+        let mut tensors = selection.iter().map(own).collect();
+        let design = match selection[&Component::LanguageModel].family {
+            Family::Music3 => Design::Music3(Self::music3(&selection, &mut tensors, spare_tokenizers, listener)?),
+            Family::Higgs => Design::Higgs(Higgs::read(&selection, listener)?),
+        };
+        for (component, expected) in design.inventory() {
+            conform(tensors.entry(component).or_default(), expected)
+                .with_context(|| format!("in {}", selection[&component].container.path.display()))?;
+        }
+        let files = selection.iter().map(|(&component, source)| (component, source.container.files.clone())).collect();
+        Ok(Self { design, tensors, files })
+    }
+
+    fn music3(
+        selection: &Selection,
+        tensors: &mut BTreeMap<Component, Tensors>,
+        spare_tokenizers: &[PathBuf],
+        listener: Listener,
+    ) -> Result<Music3> {
+        let source = |component: Component| selection[&component];
         let language_model = source(Component::LanguageModel);
         let tokenizer = match language_model.tokenizer()? {
             Some(tokenizer) => tokenizer,
@@ -115,8 +139,6 @@ impl Model {
             lm.vocab_size
         );
 
-        let mut tensors: BTreeMap<_, _> =
-            Component::ALL.map(|component| (component, source(component).components[&component].clone())).into();
         if let Some(codes) = language_model.pruned_codes {
             let embedding = tensors.get_mut(&Component::LanguageModel).and_then(|tensors| tensors.get_mut(EMBEDDING));
             let embedding = embedding.expect("a pruned source has an embedding");
@@ -134,37 +156,35 @@ impl Model {
                 .is_some_and(|head| head.len() == lm.semantic_vocab_size + 1),
             folded_vocoder: tensors[&Component::Vocoder].contains_key("conv_in.weight"),
         };
-        for (&component, tensors) in &mut tensors {
-            conform(tensors, architecture::tensors(&configs, component, form))
-                .with_context(|| format!("in {}", source(component).container.path.display()))?;
-        }
-        let files = Component::ALL.map(|component| (component, source(component).container.files.clone())).into();
-        Ok(Self { configs, tokenizer, form, tensors, files })
+        Ok(Music3 { configs, tokenizer, form })
     }
 
     /// The head's rows for the semantic codes, and then its row for stop.
     pub fn slim_head(&self) -> Result<Rows> {
+        let Music3 { configs, tokenizer, form } = self.design.music3().context("only Music 3 has a head to slim")?;
         let head = &self.tensors[&Component::LanguageModel][HEAD];
-        if self.form.slim_head {
+        if form.slim_head {
             return Ok(head.clone());
         }
-        let Tokenizer { stop, first_code, .. } = self.tokenizer;
-        let codes = first_code..first_code + self.configs.language_model.semantic_vocab_size;
+        let Tokenizer { stop, first_code, .. } = *tokenizer;
+        let codes = first_code..first_code + configs.language_model.semantic_vocab_size;
         head.slice(codes).then(head.slice(stop..stop + 1))
     }
 
-    /// Brings the tensors to the form of our packages: the vocoder unfolded, and the head as asked.
+    /// Brings Music 3's tensors to the form of our packages: the vocoder unfolded, and the head as asked.
     pub fn reform(&mut self, slim_head: bool) -> Result<()> {
-        if slim_head != self.form.slim_head {
-            let mut head = self.slim_head()?;
+        let head = self.slim_head();
+        let Design::Music3(Music3 { configs, tokenizer, form }) = &mut self.design else { return Ok(()) };
+        if slim_head != form.slim_head {
+            let mut head = head?;
             if !slim_head {
                 let (codes, stop) = (head.slice(0..head.len() - 1), head.slice(head.len() - 1..head.len()));
-                let tokens = head.slice(0..0).padded(self.tokenizer.stop).then(stop)?.padded(self.tokenizer.first_code);
-                head = tokens.then(codes)?.padded(self.configs.language_model.vocab_size);
+                let tokens = head.slice(0..0).padded(tokenizer.stop).then(stop)?.padded(tokenizer.first_code);
+                head = tokens.then(codes)?.padded(configs.language_model.vocab_size);
             }
             self.tensors.entry(Component::LanguageModel).or_default().insert(HEAD.into(), head);
         }
-        if self.form.folded_vocoder {
+        if form.folded_vocoder {
             let vocoder = self.tensors.entry(Component::Vocoder).or_default();
             for (name, weight) in vocoder.clone() {
                 if name.ends_with(".weight") && name != "dec_in_proj.weight" {
@@ -174,7 +194,7 @@ impl Model {
                 }
             }
         }
-        self.form = Form { slim_head, folded_vocoder: false };
+        *form = Form { slim_head, folded_vocoder: false };
         Ok(())
     }
 }

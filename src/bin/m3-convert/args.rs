@@ -6,13 +6,14 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, Subcommand, value_parser};
 use m3_convert::{Fit, KeepType, Lora, Options, VariantName};
 use m3_quant::DType;
-use m3_quant::package::default_dir;
+use m3_quant::package::{default_dir, default_dir_of};
 
 const EXAMPLES: &str = "Examples:
   m3-convert ComfyUI/models --spec ar-q8 --dry-run    what would be written, from files that you have
-  m3-convert --type q4_0 --slim-head                  download the released model and convert it";
+  m3-convert --type q4_0 --slim-head                  download the released model and convert it
+  m3-convert bosonai/higgs-tts-3-4b                   the same for Higgs Audio, for `m3-run speak`";
 
-/// Repacks MiniMax Music 3 checkpoints into quantized component GGUFs.
+/// Repacks MiniMax Music 3 and Higgs Audio v3 checkpoints into quantized component GGUFs.
 #[derive(Parser)]
 #[command(name = "m3-convert", version, after_help = EXAMPLES)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
@@ -125,14 +126,18 @@ fn spec_help() -> String {
 }
 
 fn out_help() -> String {
-    format!("The package's folder, which may hold other variants [default: {}]", default_dir().display())
+    let default = default_dir();
+    format!("The package's folder, which may hold other variants [default: {}, or higgs beside it]", default.display())
 }
 
 impl Args {
     pub fn options(self) -> Options {
         // The toy must not take the real model's place.
-        let default = if self.demo { default_dir().with_file_name("demo") } else { default_dir() };
-        let mut options = Options::new(self.sources, self.out.unwrap_or(default));
+        let default = || match self.demo {
+            true => default_dir().with_file_name("demo"),
+            false => default_dir_of(m3_convert::family_of(&self.sources)),
+        };
+        let mut options = Options::new(&self.sources, self.out.unwrap_or_else(default));
         if let Some(spec) = self.spec.or(self.dtype.map(|dtype| dtype.to_string())) {
             options.spec = spec;
         }

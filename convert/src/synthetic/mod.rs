@@ -11,14 +11,16 @@
 //! The head's stop row is then multiplied by 0.1 in f32, so that songs run to the duration asked for. Like the
 //! released ones, the language model and the depth decoder are stored as bf16, and the rest as f32.
 
+pub mod higgs;
+
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use m3_quant::config::{ConditionEncoder, DepthDecoder, LanguageModel, Transformer, Vocoder};
+use m3_quant::config::{ConditionEncoder, DepthDecoder, LanguageModel, Transformer, Validate, Vocoder};
 use m3_quant::{Component, Configs, DType, Tensor, atomic};
 use safetensors::tensor::TensorView;
 
-use crate::architecture::{self, Form, HEAD};
+use crate::architecture::{self, Form, HEAD, Inventory};
 pub use crate::sidecars::released_configs;
 use crate::spec::Spec;
 use crate::tokenizer::{self, CONTROL_TOKENS, END_OF_TEXT, Tokenizer};
@@ -63,6 +65,10 @@ pub fn tiny_configs() -> Configs {
 
 /// A `tokenizer.json` of 266 tokens: each byte at its own value, then the special tokens that a prompt needs.
 pub fn tiny_tokenizer() -> String {
+    byte_tokenizer(CONTROL_TOKENS.map(|(token, _)| token))
+}
+
+fn byte_tokenizer(special: impl IntoIterator<Item = &'static str>) -> String {
     // Byte-level BPE spells a byte that does not print as the next unused character from U+0100.
     let mut spare = '\u{100}'..;
     let spell = |byte| match byte {
@@ -70,16 +76,20 @@ pub fn tiny_tokenizer() -> String {
         _ => spare.next().into_iter().collect(),
     };
     let bytes: Vec<String> = (0..=255).map(spell).collect();
-    let special = [END_OF_TEXT].into_iter().chain(CONTROL_TOKENS.map(|(token, _)| token));
-    let tokens: Vec<&str> = bytes.iter().map(String::as_str).chain(special).collect();
+    let mut tokens: Vec<&str> = bytes.iter().map(String::as_str).collect();
+    [END_OF_TEXT].into_iter().chain(special).for_each(|token| tokens.push(token));
     tokenizer::build(&tokens, &[]).expect("the vocabulary is well formed")
 }
 
 /// Every tensor that `configs` implies, with the type that a spec (a shipped name or a file) gives it.
 pub fn tensors(configs: &Configs, spec: &str, slim_head: bool) -> Result<Vec<PlannedTensor>> {
     configs.validate()?;
+    typed(architecture::inventory(configs, Form { slim_head, folded_vocoder: false }), spec)
+}
+
+fn typed(inventory: Inventory, spec: &str) -> Result<Vec<PlannedTensor>> {
     let spec = Spec::load(&Options { spec: spec.into(), ..Options::new([""; 0], "") })?;
-    plan::assign_types(configs, &spec, slim_head, &mut |_| {})
+    plan::assign_types(inventory, &spec, &mut |_| {})
 }
 
 /// The GPU memory that `--dry-run` and `--fit` expect of a song, with the slim head.
@@ -97,9 +107,9 @@ pub fn write_checkpoint(dir: &Path, configs: &Configs, tokenizer_json: &str, see
         atomic::write(&dir.join(folder).join(name), contents)
     };
     for component in Component::ALL {
-        let (dtype, stored) = match component {
-            Component::LanguageModel | Component::DepthDecoder => (DType::BF16, safetensors::Dtype::BF16),
-            _ => (DType::F32, safetensors::Dtype::F32),
+        let dtype = match component {
+            Component::LanguageModel | Component::DepthDecoder => DType::BF16,
+            _ => DType::F32,
         };
         let mut tensors = Vec::new();
         for (name, shape) in architecture::tensors(configs, component, Form::default()) {
@@ -109,17 +119,22 @@ pub fn write_checkpoint(dir: &Path, configs: &Configs, tokenizer_json: &str, see
             }
             tensors.push((name, Tensor::encode(dtype, &shape, &values)));
         }
-        let mut views = Vec::new();
-        for (name, tensor) in &tensors {
-            views.push((name, TensorView::new(stored, tensor.shape().to_vec(), tensor.bytes())?));
-        }
         let stem = if component == Component::LanguageModel { "model" } else { "diffusion_pytorch_model" };
-        let contents = safetensors::serialize(views, Some([("format".into(), "pt".into())].into()))?;
-        write(component.name(), &format!("{stem}.safetensors"), &contents)?;
+        write(component.name(), &format!("{stem}.safetensors"), &serialize(&tensors)?)?;
         write(component.name(), "config.json", sidecars::render(configs, component).as_bytes())?;
     }
     write("tokenizer", "tokenizer.json", tokenizer_json.as_bytes())?;
     write("tokenizer", "tokenizer_config.json", sidecars::TOKENIZER_CONFIG.as_bytes())
+}
+
+/// A safetensors file of bf16 and f32 tensors.
+fn serialize(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
+    let mut views = Vec::new();
+    for (name, tensor) in tensors {
+        let stored = if tensor.dtype() == DType::BF16 { safetensors::Dtype::BF16 } else { safetensors::Dtype::F32 };
+        views.push((name, TensorView::new(stored, tensor.shape().to_vec(), tensor.bytes())?));
+    }
+    Ok(safetensors::serialize(views, Some([("format".into(), "pt".into())].into()))?)
 }
 
 fn draw(seed: u64, component: Component, name: &str, shape: &[usize]) -> Vec<f32> {
@@ -157,7 +172,8 @@ fn range(name: &str, shape: &[usize]) -> (f64, f64) {
     } else if ["embed_tokens", "embedding", "time_proj", "logits"].into_iter().any(has) {
         with_deviation(1.0)
     } else {
-        let gain = if has("head") { 3.0 } else { 1.0 };
+        let is_damped = has("acoustic") && has("conv2");
+        let gain = if has("head") { 3.0 } else if is_damped { 0.3 } else { 1.0 };
         with_deviation(gain / (shape[1..].iter().product::<usize>() as f64).sqrt())
     }
 }

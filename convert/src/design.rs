@@ -1,0 +1,96 @@
+//! What a model is, apart from its weights. Planning, writing and checking a package ask only this, and so serve every
+//! family.
+
+use m3_quant::{Component, Configs, Family};
+use serde_json::Value;
+
+use crate::architecture::{self, Form, Inventory};
+use crate::package::TOKENIZER;
+use crate::tokenizer::Tokenizer;
+use crate::{higgs, sidecars};
+
+#[derive(Clone)]
+pub enum Design {
+    Music3(Music3),
+    Higgs(higgs::Higgs),
+}
+
+#[derive(Clone)]
+pub struct Music3 {
+    pub configs: Configs,
+    pub tokenizer: Tokenizer,
+    pub form: Form,
+}
+
+impl Design {
+    /// A family's released model, with no tokenizer: enough to check the options before a download.
+    pub fn released(family: Family, slim_head: bool) -> Self {
+        match family {
+            Family::Music3 => Self::Music3(Music3 {
+                configs: sidecars::released_configs(),
+                tokenizer: Tokenizer::default(),
+                form: Form { slim_head, folded_vocoder: false },
+            }),
+            Family::Higgs => Self::Higgs(higgs::Higgs::released()),
+        }
+    }
+
+    pub fn family(&self) -> Family {
+        match self {
+            Self::Music3(_) => Family::Music3,
+            Self::Higgs(_) => Family::Higgs,
+        }
+    }
+
+    pub fn music3(&self) -> Option<&Music3> {
+        if let Self::Music3(music) = self { Some(music) } else { None }
+    }
+
+    pub fn has_slim_head(&self) -> bool {
+        self.music3().is_some_and(|music| music.form.slim_head)
+    }
+
+    pub fn tokenizer_json(&self) -> &str {
+        match self {
+            Self::Music3(music) => &music.tokenizer.json,
+            Self::Higgs(higgs) => &higgs.tokenizer_json,
+        }
+    }
+
+    pub fn inventory(&self) -> Inventory {
+        match self {
+            Self::Music3(music) => architecture::inventory(&music.configs, music.form),
+            Self::Higgs(higgs) => higgs::inventory(&higgs.configs),
+        }
+    }
+
+    /// The fields that m3 reads.
+    pub fn config(&self, component: Component) -> Value {
+        match self {
+            Self::Music3(music) => music.configs.to_json(component),
+            Self::Higgs(higgs) => higgs.configs.to_json(component),
+        }
+    }
+
+    pub fn config_file(&self, component: Component) -> String {
+        match self {
+            Self::Music3(music) => sidecars::render(&music.configs, component),
+            Self::Higgs(_) => sidecars::pretty(self.config(component)),
+        }
+    }
+
+    /// The name and text of each file that all of a package's variants share.
+    pub fn sidecars(&self) -> Vec<(String, String)> {
+        let mut files = match self {
+            Self::Music3(_) => vec![
+                ("config.json".into(), sidecars::ROOT_CONFIG.into()),
+                ("tokenizer/tokenizer_config.json".into(), sidecars::TOKENIZER_CONFIG.into()),
+            ],
+            Self::Higgs(higgs) => higgs.sidecars(),
+        };
+        files.push((TOKENIZER.into(), self.tokenizer_json().into()));
+        let config = |&component| (format!("config/{component}.json"), self.config_file(component));
+        files.extend(self.family().components().iter().map(config));
+        files
+    }
+}

@@ -1,0 +1,198 @@
+//! Higgs Audio v3: from its checkpoint, or from our GGUFs of it, to a checked model with its licence.
+
+mod architecture;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use m3_quant::higgs::Configs;
+use m3_quant::{Component, Family};
+use serde_json::{Value, json};
+
+pub use self::architecture::{checkpoint_name, inventory};
+use crate::container::{Container, Format};
+use crate::options::{Event, Listener};
+use crate::source::{Layout, Selection, Source, Tensors, count, dim};
+use crate::{files, package, sidecars};
+
+const MODEL_TYPE: &str = "higgs_multimodal_qwen3";
+
+/// The tokens that a prompt is built from.
+pub const CONTROL_TOKENS: [&str; 5] = ["<|tts|>", "<|audio|>", "<|text|>", "<|ref_audio|>", "<|ref_text|>"];
+
+const TERMS: &str = "Higgs Audio is for research and non-commercial use only, and so is this package: see its LICENSE \
+                     and NOTICE. Cloning a voice needs the speaker's consent";
+
+/// The licence prescribes the first two sentences, and asks that changes be stated.
+const NOTICE: &str = "\
+Boson Higgs TTS 3 is licensed under the Boson Higgs TTS 3 Research and Non-Commercial License, Copyright (c) Boson AI \
+USA, Inc. All Rights Reserved.
+
+Derived from Higgs TTS 3, licensed from Boson AI USA, Inc.
+
+Both statements apply to all the weights in this folder. m3-convert changed them as follows: it repacked them as GGUF
+under other names, stored them in other types, which may be quantized, and left out the tensors that only training reads.
+";
+
+#[derive(Clone)]
+pub struct Higgs {
+    pub configs: Configs,
+    pub tokenizer_json: String,
+    /// The source's own files, where it has them.
+    licence: Option<String>,
+    notice: Option<String>,
+}
+
+pub fn released_configs() -> Configs {
+    let json: Value = serde_json::from_str(include_str!("../../../sidecars/higgs.json")).expect("it is JSON");
+    Configs::from_json(|component| Ok(json[component.name()].clone())).expect("the built-in configs are valid")
+}
+
+/// The layout of a file, if it is of this family.
+pub fn layout(container: &Container) -> Option<Layout> {
+    match &container.format {
+        Format::Gguf(gguf) => (gguf.text("m3.family") == Some(Family::Higgs.name())).then_some(Layout::M3),
+        _ => container.tensors.keys().any(|name| name.starts_with("tied.embedding.")).then_some(Layout::Original),
+    }
+}
+
+/// Sorts a source's tensors into its components, under our names.
+pub fn canonicalise(source: &mut Source) -> Result<()> {
+    let only = match &source.container.format {
+        Format::Gguf(gguf) => {
+            package::check_version(gguf.size("m3.version").unwrap_or(0))?;
+            Some(gguf.text("m3.component").and_then(Component::from_name).context("m3.component names no component")?)
+        }
+        _ => None,
+    };
+    for (name, raw) in &source.container.tensors {
+        if architecture::is_unused(name) {
+            source.unused += 1;
+            continue;
+        }
+        let renamed = only.map(|component| (component, name.clone())).or_else(|| architecture::rename(name));
+        let (component, ours) = renamed.with_context(|| {
+            format!("the tensor {name} is no part of Higgs Audio v3 as m3 knows it, and ignoring it could give noise")
+        })?;
+        let tensor = raw.tensor().with_context(|| format!("the tensor {name}"))?;
+        source.components.entry(component).or_default().insert(ours, tensor.into());
+    }
+    Ok(())
+}
+
+impl Higgs {
+    pub fn released() -> Self {
+        Self { configs: released_configs(), tokenizer_json: String::new(), licence: None, notice: None }
+    }
+
+    pub fn read(selection: &Selection, listener: Listener) -> Result<Self> {
+        let source = selection[&Component::LanguageModel];
+        let configs = Configs::from_json(|component| {
+            let source = selection[&component];
+            config(source, component, listener).with_context(|| format!("the config of {}", source.container.path.display()))
+        })?;
+        let tokenizer_json = match &source.container.format {
+            Format::Gguf(gguf) => gguf.text("m3.tokenizer").map(String::from),
+            _ => text_beside(source, "tokenizer.json")?,
+        };
+        let path = source.container.path.display();
+        let tokenizer_json =
+            tokenizer_json.with_context(|| format!("{path} has no tokenizer with it; download tokenizer.json too"))?;
+        check_tokenizer(&tokenizer_json, &configs).with_context(|| format!("the tokenizer of {path}"))?;
+        let (licence, notice) = (text_beside(source, "LICENSE")?, text_beside(source, "NOTICE")?);
+        Ok(Self { configs, tokenizer_json, licence, notice })
+    }
+
+    pub fn tell_terms(&self, listener: Listener) {
+        listener(Event::Notice(TERMS.into()));
+        if self.licence.is_none() {
+            let notice = "the source has no LICENSE file; the package may not be shared until you add the model's own";
+            listener(Event::Notice(notice.into()));
+        }
+    }
+
+    pub fn sidecars(&self) -> Vec<(String, String)> {
+        let notice = match &self.notice {
+            None => NOTICE.into(),
+            Some(ours) if ours.starts_with(NOTICE) => ours.clone(),
+            Some(theirs) => format!("{NOTICE}\nThe notice that came with the model follows.\n\n{theirs}"),
+        };
+        let root = sidecars::pretty(json!({"model_type": MODEL_TYPE}));
+        let licence = self.licence.clone().map(|text| ("LICENSE".into(), text));
+        [("config.json".into(), root), ("NOTICE".into(), notice)].into_iter().chain(licence).collect()
+    }
+
+    pub fn check_sidecars(&self, dir: &Path) -> Result<()> {
+        let configs = Configs::from_json(|component| files::read_json(&dir.join(format!("config/{component}.json"))))?;
+        ensure!(configs == self.configs, "the files in config/ disagree with the GGUFs");
+        ensure!(self.notice.is_some(), "NOTICE is missing, and the model's licence asks for it");
+        check_tokenizer(&files::read_text(&dir.join(package::TOKENIZER))?, &configs).context(package::TOKENIZER)
+    }
+}
+
+fn text_beside(source: &Source, name: &str) -> Result<Option<String>> {
+    source.beside(name).map(|path| files::read_text(&path)).transpose()
+}
+
+fn check_tokenizer(json: &str, configs: &Configs) -> Result<()> {
+    let (added, len): (BTreeMap<String, usize>, _) = crate::tokenizer::added_tokens(json)?;
+    for token in CONTROL_TOKENS {
+        ensure!(added.contains_key(token), "it has no {token} token, so it is not Higgs Audio v3's");
+    }
+    let rows = configs.language_model.vocab_size;
+    ensure!(len <= rows, "it has {len} tokens, but the model embeds {rows}");
+    Ok(())
+}
+
+fn config(source: &Source, component: Component, listener: Listener) -> Result<Value> {
+    if let Format::Gguf(gguf) = &source.container.format {
+        return Ok(serde_json::from_str(gguf.text("m3.config").context("m3.config is missing")?)?);
+    }
+    let tensors = &source.components[&component];
+    if component == Component::Codec {
+        return measure_codec(tensors);
+    }
+    let root = files::read_json(&source.beside("config.json").context("it is missing; download config.json too")?)?;
+    ensure!(root["model_type"] == MODEL_TYPE, "its model_type is {}, not \"{MODEL_TYPE}\"", root["model_type"]);
+    for key in ["use_delay_pattern", "tie_word_embeddings"] {
+        ensure!(root["audio_encoder_config"][key] != false, "{key} is false, but only true is implemented");
+    }
+    let mut config = root["text_config"].clone();
+    // Text is never predicted, so it does not matter whether its head is tied.
+    config.as_object_mut().context("it has no text_config")?.remove("tie_word_embeddings");
+    config["semantic_vocab_size"] = dim(tensors, architecture::AUDIO_TABLE, 0)?.into();
+    if config["rope_theta"].is_null() && config["rope_parameters"]["rope_theta"].is_null() {
+        let theta = released_configs().language_model.rope_theta;
+        listener(Event::Notice(format!("config.json does not give the RoPE base; using the released model's ({theta})")));
+        config["rope_theta"] = theta.into();
+    }
+    Ok(config)
+}
+
+/// The checkpoint has no config for its codec. Shapes tell all of it but the sample rate and HuBERT's head size.
+fn measure_codec(tensors: &Tensors) -> Result<Value> {
+    let (released, dim) = (released_configs().codec, |name: &str, axis| dim(tensors, name, axis));
+    let ratio = |block| Ok(dim(&format!("acoustic_decoder.block.{block}.conv_t1.weight"), 2)? / 2);
+    let ratios: Result<Vec<_>> = (0..count(tensors, "acoustic_decoder.block")).map(ratio).collect();
+    let positional = |axis| dim("hubert.encoder.pos_conv_embed.conv.weight_v", axis);
+    Ok(json!({
+        "sample_rate": released.sample_rate,
+        "num_codebooks": count(tensors, "quantizer.quantizers"),
+        "codebook_size": dim("quantizer.quantizers.0.codebook.embed", 0)?,
+        "codebook_dim": dim("quantizer.quantizers.0.codebook.embed", 1)?,
+        "ratios": ratios?,
+        "encoder_hidden_size": dim("acoustic_encoder.conv1.weight", 0)?,
+        "decoder_hidden_size": dim("acoustic_decoder.conv1.weight", 0)?,
+        "acoustic_size": dim("fc2.weight", 0)?,
+        "hubert": {
+            "conv_dim": dim("hubert.feature_projection.projection.weight", 1)?,
+            "hidden_size": positional(0)?,
+            "intermediate_size": dim("hubert.encoder.layers.0.feed_forward.output_dense.weight", 1)?,
+            "num_hidden_layers": count(tensors, "hubert.encoder.layers"),
+            "num_attention_heads": positional(0)? * released.hubert.num_attention_heads / released.hubert.hidden_size,
+            "num_conv_pos_embeddings": positional(2)?,
+            "num_conv_pos_embedding_groups": positional(0)? / positional(1)?,
+        },
+    }))
+}
