@@ -20,6 +20,8 @@
 //! # m3::Result::Ok(())
 //! ```
 //!
+//! [`speech`] does the same for text to speech.
+//!
 //! What this page documents stays compatible in later releases. The crates behind it are internal.
 
 #![forbid(unsafe_code)]
@@ -28,6 +30,7 @@
 mod hardware;
 #[doc(hidden)]
 pub mod internal;
+pub mod speech;
 
 use std::fmt;
 use std::path::Path;

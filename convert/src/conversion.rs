@@ -11,6 +11,7 @@ use m3_quant::atomic::AtomicFile;
 
 use crate::design::Design;
 use crate::encode::{self, Receipt};
+use crate::files;
 use crate::fit::{self, Fit};
 use crate::hub::{self, Missing};
 use crate::importance::Importance;
@@ -21,7 +22,6 @@ use crate::package::staging::Staging;
 use crate::plan::{Plan, PlannedFile};
 use crate::source::{Found, Model};
 use crate::spec::Spec;
-use crate::files;
 
 /// The family that [`convert`] would find in `sources`, or [`open`](crate::open) in a package, going by headers and hub
 /// ids. What is amiss is left for those to report.

@@ -61,10 +61,8 @@ pub fn inspect(path: &Path, mut listener: impl FnMut(Event)) -> Result<Inspectio
     }
 
     let components = || found.family().components().iter().copied();
-    let missing: Vec<_> = components()
-        .filter(|&component| found.ranked(component).is_empty())
-        .map(Component::name)
-        .collect();
+    let missing: Vec<_> =
+        components().filter(|&component| found.ranked(component).is_empty()).map(Component::name).collect();
     let model = missing.is_empty().then(|| found.best_model(&mut listener)).transpose()?;
     let mut variants = BTreeMap::new();
     for name in Variant::names(&paths[0]) {

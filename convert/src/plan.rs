@@ -53,12 +53,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(
-        options: &Options,
-        spec: &Spec,
-        design: &Design,
-        listener: Listener,
-    ) -> Result<Self> {
+    pub(crate) fn new(options: &Options, spec: &Spec, design: &Design, listener: Listener) -> Result<Self> {
         let slim = if options.slim_head { "-slim" } else { "" };
         let variant = match &options.name {
             Some(name) => name.clone(),
@@ -137,11 +132,7 @@ fn describe(family: Family, tensors: &[PlannedTensor], main_type: DType) -> Resu
 }
 
 /// Gives every tensor the type that the spec asks for, or the nearest wider one that its shape allows.
-pub(crate) fn assign_types(
-    inventory: Inventory,
-    spec: &Spec,
-    listener: Listener,
-) -> Result<Vec<PlannedTensor>> {
+pub(crate) fn assign_types(inventory: Inventory, spec: &Spec, listener: Listener) -> Result<Vec<PlannedTensor>> {
     let (mut tensors, mut fallbacks) = (Vec::new(), BTreeMap::new());
     for (component, list) in inventory {
         spec.require(component)?;
@@ -205,7 +196,12 @@ impl fmt::Display for Plan {
         writeln!(f, "Variant {}: {} on disk", self.variant, size(self.files.iter().map(|file| file.len).sum()))?;
         let total = self.device_bytes(self.seconds);
         let Some(music) = self.design.music3() else {
-            return writeln!(f, "GPU memory for {} s of speech, before any cloning, estimated: {}", self.seconds, size(total));
+            return writeln!(
+                f,
+                "GPU memory for {} s of speech, before any cloning, estimated: {}",
+                self.seconds,
+                size(total)
+            );
         };
         let [cache, working] = [memory::cache(&music.configs, self.seconds), memory::working(&music.configs)];
         let [total, weights, cache, working] =

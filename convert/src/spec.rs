@@ -158,8 +158,14 @@ impl Spec {
         let file: SpecFile = toml::from_str(text)?;
         let version = file.version.unwrap_or(VERSION);
         ensure!(version == VERSION, "its version is {version}, and this m3 reads version {VERSION}; update m3");
-        let sections =
-            [file.language_model, file.rvq_depth_decoder, file.condition_encoder, file.transformer, file.vocoder, file.codec];
+        let sections = [
+            file.language_model,
+            file.rvq_depth_decoder,
+            file.condition_encoder,
+            file.transformer,
+            file.vocoder,
+            file.codec,
+        ];
         for (component, section) in Component::ALL.into_iter().chain([Component::Codec]).zip(sections) {
             let Some(section) = section else { continue };
             if let Some(dtype) = section.r#type {

@@ -52,7 +52,10 @@ impl Tokenizer {
     pub fn parse(json: String) -> Result<Self> {
         let (added, first_code) = added_tokens(&json)?;
         let id = |token: &str| {
-            added.get(token).copied().with_context(|| format!("it has no {token} token, so it is not Music 3's tokenizer"))
+            added
+                .get(token)
+                .copied()
+                .with_context(|| format!("it has no {token} token, so it is not Music 3's tokenizer"))
         };
         for (token, released) in CONTROL_TOKENS {
             let id = id(token)?;

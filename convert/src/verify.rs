@@ -118,7 +118,9 @@ impl Audit<'_> {
     fn members(&self, models: &[Model]) -> BTreeSet<String> {
         let mut names: BTreeSet<String> =
             ["config.json", TOKENIZER, "tokenizer/tokenizer_config.json", LATEST].map(Into::into).into();
-        names.extend(Family::ALL.into_iter().flat_map(Family::components).map(|component| format!("config/{component}.json")));
+        names.extend(
+            Family::ALL.into_iter().flat_map(Family::components).map(|component| format!("config/{component}.json")),
+        );
         names.extend(Variant::names(self.dir).iter().map(|name| Variant::file_name(name)));
         names.retain(|name| self.dir.join(name).exists());
         let ggufs = files::list(self.dir)
@@ -133,9 +135,9 @@ impl Audit<'_> {
     }
 
     fn values(&mut self, models: &[Model]) {
-        let parts = models.iter().flat_map(|model| {
-            model.tensors.iter().map(|(component, tensors)| (&model.files[component][0], tensors))
-        });
+        let parts = models
+            .iter()
+            .flat_map(|model| model.tensors.iter().map(|(component, tensors)| (&model.files[component][0], tensors)));
         let parts: BTreeMap<&PathBuf, &Tensors> = parts.collect();
         let len = |rows: &Rows| rows.stored().map_or(0, |tensor| tensor.bytes().len() as u64);
         let bytes = parts.values().flat_map(|tensors| tensors.values()).map(len).sum();
@@ -156,7 +158,8 @@ impl Audit<'_> {
         let file = |model: &Model| files::name_of(&model.files[&Component::LanguageModel][0]);
         let dtype = |model: &Model| model.tensors[&Component::LanguageModel][HEAD].stored().map(|head| head.dtype());
         let models = models.iter().filter(|model| model.design.family() == Family::Music3);
-        let heads: BTreeMap<String, (&Model, Option<DType>)> = models.map(|model| (file(model), (model, dtype(model)))).collect();
+        let heads: BTreeMap<String, (&Model, Option<DType>)> =
+            models.map(|model| (file(model), (model, dtype(model)))).collect();
         for (name, (slim, dtype)) in heads.iter().filter(|(_, (model, _))| model.design.has_slim_head()) {
             let fulls: Vec<_> =
                 heads.iter().filter(|(_, (full, other))| !full.design.has_slim_head() && other == dtype).collect();

@@ -227,7 +227,10 @@ pub enum TopK {
     Guided,
     /// A take has one row, not two, and its logits divided by `temperature` stand for the guided ones. Of the
     /// candidates, only the likeliest stay, down to the one with which they pass `top_p` of the probability.
-    Unguided { temperature: f32, top_p: f32 },
+    Unguided {
+        temperature: f32,
+        top_p: f32,
+    },
 }
 
 impl TopK {
@@ -262,6 +265,12 @@ impl Sampler {
     pub const STEP: usize = 2;
     /// No step, codebook or forced code.
     pub const NONE: u32 = u32::MAX;
+
+    /// At step 0, with no guidance.
+    pub fn new(seed: u64, top_k: u32) -> Self {
+        let seed = [seed as u32, (seed >> 32) as u32];
+        Self { seed, step: 0, first_stop: 0, top_k, guidance: 1.0, stopped_at: Self::NONE, fault: Self::NONE }
+    }
 }
 
 /// Draws one code for each take from `guided = unconditional + (conditional - unconditional) * guidance`.

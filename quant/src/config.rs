@@ -111,7 +111,6 @@ impl Configs {
             Component::Codec => Value::Null,
         }
     }
-
 }
 
 impl Validate for Configs {

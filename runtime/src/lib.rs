@@ -5,5 +5,8 @@
 #![forbid(unsafe_code)]
 
 pub mod audio;
+pub mod higgs;
+mod memory;
 pub mod music3;
 mod nn;
+mod tokenizer;

@@ -39,8 +39,13 @@ fn an_mp3_holds_a_tone_on_each_side() {
     let folder = Folder::new();
     let tones =
         Vec::from_iter((0..80_000).map(|at| 0.5 * ((at / 2) as f32 / if at % 2 == 0 { 9.0 } else { 23.0 }).sin()));
-    let format =
-        Format { container: Container::Mp3, samples: SampleFormat::S16, sample_rate: 44_100, normalize_db: None };
+    let format = Format {
+        container: Container::Mp3,
+        samples: SampleFormat::S16,
+        sample_rate: 44_100,
+        channels: 2,
+        normalize_db: None,
+    };
     let mut writer = AudioWriter::create(&folder.path("a.mp3"), format).unwrap();
     tones.chunks(9000).for_each(|piece| writer.write(piece).unwrap());
     writer.finish().unwrap();

@@ -110,7 +110,8 @@ fn hubert(list: &mut List, config: &Hubert) {
     list.add("hubert.encoder.pos_conv_embed.conv.bias", &[hidden]);
     list.with_bias("hubert.encoder.layer_norm", &[hidden]);
     for layer in 0..config.num_hidden_layers {
-        let mut add = |module, shape: &[usize]| list.with_bias(&format!("hubert.encoder.layers.{layer}.{module}"), shape);
+        let mut add =
+            |module, shape: &[usize]| list.with_bias(&format!("hubert.encoder.layers.{layer}.{module}"), shape);
         for module in ["attention.q_proj", "attention.k_proj", "attention.v_proj", "attention.out_proj"] {
             add(module, &[hidden, hidden]);
         }

@@ -90,7 +90,8 @@ impl Higgs {
         let source = selection[&Component::LanguageModel];
         let configs = Configs::from_json(|component| {
             let source = selection[&component];
-            config(source, component, listener).with_context(|| format!("the config of {}", source.container.path.display()))
+            config(source, component, listener)
+                .with_context(|| format!("the config of {}", source.container.path.display()))
         })?;
         let tokenizer_json = match &source.container.format {
             Format::Gguf(gguf) => gguf.text("m3.tokenizer").map(String::from),
@@ -164,7 +165,9 @@ fn config(source: &Source, component: Component, listener: Listener) -> Result<V
     config["semantic_vocab_size"] = dim(tensors, architecture::AUDIO_TABLE, 0)?.into();
     if config["rope_theta"].is_null() && config["rope_parameters"]["rope_theta"].is_null() {
         let theta = released_configs().language_model.rope_theta;
-        listener(Event::Notice(format!("config.json does not give the RoPE base; using the released model's ({theta})")));
+        listener(Event::Notice(format!(
+            "config.json does not give the RoPE base; using the released model's ({theta})"
+        )));
         config["rope_theta"] = theta.into();
     }
     Ok(config)

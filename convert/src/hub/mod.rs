@@ -176,7 +176,11 @@ fn needed_files(info: &Value, family: Family) -> Result<Vec<RemoteFile>> {
     if names.is_empty() && family == Family::Higgs {
         names = choose::needed_for_higgs(&listing);
     }
-    ensure!(!names.is_empty(), "its {} files are not a layout of MiniMax Music 3 or Higgs Audio v3 that m3 knows", listing.len());
+    ensure!(
+        !names.is_empty(),
+        "its {} files are not a layout of MiniMax Music 3 or Higgs Audio v3 that m3 knows",
+        listing.len()
+    );
     let describe = |entry: &Value| {
         let name = entry["rfilename"].as_str().unwrap_or_default();
         match (size(entry), entry["lfs"]["sha256"].as_str().or(entry["blobId"].as_str())) {

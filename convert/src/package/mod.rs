@@ -65,7 +65,8 @@ impl Variant {
             }
             let components = variant.family().components();
             ensure!(
-                variant.files.len() == components.len() && components.iter().all(|part| variant.files.contains_key(part.name())),
+                variant.files.len() == components.len()
+                    && components.iter().all(|part| variant.files.contains_key(part.name())),
                 "it does not name a file for each of the five components of Music 3, or the two of Higgs Audio"
             );
             Ok(variant)

@@ -113,7 +113,11 @@ fn open_loose(dir: &Path, wanted: Option<&str>, listener: Listener) -> Result<(S
 }
 
 fn loose_files(dir: &Path) -> Result<Found> {
-    ensure!(!dir.is_file(), "{} is a file; give the folder that holds all five GGUFs, or Higgs Audio's two", dir.display());
+    ensure!(
+        !dir.is_file(),
+        "{} is a file; give the folder that holds all five GGUFs, or Higgs Audio's two",
+        dir.display()
+    );
     let found = if dir.exists() { Found::ggufs_in(dir)? } else { Found::default() };
     if found.sources.is_empty() && found.broken.is_empty() && found.foreign.is_empty() {
         let quoted = format!("\"{}\"", dir.display());

@@ -10,10 +10,10 @@ use m3_quant::atomic;
 use super::staging::Staging;
 use super::{LATEST, SUMS, Sums, TOKENIZER, Variant};
 use crate::encode::Receipt;
+use crate::files;
 use crate::options::{Event, Listener, VariantName};
 use crate::plan::PlannedFile;
 use crate::source::Model;
-use crate::files;
 
 /// Where a file ended up.
 #[derive(Debug)]

@@ -173,7 +173,13 @@ fn range(name: &str, shape: &[usize]) -> (f64, f64) {
         with_deviation(1.0)
     } else {
         let is_damped = has("acoustic") && has("conv2");
-        let gain = if has("head") { 3.0 } else if is_damped { 0.3 } else { 1.0 };
+        let gain = if has("head") {
+            3.0
+        } else if is_damped {
+            0.3
+        } else {
+            1.0
+        };
         with_deviation(gain / (shape[1..].iter().product::<usize>() as f64).sqrt())
     }
 }

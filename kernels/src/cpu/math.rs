@@ -43,7 +43,13 @@ pub fn gelu<S: Simd>(simd: S, x: f32) -> f32 {
     let t = simd.fma(x.abs(), 0.231_641_9, 1.0).recip();
     let series = polynomial(simd, t, [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53, 0.0]);
     let tail = 0.398_942_3 * series * exp(simd, (-0.5 * x * x).max(-60.0));
-    x * if x < -10.0 { 0.0 } else if x < 0.0 { tail } else { 1.0 - tail }
+    x * if x < -10.0 {
+        0.0
+    } else if x < 0.0 {
+        tail
+    } else {
+        1.0 - tail
+    }
 }
 
 #[inline(always)]

@@ -8,11 +8,13 @@ use flacenc::source::{Context, Fill, FrameBuf};
 
 use super::{Encoder, Format, SampleFormat};
 
-/// The samples of each side in a block.
+/// The samples of each channel in a block.
 const BLOCK: usize = 4096;
 
 pub struct Flac {
     samples: SampleFormat,
+    /// Of a block, in all channels.
+    values: usize,
     config: Verified<flacenc::config::Encoder>,
     info: StreamInfo,
     /// The block being encoded, and the running count and digest.
@@ -32,14 +34,15 @@ fn bytes_of(component: &impl BitRepr) -> Result<Vec<u8>> {
 }
 
 impl Flac {
-    pub fn new(Format { samples, sample_rate, .. }: Format) -> Result<Self> {
+    pub fn new(Format { samples, sample_rate, channels, .. }: Format) -> Result<Self> {
         ensure!(samples != SampleFormat::F32, "FLAC has no float samples; use --sample-format s24, or a .wav file");
-        let bits = samples.bits().into();
+        let (bits, channels) = (samples.bits().into(), channels.into());
         Ok(Self {
             samples,
+            values: channels * BLOCK,
             config: flacenc::config::Encoder::default().into_verified().map_err(failed)?,
-            info: StreamInfo::new(sample_rate as usize, 2, bits).map_err(failed)?,
-            input: (FrameBuf::with_size(2, BLOCK).map_err(failed)?, Context::new(bits, 2)),
+            info: StreamInfo::new(sample_rate as usize, channels, bits).map_err(failed)?,
+            input: (FrameBuf::with_size(channels, BLOCK).map_err(failed)?, Context::new(bits, channels)),
             waiting: Vec::new(),
             blocks: 0,
         })
@@ -55,7 +58,7 @@ impl Flac {
 
     /// Encodes the first `values` that are waiting.
     fn flush(&mut self, values: usize, bytes: &mut Vec<u8>) -> Result<()> {
-        for block in Vec::from_iter(self.waiting.drain(..values)).chunks(2 * BLOCK) {
+        for block in Vec::from_iter(self.waiting.drain(..values)).chunks(self.values) {
             self.input.fill_interleaved(block).map_err(failed)?;
             let frame = flacenc::encode_fixed_size_frame(&self.config, &self.input.0, self.blocks, &self.info)
                 .map_err(failed)?;
@@ -73,7 +76,7 @@ impl Flac {
 impl Encoder for Flac {
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
         self.waiting.extend(samples.iter().map(|&sample| self.samples.round(sample)));
-        self.flush(self.waiting.len() / (2 * BLOCK) * 2 * BLOCK, bytes)
+        self.flush(self.waiting.len() / self.values * self.values, bytes)
     }
 
     fn finish(&mut self, bytes: &mut Vec<u8>) -> Result<Vec<u8>> {

@@ -1,8 +1,9 @@
-//! Stereo audio out: WAV, FLAC or MP3, encoded as it arrives.
+//! Audio files: WAV, FLAC or MP3, encoded as the samples arrive.
 
 mod flac;
 pub(crate) mod master;
 mod mp3;
+pub(crate) mod read;
 pub mod resample;
 mod wav;
 
@@ -86,6 +87,8 @@ pub struct Format {
     /// MP3 has none.
     pub samples: SampleFormat,
     pub sample_rate: u32,
+    /// 1 or 2.
+    pub channels: u16,
     /// The level to scale the highest sample to, in dBFS.
     pub normalize_db: Option<f32>,
 }
@@ -125,7 +128,7 @@ impl AudioWriter {
         Ok(Self { sink: Sink::Stream(Box::new(stream)), encoder: encoder(format)?, spool: None })
     }
 
-    /// Takes left and right samples in turn.
+    /// Takes each channel's sample in turn.
     pub fn write(&mut self, samples: &[f32]) -> Result<()> {
         if let Some((spool, peak, _)) = &mut self.spool {
             *peak = samples.iter().fold(*peak, |peak, sample| peak.max(sample.abs()));

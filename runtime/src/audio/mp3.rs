@@ -1,22 +1,28 @@
-//! MP3 at a constant 256 kbit/s, with the tag that lets players trim it to the song's exact length.
+//! MP3 at a constant 128 kbit/s a channel, with the tag that lets players trim it to the song's exact length.
 
 use anyhow::{Context, Result};
 use rusty_mp3::{Mp3Encoder, Mp3EncoderConfig};
 
 use super::{Encoder, Format};
 
-const KBPS: u32 = 256;
+const KBPS_A_CHANNEL: u32 = 128;
 
 pub struct Mp3 {
     encoder: Mp3Encoder,
     sample_rate: u32,
+    channels: u16,
 }
 
 impl Mp3 {
-    pub fn new(Format { sample_rate, .. }: Format) -> Result<Self> {
-        rusty_mp3::encoder_header(sample_rate, 2, KBPS)
+    pub fn new(Format { sample_rate, channels, .. }: Format) -> Result<Self> {
+        let bitrate_kbps = KBPS_A_CHANNEL * u32::from(channels);
+        rusty_mp3::encoder_header(sample_rate, channels, bitrate_kbps)
             .context("MP3 cannot hold this sample rate; use .wav or .flac")?;
-        Ok(Self { encoder: Mp3Encoder::new(Mp3EncoderConfig { bitrate_kbps: KBPS, vbr_quality: None }), sample_rate })
+        Ok(Self {
+            encoder: Mp3Encoder::new(Mp3EncoderConfig { bitrate_kbps, vbr_quality: None }),
+            sample_rate,
+            channels,
+        })
     }
 
     fn drain(&mut self, bytes: &mut Vec<u8>) {
@@ -28,7 +34,7 @@ impl Mp3 {
 
 impl Encoder for Mp3 {
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
-        self.encoder.push_pcm_f32(samples, 2, self.sample_rate)?;
+        self.encoder.push_pcm_f32(samples, self.channels, self.sample_rate)?;
         self.drain(bytes);
         Ok(())
     }

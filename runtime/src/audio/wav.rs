@@ -13,10 +13,10 @@ pub struct Wav {
 }
 
 impl Wav {
-    pub fn new(Format { samples, sample_rate, .. }: Format) -> Self {
+    pub fn new(Format { samples, sample_rate, channels, .. }: Format) -> Self {
         let sample_format =
             if samples == SampleFormat::F32 { hound::SampleFormat::Float } else { hound::SampleFormat::Int };
-        let spec = WavSpec { channels: 2, sample_rate, bits_per_sample: samples.bits(), sample_format };
+        let spec = WavSpec { channels, sample_rate, bits_per_sample: samples.bits(), sample_format };
         Self { samples, header: spec.into_header_for_infinite_file(), written: 0 }
     }
 }

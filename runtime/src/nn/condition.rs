@@ -2,12 +2,12 @@
 //! so that one vector a frame is kept and not eight; and a convolution along a window of those vectors.
 
 use anyhow::Result;
-use m3_kernels::ops::{Blend, Conv};
-use m3_kernels::{Filter, Program, View};
+use m3_kernels::ops::Blend;
+use m3_kernels::{Program, View};
 use m3_quant::config::ConditionEncoder;
 
 use super::Loader;
-use super::dac::taps_before_inputs;
+use super::conv::{Convolution, Geometry};
 
 const TAPS: usize = 3;
 
@@ -31,35 +31,16 @@ impl Mix {
     }
 }
 
-pub struct Encoder {
-    filter: Filter,
-    bias: View,
-}
+pub struct Encoder(Convolution);
 
 impl Encoder {
     pub fn load(model: &Loader, config: &ConditionEncoder) -> Result<Self> {
-        let (outputs, inputs) = (config.out_dim, config.condition_hidden_dim);
-        let weight = model.tensor("proj.weight", &[outputs, inputs, TAPS])?;
-        let filter = model.device.filter([outputs, TAPS, inputs], || {
-            let values = taps_before_inputs(&weight.to_f32(), inputs, TAPS);
-            weight.release();
-            values
-        })?;
-        Ok(Self { filter, bias: model.vector("proj.bias", &[outputs])? })
+        Convolution::load(&model.at("proj"), Geometry::new(config.out_dim, config.condition_hidden_dim, TAPS)).map(Self)
     }
 
     /// From mixed frames `[frames, hidden]` to `[frames, out_dim]`, still at the frame rate.
     pub fn forward(&self, program: &mut Program, frames: &View, output: &View) {
-        program.push(Conv {
-            input: frames.clone(),
-            snake: None,
-            filter: self.filter.clone(),
-            bias: self.bias.clone(),
-            origin: -(TAPS as isize / 2),
-            dilation: 1,
-            residual: None,
-            output: output.clone(),
-        });
+        self.0.forward(program, frames, 0, None, output);
     }
 }
 

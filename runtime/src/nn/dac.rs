@@ -1,38 +1,62 @@
-//! A DAC-style decoder: from latents to one channel of audio, before its final tanh.
+//! DAC's decoder, from latents to one channel of audio before any final tanh; and its encoder.
 //!
-//! Signals are `[time, channels]`. Each layer computes only the span of time that the wanted samples depend on.
+//! Signals are `[time, channels]`. Each layer of the decoder computes only the span of time that the wanted samples
+//! depend on.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use m3_kernels::ops::Conv;
-use m3_kernels::{Device, Filter, Program, View};
+use m3_kernels::{Device, Program, View};
 use m3_quant::config::Vocoder;
 
-use super::Loader;
+use super::conv::{Convolution, Geometry, folded_weight};
+use super::{Loader, once};
 
 const TAPS: usize = 7;
 const DILATIONS: [usize; 3] = [1, 3, 9];
 
-/// A Snake, or none, and the convolution after it.
-struct Layer {
-    snake: Option<View>,
-    filter: Filter,
-    bias: View,
-    dilation: usize,
-    /// The rows that it reads before an output's own time, and after.
-    reach: [usize; 2],
+/// The modules that decoders name differently.
+pub struct Names {
+    pub projection: &'static str,
+    pub first: &'static str,
+    pub blocks: &'static str,
+    pub last_snake: &'static str,
+    pub last: &'static str,
+}
+
+pub struct Design<'a> {
+    pub names: Names,
+    /// Of the latents, of their projection, and of the first block's input.
+    pub widths: [usize; 3],
+    pub ratios: &'a [usize],
+}
+
+impl<'a> From<&'a Vocoder> for Design<'a> {
+    /// It decodes each side of the stereo from half of the latents.
+    fn from(config: &'a Vocoder) -> Self {
+        Self {
+            names: Names {
+                projection: "dec_in_proj",
+                first: "conv_in",
+                blocks: "blocks",
+                last_snake: "snake_out",
+                last: "conv_out",
+            },
+            widths: [config.latent_channels / 2, config.decoder_input_dim, config.decoder_hidden_dim],
+            ratios: &config.upsampling_ratios,
+        }
+    }
 }
 
 enum Stage {
-    Plain(Layer),
+    Plain(Convolution),
     /// A transposed convolution, as a plain one that gives `stride` output rows side by side for each input row.
     Upsample {
-        layer: Layer,
+        layer: Convolution,
         stride: usize,
     },
     /// `x + second(first(x))`
-    Residual([Layer; 2]),
+    Residual([Convolution; 2]),
 }
 
 /// The rows of a signal from time `start`.
@@ -52,33 +76,40 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn load(model: &Loader, config: &Vocoder) -> Result<Self> {
-        let (inputs, mut width) = (config.decoder_input_dim, config.decoder_hidden_dim);
+    pub fn load<'a>(model: &Loader, design: impl Into<Design<'a>>) -> Result<Self> {
+        let Design { names, widths: [latent, inputs, mut width], ratios } = design.into();
         let mut stages = vec![
-            Stage::Plain(Layer::load(model, None, "dec_in_proj", [inputs, config.latent_channels / 2, 1], 1)?),
-            Stage::Plain(Layer::load(model, None, "conv_in", [width, inputs, TAPS], 1)?),
+            Stage::Plain(Convolution::load(&model.at(names.projection), Geometry::new(inputs, latent, 1))?),
+            Stage::Plain(Convolution::load(&model.at(names.first), Geometry::new(width, inputs, TAPS))?),
         ];
-        for (index, &stride) in config.upsampling_ratios.iter().enumerate() {
-            let block = model.at("blocks").at(index);
-            stages.push(Stage::Upsample { layer: Layer::load_transposed(&block, width, stride)?, stride });
+        for (index, &stride) in ratios.iter().enumerate() {
+            let block = model.at(names.blocks).at(index);
+            stages.push(Stage::Upsample { layer: transposed(&block, width, stride)?, stride });
             width /= 2;
-            for (number, dilation) in (1..).zip(DILATIONS) {
-                let unit = block.at(format!("res_unit{number}"));
-                stages.push(Stage::Residual([
-                    Layer::load(&unit, Some("snake1"), "conv1", [width, width, TAPS], dilation)?,
-                    Layer::load(&unit, Some("snake2"), "conv2", [width, width, 1], 1)?,
-                ]));
-            }
+            stages.extend(residual_units(&block, width)?.into_iter().map(Stage::Residual));
         }
-        stages.push(Stage::Plain(Layer::load(model, Some("snake_out"), "conv_out", [1, width, TAPS], 1)?));
+        stages.push(Stage::Plain(after_snake(model, names.last_snake, names.last, Geometry::new(1, width, TAPS))?));
         Ok(Self { stages })
+    }
+
+    /// The samples of a latent.
+    fn hop(&self) -> usize {
+        self.stages.iter().map(Stage::stride).product()
+    }
+
+    /// The latents on each side of one that its samples depend on.
+    pub fn context(&self) -> usize {
+        let far = 1000;
+        let back = |span, stage: &Stage| stage.inputs(&span);
+        let span = self.stages.iter().rev().fold(far * self.hop()..(far + 1) * self.hop(), back);
+        (far - span.start).max(span.end - far - 1)
     }
 
     /// The two buffers that signals alternate between, for up to `latents`.
     pub fn workspace(&self, device: &Device, latents: usize) -> Result<[View; 2]> {
         let (mut len, mut words) = (latents, 0);
         for stage in &self.stages {
-            words = words.max((len + 1) * stage.first_layer().filter.outputs);
+            words = words.max((len + 1) * stage.first_layer().geometry.outputs);
             len *= stage.stride();
         }
         Ok([device.buffer(1, words)?, device.buffer(1, words)?])
@@ -94,12 +125,12 @@ impl Decoder {
         output: &View,
     ) {
         // Backwards: the span that each stage must give.
-        let mut len = latents.rows * self.stages.iter().map(Stage::stride).product::<usize>();
+        let mut len = latents.rows * self.hop();
         let mut spans = vec![samples];
         for stage in self.stages[1..].iter().rev() {
             len /= stage.stride();
-            let (rows, [before, after]) = (stage.rows(&spans[spans.len() - 1]), stage.first_layer().reach);
-            spans.push(rows.start.saturating_sub(before)..(rows.end + after).min(len));
+            let inputs = stage.inputs(&spans[spans.len() - 1]);
+            spans.push(inputs.start..inputs.end.min(len));
         }
 
         let mut x = Signal { view: latents.clone(), start: 0 };
@@ -107,19 +138,22 @@ impl Decoder {
             let spare = &work[usize::from(x.view.buffer.is(&work[0].buffer))];
             let (layer, rows) = (stage.first_layer(), stage.rows(span));
             let is_last = index + 1 == self.stages.len();
-            let view = if is_last { output.clone() } else { spare.reshape(rows.len(), layer.filter.outputs) };
+            let view = if is_last { output.clone() } else { spare.reshape(rows.len(), layer.geometry.outputs) };
             let y = Signal { view, start: rows.start };
-            program.push(layer.conv(&x, &y));
+            layer.forward(program, &x.view, y.start as isize - x.start as isize, None, &y.view);
             x = match stage {
                 Stage::Plain(_) => y,
                 Stage::Upsample { stride, .. } => {
                     let view = y.view.reshape(y.view.rows * stride, y.view.cols / stride);
                     let padded = Signal { view, start: y.start * stride };
-                    Signal { start: span.start, ..padded.during(&(span.start + stride / 2..span.end + stride / 2)) }
+                    Signal {
+                        start: span.start,
+                        ..padded.during(&(span.start + stage.padding()..span.end + stage.padding()))
+                    }
                 }
                 Stage::Residual([_, second]) => {
                     let x = x.during(span);
-                    program.push(Conv { residual: Some(x.view.clone()), ..second.conv(&y, &x) });
+                    second.forward(program, &y.view, 0, Some(&x.view), &x.view);
                     x
                 }
             };
@@ -128,7 +162,7 @@ impl Decoder {
 }
 
 impl Stage {
-    fn first_layer(&self) -> &Layer {
+    fn first_layer(&self) -> &Convolution {
         let (Self::Plain(layer) | Self::Upsample { layer, .. } | Self::Residual([layer, _])) = self;
         layer
     }
@@ -137,91 +171,87 @@ impl Stage {
         if let Self::Upsample { stride, .. } = self { *stride } else { 1 }
     }
 
-    /// The rows of its first layer that hold a span of its output. An upsampling drops half a stride as padding.
+    /// The rows that an upsampling drops at the start.
+    fn padding(&self) -> usize {
+        if let Self::Upsample { stride, .. } = self { stride.div_ceil(2) } else { 0 }
+    }
+
+    /// The rows of its first layer that hold a span of its output.
     fn rows(&self, span: &Range<usize>) -> Range<usize> {
-        let stride = self.stride();
-        (span.start + stride / 2) / stride..(span.end + stride / 2).div_ceil(stride)
+        (span.start + self.padding()) / self.stride()..(span.end + self.padding()).div_ceil(self.stride())
+    }
+
+    /// The span of its input that a span of its output depends on.
+    fn inputs(&self, span: &Range<usize>) -> Range<usize> {
+        let (rows, [before, after]) = (self.rows(span), self.first_layer().geometry.reach());
+        rows.start.saturating_sub(before)..rows.end + after
     }
 }
 
-impl Layer {
-    fn load(model: &Loader, snake: Option<&str>, conv: &str, shape: [usize; 3], dilation: usize) -> Result<Self> {
-        let ([outputs, inputs, taps], conv) = (shape, model.at(conv));
-        let weight = folded_weight(&conv, shape)?;
-        Ok(Self {
-            snake: snake.map(|snake| model.at(snake).vector("alpha", &[1, inputs, 1])).transpose()?,
-            filter: model.device.filter([outputs, taps, inputs], || taps_before_inputs(&weight(), inputs, taps))?,
-            bias: conv.vector("bias", &[outputs])?,
-            dilation,
-            reach: [taps / 2 * dilation; 2],
-        })
-    }
+fn after_snake(model: &Loader, snake: &str, conv: &str, geometry: Geometry) -> Result<Convolution> {
+    Convolution::load(&model.at(conv), geometry)?.after_snake(&model.at(snake))
+}
 
-    /// With a kernel of two strides, output `t * stride + phase` is `x[t - 1] · w[phase + stride] + x[t] · w[phase]`.
-    fn load_transposed(block: &Loader, inputs: usize, stride: usize) -> Result<Self> {
-        let (conv, outputs) = (block.at("conv_t1"), inputs / 2);
-        let weight = folded_weight(&conv, [inputs, outputs, 2 * stride])?;
-        let filter = block.device.filter([stride * outputs, 2, inputs], || {
-            let mut filter = vec![0.0; stride * outputs * 2 * inputs];
-            let weight = weight();
-            for output in 0..outputs {
-                for input in 0..inputs {
-                    for (k, &value) in
-                        weight[(input * outputs + output) * 2 * stride..][..2 * stride].iter().enumerate()
-                    {
-                        let (phase, tap) = if k < stride { (k, 1) } else { (k - stride, 0) };
-                        filter[((phase * outputs + output) * 2 + tap) * inputs + input] = value;
-                    }
+fn residual_units(block: &Loader, width: usize) -> Result<Vec<[Convolution; 2]>> {
+    let unit = |(number, dilation)| {
+        let unit = block.at(format!("res_unit{number}"));
+        Ok([
+            after_snake(&unit, "snake1", "conv1", Geometry::new(width, width, TAPS).dilated(dilation))?,
+            after_snake(&unit, "snake2", "conv2", Geometry::new(width, width, 1))?,
+        ])
+    };
+    (1..).zip(DILATIONS).map(unit).collect()
+}
+
+/// With a kernel of two strides, output `t * stride + phase` is `x[t - 1] · w[phase + stride] + x[t] · w[phase]`.
+fn transposed(block: &Loader, inputs: usize, stride: usize) -> Result<Convolution> {
+    let (conv, outputs) = (block.at("conv_t1"), inputs / 2);
+    let weight = folded_weight(&conv, [inputs, outputs, 2 * stride])?;
+    let bias = conv.tensor("bias", &[outputs])?.to_f32().repeat(stride);
+    let plain = Convolution::new(block.device, Geometry::new(stride * outputs, inputs, 2), &bias, || {
+        let (weight, mut plain) = (weight(), vec![0.0; stride * outputs * inputs * 2]);
+        for output in 0..outputs {
+            for input in 0..inputs {
+                for (k, &value) in weight[(input * outputs + output) * 2 * stride..][..2 * stride].iter().enumerate() {
+                    let (phase, tap) = if k < stride { (k, 1) } else { (k - stride, 0) };
+                    plain[((phase * outputs + output) * inputs + input) * 2 + tap] = value;
                 }
             }
-            filter
+        }
+        plain
+    });
+    plain?.after_snake(&block.at("snake1"))
+}
+
+fn downsampling(inputs: usize, stride: usize) -> Geometry {
+    Geometry { stride, padding: stride.div_ceil(2), ..Geometry::new(2 * inputs, inputs, 2 * stride) }
+}
+
+/// The latents that the encoder gives for so many samples.
+pub fn encoded_len(ratios: &[usize], samples: usize) -> usize {
+    ratios.iter().fold(samples, |len, &stride| downsampling(1, stride).output_rows(len))
+}
+
+/// Fills `latents` from `samples`. It runs once for a clip, so each block is loaded, run and dropped in turn.
+pub fn encode(model: &Loader, width: usize, ratios: &[usize], samples: &[f32], latents: &View) -> Result<()> {
+    let (device, first) = (model.device, Convolution::load(&model.at("conv1"), Geometry::new(width, 1, TAPS))?);
+    let mut x = once(device, |program| first.apply(device, program, &device.upload(samples, 1)?))?;
+    for (index, &stride) in ratios.iter().enumerate() {
+        let block = model.at("block").at(index);
+        once(device, |program| {
+            let y = device.buffer(x.rows, x.cols)?;
+            for [first, second] in residual_units(&block, x.cols)? {
+                first.forward(program, &x, 0, None, &y);
+                second.forward(program, &y, 0, Some(&x), &x);
+            }
+            Ok(())
         })?;
-        Ok(Self {
-            snake: Some(block.vector("snake1.alpha", &[1, inputs, 1])?),
-            filter,
-            bias: block.device.upload(&conv.tensor("bias", &[outputs])?.to_f32().repeat(stride), stride * outputs)?,
-            dilation: 1,
-            reach: [1, 0],
-        })
+        let down = after_snake(&block, "snake1", "conv1", downsampling(x.cols, stride))?;
+        x = once(device, |program| down.apply(device, program, &x))?;
     }
-
-    fn conv(&self, input: &Signal, output: &Signal) -> Conv {
-        Conv {
-            input: input.view.clone(),
-            snake: self.snake.clone(),
-            filter: self.filter.clone(),
-            bias: self.bias.clone(),
-            origin: output.start as isize - (input.start + self.reach[0]) as isize,
-            dilation: self.dilation,
-            residual: None,
-            output: output.view.clone(),
-        }
-    }
-}
-
-/// Finds a convolution's weight, and returns what computes it: `g * v / |v|` along dimension 0 if it is weight-normed.
-fn folded_weight(conv: &Loader, shape: [usize; 3]) -> Result<impl Fn() -> Vec<f32> + use<>> {
-    let (direction, gains) = match conv.shape("weight") {
-        Some(_) => (conv.tensor("weight", &shape)?, None),
-        None => (conv.tensor("weight_v", &shape)?, Some(conv.tensor("weight_g", &[shape[0], 1, 1])?)),
-    };
-    Ok(move || {
-        let mut weight = direction.to_f32();
-        direction.release();
-        for (slice, gain) in weight.chunks_mut(shape[1] * shape[2]).zip(gains.iter().flat_map(|gains| gains.to_f32())) {
-            let norm = slice.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-            let scale = (f64::from(gain) / norm) as f32;
-            slice.iter_mut().for_each(|value| *value *= scale);
-        }
-        weight
+    once(device, |program| {
+        after_snake(model, "snake1", "conv2", Geometry::new(latents.cols, x.cols, 3))?
+            .forward(program, &x, 0, None, latents);
+        Ok(())
     })
-}
-
-/// From PyTorch's `[outputs, inputs, taps]` to a filter's `[outputs, taps, inputs]`.
-pub fn taps_before_inputs(weight: &[f32], inputs: usize, taps: usize) -> Vec<f32> {
-    let mut filter = Vec::with_capacity(weight.len());
-    for output in weight.chunks_exact(inputs * taps) {
-        (0..taps).for_each(|tap| filter.extend(output[tap..].iter().step_by(taps)));
-    }
-    filter
 }

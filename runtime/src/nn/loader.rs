@@ -5,17 +5,18 @@ use std::fmt::Display;
 use anyhow::Result;
 use m3_kernels::ops::{Norm, Projection};
 use m3_kernels::{Device, Matrix, View};
+use m3_quant::config::Validate;
 use m3_quant::{Component, Tensor, Weights};
 
 pub struct Loader<'a> {
     pub device: &'a Device,
-    weights: &'a Weights,
+    weights: &'a Weights<dyn Validate>,
     component: Component,
     prefix: String,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(device: &'a Device, weights: &'a Weights, component: Component) -> Self {
+    pub fn new(device: &'a Device, weights: &'a Weights<dyn Validate>, component: Component) -> Self {
         Self { device, weights, component, prefix: String::new() }
     }
 

@@ -32,6 +32,8 @@ pub struct Cli {
 pub enum Command {
     /// Keep the model loaded, and serve a page, a job queue and the official speech route
     Serve(crate::serve::Args),
+    /// Turn text into speech with Higgs Audio v3, in any voice or in that of a recording
+    Speak(Box<crate::speak::Args>),
     /// Check every kernel against a reference, and print a report fit for a bug ticket
     Selftest {
         /// Leave out the real model's widths

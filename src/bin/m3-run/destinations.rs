@@ -48,6 +48,7 @@ pub fn format(args: &Song, takes: usize, recipe: Option<&Recipe>) -> Result<Form
         container,
         samples: output.sample_format.or(inherited).unwrap_or(SampleFormat::S16),
         sample_rate: 0,
+        channels: 2,
         normalize_db: output.normalize.or(recipe.and_then(|recipe| recipe.normalize_db).filter(|_| !is_stream(args))),
     })
 }

@@ -11,6 +11,7 @@ mod request;
 mod selftest;
 mod serve;
 mod song;
+mod speak;
 
 use std::fmt;
 use std::io::{self, Write};
@@ -51,6 +52,7 @@ fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => song::run(&cli.song),
         Some(Command::Serve(args)) => serve::run(&args),
+        Some(Command::Speak(args)) => speak::run(&args),
         Some(Command::Selftest { quick, hardware }) => selftest::run(quick, &hardware),
         Some(Command::Bench(args)) => bench::run(&args),
         Some(Command::Eval(args)) => eval::run(&args),

@@ -11,7 +11,7 @@ use crate::say;
 const LOG_EVERY: Duration = Duration::from_secs(15);
 
 struct Line {
-    stage: Stage,
+    name: &'static str,
     bar: ProgressBar,
     logged: Option<(Instant, usize)>,
 }
@@ -39,19 +39,30 @@ impl Progress {
     }
 
     pub fn update(&mut self, stage: Stage, done: usize, total: usize) {
-        let (name, unit) = label(stage);
-        let index = self.lines.iter().position(|line| line.stage == stage).unwrap_or_else(|| {
-            let template = format!("{name:>9} [{{bar:30}}] {{pos}}/{{len}} {unit}, {{eta}} left");
+        self.show(label(stage), done, total, 0);
+    }
+
+    /// The length of a piece is not known until it ends, so its rows are only counted.
+    pub fn speaking(&mut self, piece: usize, pieces: usize, rows: usize) {
+        self.show(("speaking", "pieces"), piece, pieces, rows);
+    }
+
+    fn show(&mut self, (name, unit): (&'static str, &str), done: usize, total: usize, rows: usize) {
+        let more = if rows > 0 { format!(" and {rows} rows") } else { String::new() };
+        let index = self.lines.iter().position(|line| line.name == name).unwrap_or_else(|| {
+            let template = format!("{name:>9} [{{bar:30}}] {{pos}}/{{len}} {unit}{{msg}}, {{eta}} left");
             let style = ProgressStyle::with_template(&template).expect("a valid template").progress_chars("=> ");
-            self.lines.push(Line { stage, bar: self.bars.add(ProgressBar::new(0).with_style(style)), logged: None });
+            self.lines.push(Line { name, bar: self.bars.add(ProgressBar::new(0).with_style(style)), logged: None });
             self.lines.len() - 1
         });
         let Line { bar, logged, .. } = &mut self.lines[index];
         bar.set_length(total as u64);
         bar.set_position(done as u64);
-        let is_due = logged.is_none_or(|(when, count)| done > count && (done == total || when.elapsed() > LOG_EVERY));
+        bar.set_message(more.clone());
+        let is_due = logged
+            .is_none_or(|(when, count)| (done > count || rows > 0) && (done == total || when.elapsed() > LOG_EVERY));
         if is_due && !stderr().is_terminal() {
-            say(format_args!("{name}: {done}/{total} {unit}"));
+            say(format_args!("{name}: {done}/{total} {unit}{more}"));
             *logged = Some((Instant::now(), done));
         }
     }

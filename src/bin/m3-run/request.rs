@@ -14,7 +14,7 @@ use crate::{say, usage};
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
 
-fn read_text(option: &str, path: &Path) -> Result<String> {
+pub fn read_text(option: &str, path: &Path) -> Result<String> {
     // UTF-16 takes up to twice the bytes.
     let limit = 2 * text::MAX_BYTES as u64;
     let bytes = || {

@@ -43,8 +43,7 @@ pub fn run(args: &Song) -> Result<()> {
     let sample_rate = weights.configs().vocoder.sampling_rate as u32;
     let open_files = || destinations::open(args, request.takes, Format { sample_rate, ..format });
     let mut files = if args.inspect.dry_run { Vec::new() } else { open_files()? };
-    // Without a handler the run still stops, but leaves its temporary files.
-    let _ = ctrlc::set_handler(interrupt);
+    catch_interrupts();
 
     let profile = args.inspect.profile.then(Profile::timing);
     let mut engine = open_engine(weights, args, recipe.as_ref(), profile.as_ref())?;
@@ -84,6 +83,15 @@ pub fn run(args: &Song) -> Result<()> {
     }
     say(format_args!("done in {:.1} s", started.elapsed().as_secs_f64()));
     files.iter().filter_map(|files| files.audio.as_ref()).try_for_each(|path| print(path.display()))
+}
+
+pub fn catch_interrupts() {
+    // Without a handler the run still stops, but leaves its temporary files.
+    let _ = ctrlc::set_handler(interrupt);
+}
+
+pub fn stop_if_interrupted() -> Result<()> {
+    if INTERRUPTED.load(Relaxed) { Err(Cancelled.into()) } else { Ok(()) }
 }
 
 fn interrupt() {

@@ -1,0 +1,68 @@
+//! What a request tells while it runs, and when it is done.
+
+use serde::Serialize;
+
+/// What a listener hears.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Something that the user should know.
+    Notice(&'a str),
+    /// The pieces of the text that are done, their number, and the rows drawn for the next one.
+    Progress { piece: usize, pieces: usize, rows: usize },
+    /// The next mono samples, from -1 to 1.
+    Audio(&'a [f32]),
+}
+
+/// One piece of the text, as it was spoken.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Piece {
+    pub text: String,
+    /// The prompt's length, and how much of it was in the KV cache already.
+    pub prompt_tokens: usize,
+    pub kept_tokens: usize,
+    pub rows: usize,
+    pub frames: usize,
+    /// Whether the model ended it. If not, the row limit cut it.
+    pub ended: bool,
+}
+
+/// Seconds of finished work.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Times {
+    pub load_s: f64,
+    /// From a clip to its codes. Zero if they were kept.
+    pub encode_s: f64,
+    pub prefill_s: f64,
+    pub ar_s: f64,
+    pub codec_s: f64,
+    pub first_audio_s: f64,
+    pub wall_s: f64,
+}
+
+/// A finished request. Its audio came through [`Event::Audio`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    pub samples: usize,
+    pub pieces: Vec<Piece>,
+    pub times: Times,
+    /// The most that has been allocated on the device.
+    pub peak_bytes: u64,
+    #[doc(hidden)]
+    pub trace: Trace,
+}
+
+/// The values at each seam, if a [`Probe`](super::Probe) asked for them.
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    /// The clip's frames as they enter the quantizer, and their codes.
+    pub features: Vec<f32>,
+    pub clip_codes: Vec<u32>,
+    /// For each row: the state after the final norm, the logits, and the codes.
+    pub states: Vec<f32>,
+    pub logits: Vec<f32>,
+    pub rows: Vec<u32>,
+}
