@@ -3,7 +3,7 @@
 mod flac;
 pub(crate) mod master;
 mod mp3;
-pub(crate) mod read;
+pub mod read;
 pub mod resample;
 mod wav;
 

@@ -6,6 +6,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, Parser, Subcommand};
 use m3::internal::bench::Part;
 use m3::{Backend, Options, Precision, Preset};
+use m3_quant::Family;
 use m3_runtime::audio::{Container, PEAK_LEVELS, SampleFormat};
 
 const EXAMPLES: &str = "Examples:
@@ -54,10 +55,13 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Bench {
+    /// Songs, or speech
+    #[arg(long, default_value = "music3", value_parser = choice(Family::ALL.map(|family| (family.name(), family))))]
+    pub family: Family,
     /// A type, or any spec that m3-convert knows
     #[arg(long = "type", value_name = "T", default_value = "q4_0")]
     pub spec: String,
-    /// Seconds of song [default: 60 on a GPU, 2 on the CPU]
+    /// Seconds of audio [default: 60 on a GPU; on the CPU, 2 of song or 1 of speech]
     #[arg(long, value_name = "S")]
     pub duration: Option<f64>,
     /// Denoising steps [default: 30 on a GPU, 1 on the CPU]

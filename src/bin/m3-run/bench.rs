@@ -3,10 +3,11 @@
 use anyhow::Result;
 use m3::internal::bench::{self, Line};
 use m3::{Event, Request};
+use m3_quant::Family;
 
 use crate::args::Bench;
 use crate::progress::Progress;
-use crate::{print, usage};
+use crate::{print, say, usage};
 
 const HEAVIEST: usize = 14;
 
@@ -25,7 +26,7 @@ pub fn table(lines: &[Line], limits: Option<[f64; 2]>) -> String {
     table
 }
 
-pub fn run(args: &Bench) -> Result<()> {
+fn song(args: &Bench) -> Result<bench::Results> {
     let mut request = Request::new("", "");
     (request.settings.duration, request.settings.steps, request.takes) =
         (args.duration, args.steps.unwrap_or(1), args.takes);
@@ -33,16 +34,31 @@ pub fn run(args: &Bench) -> Result<()> {
 
     let weights = bench::synthetic_weights(&bench::configs(args.only, args.layers), &args.spec).map_err(usage)?;
     let mut progress = Progress::default();
-    let results =
-        bench::run(weights, &args.hardware.options(), (args.duration, args.steps, args.takes), &mut |event| {
-            match event {
-                Event::Notice(notice) => progress.say(format_args!("note: {notice}")),
-                Event::Progress { stage, done, total } => progress.update(stage, done, total),
-                _ => {}
-            }
-            Ok(())
-        })?;
-    drop(progress);
+    bench::run(weights, &args.hardware.options(), (args.duration, args.steps, args.takes), &mut |event| {
+        match event {
+            Event::Notice(notice) => progress.say(format_args!("note: {notice}")),
+            Event::Progress { stage, done, total } => progress.update(stage, done, total),
+            _ => {}
+        }
+        Ok(())
+    })
+}
+
+fn speech(args: &Bench) -> Result<bench::Results> {
+    if args.steps.is_some() || args.only.is_some() || args.takes != 1 {
+        return Err(usage("--steps, --only and --takes are for --family music3"));
+    }
+    if args.duration.is_some_and(|seconds| !(0.0..=300.0).contains(&seconds)) {
+        return Err(usage("--duration must be from 0 to 300 for speech"));
+    }
+    let weights = bench::speech::synthetic_weights(&bench::speech::configs(args.layers), &args.spec).map_err(usage)?;
+    bench::speech::run(weights, &args.hardware.options(), args.duration, &mut |notice| {
+        say(format_args!("note: {notice}"))
+    })
+}
+
+pub fn run(args: &Bench) -> Result<()> {
+    let results = if args.family == Family::Higgs { speech(args) } else { song(args) }?;
     if args.json {
         return print(serde_json::to_string_pretty(&results)?);
     }
@@ -50,9 +66,11 @@ pub fn run(args: &Bench) -> Result<()> {
     let bench::Results { device, variant, duration_s, steps, takes, wall_s, .. } = &results;
     let limits @ [bandwidth, arithmetic] = [results.limit_gb_per_s, results.limit_gflop_per_s];
     print(format_args!("{device}: reads {bandwidth:.1} GB/s, multiplies at {arithmetic:.0} GFLOP/s"))?;
-    print(format_args!(
-        "synthetic {variant}, slim head: {takes} x {duration_s} s at {steps} steps in {wall_s:.1} s\n"
-    ))?;
+    let work = match args.family {
+        Family::Music3 => format!(", slim head: {takes} x {duration_s} s at {steps} steps"),
+        Family::Higgs => format!(": {duration_s} s of cloned speech"),
+    };
+    print(format_args!("synthetic {variant}{work} in {wall_s:.1} s\n"))?;
     print(table(&results.stages, Some(limits)))?;
     print(format_args!("\n{}", table(&results.kernels[..results.kernels.len().min(HEAVIEST)], Some(limits))))
 }

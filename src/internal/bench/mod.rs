@@ -1,5 +1,7 @@
 //! The benchmark: the real pipeline on synthetic weights of the real shapes, against the device's measured limits.
 
+pub mod speech;
+
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
@@ -91,9 +93,13 @@ pub fn configs(only: Option<Part>, layers: Option<usize>) -> Configs {
 /// Untrained weights under a spec, with the slim head. Tensors that are alike share their bytes in the host's memory,
 /// though each is far larger than a cache; where a back end packs them, each is a copy of its own.
 pub fn synthetic_weights(configs: &Configs, spec: &str) -> Result<Weights> {
-    let mut weights = Weights::new(spec, configs.clone(), synthetic::tiny_tokenizer())?;
+    let weights = Weights::new(spec, configs.clone(), synthetic::tiny_tokenizer())?;
+    Ok(fill(weights, synthetic::tensors(configs, spec, true)?))
+}
+
+fn fill<C>(mut weights: Weights<C>, tensors: Vec<PlannedTensor>) -> Weights<C> {
     let mut made = HashMap::new();
-    for PlannedTensor { component, name, shape, dtype, .. } in synthetic::tensors(configs, spec, true)? {
+    for PlannedTensor { component, name, shape, dtype, .. } in tensors {
         let role = String::from_iter(name.chars().filter(|character| !character.is_ascii_digit()));
         let tensor = made.entry((role, shape.clone(), dtype)).or_insert_with(|| {
             // A prime number of blocks, so that rows differ.
@@ -108,7 +114,17 @@ pub fn synthetic_weights(configs: &Configs, spec: &str) -> Result<Weights> {
         });
         weights.insert(component, name, tensor.clone());
     }
-    Ok(weights)
+    weights
+}
+
+/// The work of some sections, in `seconds` or else in the sum of their ops' times.
+fn stage(tallies: &BTreeMap<Kind, Tally>, name: &str, sections: &[&str], seconds: Option<f64>, calls: usize) -> Line {
+    let (mut total, mut workload) = (Tally::default(), Workload::Bulk);
+    for (kind, tally) in tallies.iter().filter(|(kind, _)| sections.contains(&kind.section)) {
+        total.add(tally);
+        workload = kind.workload;
+    }
+    Line::new(name.into(), workload, Tally { seconds: seconds.unwrap_or(total.seconds), calls: calls as u64, ..total })
 }
 
 /// A duration or a number of steps that is none gets a default that suits the device.
@@ -154,18 +170,7 @@ pub fn run(
         if gpu { song(&mut engine, "b".repeat(tokens), duration_s, steps)?.0.times.wall_s } else { times.wall_s };
     profile.take();
 
-    let stage = |name: &str, sections: &[&str], seconds: Option<f64>, calls: usize| {
-        let (mut total, mut workload) = (Tally::default(), Workload::Bulk);
-        for (kind, tally) in tallies.iter().filter(|(kind, _)| sections.contains(&kind.section)) {
-            total.add(tally);
-            workload = kind.workload;
-        }
-        Line::new(
-            name.into(),
-            workload,
-            Tally { seconds: seconds.unwrap_or(total.seconds), calls: calls as u64, ..total },
-        )
-    };
+    let stage = |name, sections: &[&str], seconds, calls| stage(&tallies, name, sections, seconds, calls);
     let frames = report.songs[0].recipe.frames();
     let windows = takes * frames.saturating_sub(100).div_ceil(100).max(1);
     let mut stages = vec![
