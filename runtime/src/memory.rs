@@ -1,9 +1,9 @@
 //! What every family's memory plan needs.
 
+use std::fmt;
+
 use anyhow::Result;
 use m3_kernels::Device;
-
-pub use crate::music3::{DoesNotFit, Size};
 
 /// Free memory that a plan leaves alone, for the driver's own modules and graphs, or for the rest of the process.
 const RESERVE: u64 = 192 << 20;
@@ -12,4 +12,28 @@ const RESERVE: u64 = 192 << 20;
 pub fn available(device: &Device, limit: Option<u64>) -> Result<Option<u64>> {
     let free = device.backend().free_bytes()?.map(|free| (free + device.live_bytes()).saturating_sub(RESERVE));
     Ok(free.into_iter().chain(limit).min())
+}
+
+/// The error for a request that needs more memory than there is.
+#[derive(Debug)]
+pub struct DoesNotFit(pub String);
+
+impl fmt::Display for DoesNotFit {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for DoesNotFit {}
+
+/// Bytes, for people.
+pub struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 as f64 / f64::from(1 << 20) {
+            mib @ ..1024.0 => write!(formatter, "{mib:.1} MiB"),
+            mib => write!(formatter, "{:.2} GiB", mib / 1024.0),
+        }
+    }
 }

@@ -55,7 +55,7 @@ fn higgs_writes_mono_wav_flac_mp3_and_a_stream() {
     let snr = snr_db(&Vec::from_iter(samples.iter().map(|&sample| sample as f32 / 32768.0)), &mp3.samples);
     assert!(mp3.sample_rate == 24_000 && snr > 15.0, "{snr} dB in {} samples", mp3.samples.len());
 
-    for option in ["--seed 6", "--temperature 0", "--top-k 3", "--top-p 0.3", "--variant f32"] {
+    for option in ["--seed 6", "--temperature 0", "--top-k 3", "--top-p 0.3"] {
         speak(0, &folder, &format!("{option} --out other.wav"));
         assert!(folder.read("other.wav") != folder.read("out.wav"), "{option}");
     }

@@ -1,7 +1,7 @@
 //! The whole pipeline: it plans memory, loads the model's halves, and runs them in turn or side by side.
 
 use std::sync::{Arc, mpsc};
-use std::{fmt, slice, thread};
+use std::{slice, thread};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use m3_kernels::profile::Profile;
@@ -18,21 +18,7 @@ use super::render::{Renderer, Sessions};
 use super::request::Request;
 use super::studio::Studio;
 use super::studios::Studios;
-
-/// Free memory that a plan leaves alone, for the driver's own modules and graphs, or for the rest of the process.
-const RESERVE: u64 = 192 << 20;
-
-/// The error for a request that needs more memory than there is.
-#[derive(Debug)]
-pub struct DoesNotFit(pub String);
-
-impl fmt::Display for DoesNotFit {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for DoesNotFit {}
+use crate::memory::{self, DoesNotFit};
 
 /// The queues that compose and render.
 #[derive(Clone)]
@@ -60,8 +46,7 @@ impl Devices {
     }
 
     fn available(&self, device: &Device) -> Result<Option<u64>> {
-        let free = device.backend().free_bytes()?.map(|free| (free + device.live_bytes()).saturating_sub(RESERVE));
-        Ok(free.into_iter().chain(self.memory_limit).min())
+        memory::available(device, self.memory_limit)
     }
 
     pub(super) fn peak_bytes(&self) -> u64 {

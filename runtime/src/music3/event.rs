@@ -1,11 +1,10 @@
 //! What a caller hears while a song is made, and is told at the end.
 
-use std::time::Instant;
-
 use serde::Serialize;
 
 use super::recipe::Recipe;
 use super::trace::Trace;
+pub use crate::nn::{non_finite, timed};
 
 /// A part of the work. Composing and rendering overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,20 +96,4 @@ pub struct Report {
     pub peak_bytes: u64,
     #[doc(hidden)]
     pub trace: Option<Trace>,
-}
-
-/// Adds the time that `work` takes to `seconds`.
-pub fn timed<T>(seconds: &mut f64, work: impl FnOnce() -> T) -> T {
-    let start = Instant::now();
-    let result = work();
-    *seconds += start.elapsed().as_secs_f64();
-    result
-}
-
-/// The error for a stage that gave NaN or infinity.
-pub fn non_finite(stage: &str) -> anyhow::Error {
-    anyhow::anyhow!(
-        "the {stage} gave a non-finite value, so there is no song; check the package with `m3-convert verify`, and if \
-         it is sound try --precision exact"
-    )
 }

@@ -17,11 +17,13 @@ pub mod text;
 mod trace;
 mod windows;
 
-pub use engine::{Devices, DoesNotFit, Engine};
+pub use engine::{Devices, Engine};
 pub use event::{Event, Listener, Report, Song, Stage, Times};
 pub use job::Probe;
-pub use plan::{Plan, Residency, Size};
+pub use plan::{Plan, Residency};
 pub use prompt::{Prompt, Tokenizer};
 pub use recipe::{Recipe, StopReason};
 pub use request::{MAX_TAKES, Preset, Request, Settings};
 pub use trace::{Seam, Trace};
+
+pub use crate::memory::{DoesNotFit, Size};

@@ -3,6 +3,8 @@
 
 use std::fmt;
 
+use crate::memory::Size;
+
 /// How the model's two halves, the composer and the renderer, share memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -44,18 +46,6 @@ impl Plan {
         match self.residency {
             Some(Residency::Resident) => self.compose_bytes + self.render_bytes,
             _ => self.compose_bytes.max(self.render_bytes),
-        }
-    }
-}
-
-/// Bytes, for people.
-pub struct Size(pub u64);
-
-impl fmt::Display for Size {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self.0 as f64 / f64::from(1 << 20) {
-            mib @ ..1024.0 => write!(formatter, "{mib:.1} MiB"),
-            mib => write!(formatter, "{:.2} GiB", mib / 1024.0),
         }
     }
 }

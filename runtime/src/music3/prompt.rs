@@ -1,10 +1,10 @@
 //! From a caption and lyrics to the two rows of token ids that guidance compares.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use m3_quant::Weights;
-use tokenizers::AddedVocabulary;
 
 use super::text;
+use crate::tokenizer::PlainTokenizer;
 
 /// The longest prompt that the model takes.
 pub const MAX_TOKENS: usize = 5000;
@@ -22,8 +22,7 @@ pub struct Prompt {
 }
 
 pub struct Tokenizer {
-    /// Knows no control token, so users' text cannot become one.
-    plain: tokenizers::Tokenizer,
+    plain: PlainTokenizer,
     /// The control tokens before the caption, between it and the lyrics, and after those: their text, and their ids.
     template: [(String, Vec<u32>); 3],
     unconditional: u32,
@@ -35,11 +34,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(weights: &Weights) -> Result<Self> {
-        let mut plain: tokenizers::Tokenizer = weights
-            .tokenizer_json()
-            .parse()
-            .map_err(|error| anyhow!("the package's tokenizer is damaged ({error}); convert the model again"))?;
-        let id = |token: &str| plain.token_to_id(token).with_context(|| format!("the tokenizer has no {token}"));
+        let (plain, added) = PlainTokenizer::parse(weights.tokenizer_json())?;
+        let id = |token: &str| added.get(token).copied().with_context(|| format!("the tokenizer has no {token}"));
         let part =
             |tokens: &[&str]| anyhow::Ok((tokens.concat(), tokens.iter().copied().map(id).collect::<Result<_>>()?));
         let template = [
@@ -48,14 +44,12 @@ impl Tokenizer {
             part(&["<|lyrics_end|>", "<|im_end|>", "<|audio_start|>"])?,
         ];
         let (unconditional, stop) = (id("<|audio_cfg|>")?, id("<|audio_end|>")? as usize);
-        let first_code = plain.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
+        let first_code = plain.len;
         let config = &weights.configs().language_model;
         ensure!(
             first_code + config.semantic_vocab_size <= config.vocab_size,
             "the tokenizer has {first_code} tokens, too many for this language model; convert the model again"
         );
-        plain.with_added_vocabulary(AddedVocabulary::new()).with_padding(None);
-        plain.with_truncation(None).map_err(|error| anyhow!(error))?;
         Ok(Self { plain, template, unconditional, stop, first_code })
     }
 
@@ -71,7 +65,7 @@ impl Tokenizer {
         for ((control, control_ids), words) in self.template.iter().zip([&caption, &lyrics, ""]) {
             text.extend([control, words]);
             ids.extend(control_ids);
-            ids.extend(self.plain.encode_fast(words, false).map_err(|error| anyhow!(error))?.get_ids());
+            ids.extend(self.plain.encode(words)?);
         }
         ensure!(
             ids.len() <= MAX_TOKENS,

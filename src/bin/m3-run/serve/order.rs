@@ -190,6 +190,7 @@ impl Submission {
         ensure!(self.normalize.is_none_or(|db| PEAK_LEVELS.contains(&db)), "normalize must be a level from -60 to 0");
         let inherited = recipe.and_then(|recipe| SampleFormat::from_name(recipe.sample_format.as_deref()?));
         Ok(Format {
+            channels: 2,
             container,
             samples: samples.or(inherited.filter(holds)).unwrap_or(SampleFormat::S16),
             sample_rate,

@@ -39,6 +39,7 @@ pub fn decode(form: &Form) -> Result<Operation> {
         ["cvt", "rn", "f32", "s16"] => unary(form, |a: i16| f32::from(a)),
         ["cvt", "rn", "f32", "u16"] => unary(form, |a: u16| f32::from(a)),
         ["cvt", "rzi", "s32", "f32"] => unary(form, |a: f32| a as i32),
+        ["cvt", "rzi", "u32", "f32"] => unary(form, |a: f32| a as u32),
         ["cvt", "rni", "f32", "f32"] => unary(form, f32::round_ties_even),
         ["cvt", to, from] if [to, from].iter().all(|kind| kind.starts_with(['u', 's'])) => resize(form, to, from),
         _ => form.unsupported(),
