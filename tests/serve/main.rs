@@ -5,6 +5,7 @@
 mod common;
 mod folder;
 mod guard;
+mod higgs;
 mod jobs;
 mod queue;
 mod server;

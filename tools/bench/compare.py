@@ -16,6 +16,7 @@ from typing import Any
 
 import llama_peer
 
+PARTS = ["lm", "dit", "vocoder", "higgs"]
 QUANTIZED = ["q4_0", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k"]
 # How many times as fast as its peer m3 has to be.
 DIT_TARGETS = {"q4_0": 1.25, "q8_0": 1.0, "f16": 0.9, "bf16": 0.9, "f32": 0.9}
@@ -38,7 +39,8 @@ class Comparison:
 
     def ours(self, part: str, type_name: str, *options: object) -> dict[str, Any]:
         common = ["bench", "--backend", "cpu", "--json", "--threads", self.args.threads, "--layers", self.args.layers]
-        command = [str(word) for word in (self.args.m3_run, *common, "--only", part, "--type", type_name, *options)]
+        what = ["--family" if part == "higgs" else "--only", part, "--type", type_name]
+        command = [str(word) for word in (self.args.m3_run, *common, *what, *options)]
         results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
         self.device = results["device"]
         self.limits.append((results["limit_gb_per_s"], results["limit_gflop_per_s"]))
@@ -69,6 +71,10 @@ class Comparison:
             self.add("Whole frame, q4_0", "reading its bytes", 0.7, frame, reading)
             eight = self.ours("ar", type_name, "--duration", 0.16, "--takes", 4)["LM step"]
             self.add("LM step, q4_0, eight rows", "llama.cpp", 1.3, eight, peer["8"])
+
+    def speech(self, program: Path, model: Path) -> None:
+        peer = llama_peer.measure(program, model, self.args.threads, 2, 16, [1])
+        self.add("Higgs row, q8_0", "llama.cpp", 1.0, self.ours("higgs", "q8_0", "--duration", 0)["row"], peer["1"])
 
     def dit(self, types: list[str]) -> None:
         peer = self.torch("dit")
@@ -114,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("m3_run", type=Path)
     parser.add_argument("cache", type=Path, help="a folder for the peers, with 8 GB free")
-    parser.add_argument("--parts", nargs="+", choices=["lm", "dit", "vocoder"], default=["lm", "dit", "vocoder"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--types", nargs="+", default=list(dict.fromkeys([*QUANTIZED, *DIT_TARGETS])))
     parser.add_argument("--layers", type=int, default=36, help="fewer give the same ratios sooner")
     parser.add_argument("--rounds", type=int, default=3)
@@ -131,6 +137,13 @@ def main() -> None:
             os.sync()
             for _ in range(args.rounds):
                 comparison.language_model(type_name, program, Path(folder, "model.gguf"))
+    if "higgs" in args.parts:
+        program = llama_peer.build(args.cache, args.avx2)
+        with tempfile.TemporaryDirectory(dir=args.cache) as folder:
+            llama_peer.write_model(Path(folder, "model.gguf"), "q8_0", args.layers, llama_peer.HIGGS)
+            os.sync()
+            for _ in range(args.rounds):
+                comparison.speech(program, Path(folder, "model.gguf"))
     for _ in range(args.rounds):
         if "dit" in args.parts:
             comparison.dit([name for name in args.types if name in DIT_TARGETS])

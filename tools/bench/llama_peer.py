@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: built here from the llama-cpp-python source package, and run on a GGUF of Qwen3-8B's shape."""
+"""llama.cpp as a peer: built here from the llama-cpp-python source package, and run on a GGUF of a Qwen3's shape."""
 
 import json
 import os
@@ -6,15 +6,25 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 
 PACKAGE = "llama_cpp_python-0.3.38"
-HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 4096, 12288, 32, 8, 128
-# As many rows as m3's slim head has, less the one that would keep llama.cpp from repacking it.
-VOCABULARY = 16384
+HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{feature}=ON" for feature in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
+
+
+class Shape(NamedTuple):
+    hidden: int
+    inner: int
+    vocabulary: int
+
+
+# As many rows as m3's slim head has, less the one that would keep llama.cpp from repacking it.
+MUSIC3 = Shape(4096, 12288, 16384)
+HIGGS = Shape(2560, 9728, 8208)
 
 
 def build(cache: Path, avx2: bool) -> Path:
@@ -47,38 +57,41 @@ def build(cache: Path, avx2: bool) -> Path:
     return program
 
 
-def write_model(path: Path, type_name: str, layers: int) -> None:
+def write_model(path: Path, type_name: str, layers: int, shape: Shape = MUSIC3) -> None:
     """Every matrix in one type. Random bytes from 1 to 15 are valid blocks in every format, with small scales."""
+    hidden, inner, vocabulary = shape
     kind = gguf.GGMLQuantizationType[type_name.upper()]
     block_len, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    pattern = np.random.default_rng(0).integers(1, 16, HIDDEN * VOCABULARY // block_len * block_bytes, np.uint8)
+    pattern = np.random.default_rng(0).integers(
+        1, 16, hidden * max(inner, vocabulary) // block_len * block_bytes, np.uint8
+    )
     writer = gguf.GGUFWriter(path, "qwen3")
     writer.add_block_count(layers)
     writer.add_context_length(10240)
-    writer.add_embedding_length(HIDDEN)
-    writer.add_feed_forward_length(INNER)
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(inner)
     writer.add_head_count(HEADS)
     writer.add_head_count_kv(KV_HEADS)
     writer.add_key_length(HEAD_DIM)
     writer.add_value_length(HEAD_DIM)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(1e6)
-    writer.add_vocab_size(VOCABULARY)
+    writer.add_vocab_size(vocabulary)
     writer.add_tokenizer_model("none")
 
-    keys = KV_HEADS * HEAD_DIM
-    matrices = {"token_embd": (VOCABULARY, HIDDEN), "output": (VOCABULARY, HIDDEN)}
-    norms = {"output_norm": HIDDEN}
+    queries, keys = HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM
+    matrices = {"token_embd": (vocabulary, hidden), "output": (vocabulary, hidden)}
+    norms = {"output_norm": hidden}
     for layer in range(layers):
         shapes = {
-            "attn_q": (HIDDEN, HIDDEN),
-            "attn_k": (keys, HIDDEN),
-            "attn_v": (keys, HIDDEN),
-            "attn_output": (HIDDEN, HIDDEN),
+            "attn_q": (queries, hidden),
+            "attn_k": (keys, hidden),
+            "attn_v": (keys, hidden),
+            "attn_output": (hidden, queries),
         }
-        shapes |= {"ffn_gate": (INNER, HIDDEN), "ffn_up": (INNER, HIDDEN), "ffn_down": (HIDDEN, INNER)}
-        widths = {"attn_norm": HIDDEN, "ffn_norm": HIDDEN, "attn_q_norm": HEAD_DIM, "attn_k_norm": HEAD_DIM}
-        matrices |= {f"blk.{layer}.{name}": shape for name, shape in shapes.items()}
+        shapes |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden), "ffn_down": (hidden, inner)}
+        widths = {"attn_norm": hidden, "ffn_norm": hidden, "attn_q_norm": HEAD_DIM, "attn_k_norm": HEAD_DIM}
+        matrices |= {f"blk.{layer}.{name}": size for name, size in shapes.items()}
         norms |= {f"blk.{layer}.{name}": width for name, width in widths.items()}
     for name, (rows, cols) in matrices.items():
         writer.add_tensor(

@@ -156,7 +156,11 @@ def write_checkpoint(folder: Path) -> None:
     """The released model's size, with a seeded codec, and a language model that repeats a block of values."""
     shapes, header, offset = released_tensors(), {}, 0
     for name, shape in shapes.items():
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [offset, offset := offset + 2 * math.prod(shape)]}
+        header[name] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [offset, offset := offset + 2 * math.prod(shape)],
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     folder.mkdir(parents=True, exist_ok=True)
@@ -172,7 +176,9 @@ def write_checkpoint(folder: Path) -> None:
     config = {"model_type": "higgs_multimodal_qwen3", "text_config": qwen3_config({}).to_dict()}
     (folder / "config.json").write_text(json.dumps(config))
     tokenizer = json.loads(lzma.decompress((ROOT / "tests/golden/tokenizer.json.xz").read_bytes()))
-    for token, name in zip(tokenizer["added_tokens"][-5:], ["tts", "audio", "text", "ref_audio", "ref_text"], strict=True):
+    for token, name in zip(
+        tokenizer["added_tokens"][-5:], ["tts", "audio", "text", "ref_audio", "ref_text"], strict=True
+    ):
         token["content"] = f"<|{name}|>"
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 

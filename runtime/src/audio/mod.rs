@@ -75,7 +75,7 @@ impl SampleFormat {
     }
 
     /// The nearest integer sample.
-    fn round(self, sample: f32) -> i32 {
+    pub fn round(self, sample: f32) -> i32 {
         let full_scale = (1u32 << (self.bits() - 1)) as f32;
         (sample * full_scale).round().clamp(-full_scale, full_scale - 1.0) as i32
     }

@@ -22,6 +22,8 @@ use crate::{print, say, usage};
 pub const LICENCE_NOTICE: &str =
     "Built with Higgs TTS 3 licensed from Boson AI USA, Inc., for research and non-commercial use only.";
 
+pub const CONSENT_NOTICE: &str = "Clone a voice only with the speaker's explicit consent.";
+
 /// 100 s of 32-bit samples, in eight channels at 96 kHz, are less.
 const MAX_CLIP_BYTES: u64 = 512 << 20;
 
@@ -152,7 +154,7 @@ pub fn run(args: &Args) -> Result<()> {
     say(format_args!("variant {} on {}", speaker.variant(), speaker.engine().device().backend().description()));
     say(LICENCE_NOTICE);
     if request.voice.is_some() {
-        say("Clone a voice only with the speaker's explicit consent.");
+        say(CONSENT_NOTICE);
     }
     say(format_args!("seed {}", request.seed));
 

@@ -10,6 +10,7 @@
 mod args;
 mod error;
 mod guard;
+mod higgs;
 mod job;
 mod metrics;
 mod order;
@@ -25,8 +26,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result};
+use axum::Router;
 use axum::serve::ListenerExt;
 use m3::internal::demo;
+use m3_quant::Family;
 
 pub use self::args::Args;
 use self::guard::Guard;
@@ -50,6 +53,12 @@ pub fn run(args: &Args) -> Result<()> {
     let address = SocketAddr::new(args.host, args.port);
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
+
+    if let Some(dir) = args.model.model.clone().filter(|dir| m3_convert::family_of(&[dir.into()]) == Family::Higgs) {
+        let router = higgs::start(&dir, args, guard)?;
+        print(format_args!("http://{}", listener.local_addr()?))?;
+        return listen(listener, router);
+    }
 
     let demo = args.model.demo.then(demo::package).transpose()?;
     let dir = demo.as_ref().map(|demo| demo.path().to_owned()).or(args.model.model.clone());
@@ -75,7 +84,10 @@ pub fn run(args: &Args) -> Result<()> {
         say(format_args!("error: {error:#}"));
         stop(1)
     })?;
+    listen(listener, routes::router(server))
+}
 
+fn listen(listener: TcpListener, router: Router) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
     runtime.block_on(async {
@@ -83,7 +95,7 @@ pub fn run(args: &Args) -> Result<()> {
         let listener = tokio::net::TcpListener::from_std(listener)?;
         // Otherwise a small body waits for the acknowledgement of its headers.
         let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-        Ok(axum::serve(listener, routes::router(server)).await?)
+        Ok(axum::serve(listener, router).await?)
     })
 }
 

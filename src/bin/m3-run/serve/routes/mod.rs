@@ -19,10 +19,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::Server;
 use super::error::{Refusal, Reply};
 use super::guard::Guard;
+use super::metrics::{self, Metrics};
 use super::order::in_field_names;
-use super::{Server, metrics};
 
 type Shared = State<Arc<Server>>;
 
@@ -64,44 +65,64 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v1/jobs/{id}/events", get(events::of_job))
         .route("/v1/jobs/{id}/takes/{take}/audio", get(audio::audio))
         .route("/v1/jobs/{id}/takes/{take}/recipe", get(jobs::recipe))
-        .route("/v1/jobs/{id}/takes/{take}/waveform", get(jobs::waveform))
-        .route("/metrics", get(metrics))
-        .route_layer(middleware::from_fn_with_state(server.clone(), for_clients_only));
+        .route("/v1/jobs/{id}/takes/{take}/waveform", get(jobs::waveform));
     let with_file = |router: Router<_>, (path, kind, text): (&str, &'static str, &'static str)| {
         router.route(path, get(([(header::CONTENT_TYPE, kind)], text)))
     };
-    FILES
-        .into_iter()
-        .fold(api, with_file)
+    let files = FILES.into_iter().fold(Router::new(), with_file);
+    let open = files.fallback(async || Refusal::missing("there is no such route; /openapi.json lists them"));
+    guarded(server, api, open, MAX_BODY_BYTES)
+}
+
+/// A server of any family.
+pub trait Host: Send + Sync + 'static {
+    fn guard(&self) -> &Guard;
+    fn metrics(&self) -> &Metrics;
+}
+
+impl Host for Server {
+    fn guard(&self) -> &Guard {
+        &self.guard
+    }
+
+    fn metrics(&self) -> &Metrics {
+        &self.queue.bulletin.metrics
+    }
+}
+
+/// Adds the checks, and the routes that every server has. `open` ones need no key.
+pub fn guarded<S: Host>(server: Arc<S>, api: Router<Arc<S>>, open: Router<Arc<S>>, max_body_bytes: usize) -> Router {
+    api.route("/metrics", get(metrics::<S>))
+        .route_layer(middleware::from_fn_with_state(server.clone(), for_clients_only::<S>))
+        .merge(open)
         .route("/health", get(Json(json!({"status": "ready"}))))
-        .fallback(async || Refusal::missing("there is no such route; /openapi.json lists them"))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(middleware::from_fn_with_state(server.clone(), for_every_request))
+        .layer(DefaultBodyLimit::max(max_body_bytes))
+        .layer(middleware::from_fn_with_state(server.clone(), for_every_request::<S>))
         .with_state(server)
 }
 
-async fn for_every_request(State(server): Shared, request: Request, next: Next) -> Response {
+async fn for_every_request<S: Host>(State(server): State<Arc<S>>, request: Request, next: Next) -> Response {
     // Load balancers' probes send a Host of their own, or none, and learn nothing that a refusal would not tell them.
-    let allowed = if request.uri().path() == "/health" { Ok(()) } else { server.guard.check_host(request.headers()) };
+    let allowed = if request.uri().path() == "/health" { Ok(()) } else { server.guard().check_host(request.headers()) };
     let mut response = match allowed {
         Ok(()) => next.run(request).await,
         Err(refusal) => refusal.into_response(),
     };
     response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    server.queue.bulletin.metrics.add(metrics::RESPONSES, response.status().as_u16(), 1.0);
+    server.metrics().add(metrics::RESPONSES, response.status().as_u16(), 1.0);
     response
 }
 
-async fn for_clients_only(State(server): Shared, request: Request, next: Next) -> Reply {
+async fn for_clients_only<S: Host>(State(server): State<Arc<S>>, request: Request, next: Next) -> Reply {
     Guard::check_origin(request.headers())?;
-    server.guard.check_key(request.method(), request.headers())?;
+    server.guard().check_key(request.method(), request.headers())?;
     Ok(next.run(request).await)
 }
 
-/// A JSON body, whatever its declared type.
-struct Fields<T>(T);
+/// A JSON body, whatever its declared type. `LIMIT` is the router's.
+pub struct Fields<T, const LIMIT: usize = MAX_BODY_BYTES>(pub T);
 
-impl<T: DeserializeOwned + Send + 'static, S: Sync + Send> FromRequest<S> for Fields<T> {
+impl<T: DeserializeOwned + Send + 'static, S: Sync + Send, const LIMIT: usize> FromRequest<S> for Fields<T, LIMIT> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, state: &S) -> Reply<Self> {
@@ -109,7 +130,7 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync + Send> FromRequest<S> for Fi
         let bytes = bytes.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"))?;
         let bytes = bytes.map_err(|rejection| match rejection.status() {
             status @ StatusCode::PAYLOAD_TOO_LARGE => {
-                Refusal::new(status, format!("the body may have at most {MAX_BODY_BYTES} bytes"))
+                Refusal::new(status, format!("the body may have at most {LIMIT} bytes"))
             }
             status => Refusal::new(status, rejection.body_text()),
         })?;
@@ -123,7 +144,7 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync + Send> FromRequest<S> for Fi
 }
 
 /// Runs what may wait for the disk, or take long, off the HTTP thread.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {
     tokio::task::spawn_blocking(work).await.map_err(Refusal::internal)?
 }
 
@@ -162,6 +183,6 @@ async fn session(State(server): Shared) -> impl IntoResponse {
     (StatusCode::NO_CONTENT, AppendHeaders(server.guard.cookie().map(|cookie| (header::SET_COOKIE, cookie))))
 }
 
-async fn metrics(State(server): Shared) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], server.queue.bulletin.metrics.text())
+async fn metrics<S: Host>(State(server): State<Arc<S>>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], server.metrics().text())
 }
