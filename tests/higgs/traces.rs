@@ -96,7 +96,7 @@ fn higgs_meets_the_traces_on_cuda() {
     assert!(gpu.is_none_or(|gpu| gpu.take_report().faults.is_empty()));
 }
 
-/// Rounding would change the draws, so the reference's are scripted. q8_0 has some 45 dB; more than 70 would mean that
+/// Rounding would change the draws, so the reference's are scripted. q8_0 has some 40 dB; more than 70 would mean that
 /// it was not used.
 #[test]
 fn higgs_in_q8_0_and_fast_stays_near_the_traces() {

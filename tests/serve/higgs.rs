@@ -85,9 +85,11 @@ fn higgs_refuses_bad_requests_and_callers_without_the_key() {
 fn higgs_has_a_bounded_queue_and_drops_the_work_of_clients_that_go() {
     let folder = Folder::new();
     let server = start(&folder, "--queue 1");
-    let endless = hello(json!({"input": "On and on. ".repeat(15_000), "max_new_tokens": 8000, "stream": true}));
+    let endless = hello(json!({"input": "On and on. ".repeat(15_000), "max_new_tokens": 2000, "stream": true}));
     let mut running = server.call(SPEECH, &endless);
-    running.read_exact(&mut [0; 1000]).unwrap();
+    let mut status = [0; 12];
+    running.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 200");
     let waiting = server.call(SPEECH, &endless);
     server.wait_for_metric("m3_jobs_accepted_total", 2.0);
     server.post(SPEECH, &hello(json!({}))).refuses(429, "full");
