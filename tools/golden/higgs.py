@@ -93,7 +93,7 @@ def encode(model: Any, case: Case) -> dict[str, torch.Tensor]:
     clip = seeded.normal(case.seed, 0, case.clip_samples) * np.arange(case.clip_samples) / case.clip_samples * 0.2
     audio = torchaudio.functional.resample(torch.from_numpy(clip + 0.02).float(), case.clip_rate, 24_000)
     audio = torch.nn.functional.pad(audio, (0, max(24_000 - len(audio), 0)))
-    seams = {}
+    seams: dict[str, torch.Tensor] = {}
     with (
         model.fc.register_forward_hook(lambda _, __, output: seams.update(features=output[0])),
         model.acoustic_encoder.register_forward_pre_hook(lambda _, x: print(len(audio), "->", x[0].shape[-1])),
