@@ -133,6 +133,26 @@ impl<const N: usize, W: Weighting> Groups<N, W> {
     /// The best `scale` for `x = scale * code`. Each trial puts the value of largest magnitude at one of `peaks`.
     #[inline(always)]
     pub fn fit_scale(&self, codes: (f32, f32), peaks: &[f32]) -> Lanes {
+        self.search(codes, peaks)[0]
+    }
+
+    /// The scale of [`fit_scale`](Self::fit_scale), to round with, and a slightly larger one to store.
+    ///
+    /// A least-squares fit falls short of its data by the share of their energy that it misses: 0.7% at four bits.
+    /// That shrinks every layer's output alike, so it adds up where noise averages out. The second scale undoes it.
+    #[inline(always)]
+    pub fn fit_unbiased_scale(&self, codes: (f32, f32), peaks: &[f32]) -> [Lanes; 2] {
+        let [scale, captured] = self.search(codes, peaks);
+        let mut energy = Lanes::ZERO;
+        for (index, &x) in self.values.iter().enumerate() {
+            energy += self.weights.weigh(index, x) * x;
+        }
+        [scale, scale * (energy * captured.reciprocal()).clamp(1.0, 1.05)]
+    }
+
+    /// The best trial's scale, and the energy of its fit.
+    #[inline(always)]
+    fn search(&self, codes: (f32, f32), peaks: &[f32]) -> [Lanes; 2] {
         let (least, greatest) = self.range();
         let per_peak = (least + greatest).if_less(Lanes::ZERO, least, greatest).reciprocal();
         let mut best = Best::new();
@@ -145,9 +165,9 @@ impl<const N: usize, W: Weighting> Groups<N, W> {
             );
             let scale = sum_qx * sum_qq.reciprocal();
             // The error, less the sum of squares that every trial has in common.
-            best.offer(Lanes::ZERO - scale * sum_qx, [scale]);
+            best.offer(Lanes::ZERO - scale * sum_qx, [scale, scale * sum_qx]);
         }
-        best.choice()[0]
+        best.choice()
     }
 
     /// The best grid with codes in `0..=top` and an offset of zero or more. Each trial lets the least and the

@@ -29,9 +29,13 @@ impl Format<32> for Q4_0 {
 
     #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
-        let scales = groups.fit_scale(CODES, &PEAKS).0;
-        for ((block, values), scale) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(32)).zip(scales) {
-            let codes: [i8; 32] = nearest_codes(values, write_f16(scale, block), 0.0, CODES);
+        let [fitted, unbiased] = groups.fit_unbiased_scale(CODES, &PEAKS);
+        let scales = fitted.0.into_iter().zip(unbiased.0);
+        for ((block, values), (fitted, unbiased)) in
+            out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(32)).zip(scales)
+        {
+            let codes: [i8; 32] = nearest_codes(values, write_f16(fitted, block), 0.0, CODES);
+            write_f16(unbiased, block);
             for i in 0..16 {
                 block[2 + i] = codes[i].wrapping_add(8) as u8 | (codes[i + 16].wrapping_add(8) as u8) << 4;
             }

@@ -47,6 +47,14 @@ fn each_type_has_the_error_of_its_width() {
 }
 
 #[test]
+fn q4_0_keeps_the_gain_of_its_weights() {
+    let values = sample(1 << 16, 7);
+    let dot = |other: &[f32]| values.iter().zip(other).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+    let gain = dot(&round_trip(DType::Q4_0, &values, None)) / dot(&values);
+    assert!((gain - 1.0).abs() < 1e-3, "{gain}");
+}
+
+#[test]
 fn bytes_are_the_same_on_every_instruction_set_and_however_the_values_are_split() {
     let mut values = sample(256 * 35, 2);
     for (block, gain) in values.chunks_mut(256).zip([0.0, 1e-38, 1e-12, 1e-5, 1e4, 1e30]) {
@@ -89,8 +97,10 @@ fn constant_one_sided_and_spiky_blocks_are_kept() {
     let negative: Vec<f32> = positive.iter().map(|value| -value).collect();
     let spike: Vec<f32> = (0..256).map(|i| if i == 77 { -3.0 } else { 0.0 }).collect();
     for dtype in quantized_types() {
+        // In q5_k the zeros beside the spike are a difference of two rounded scales. ggml's error is 0.0023543.
+        let spiky = if dtype == DType::Q5K { 0.002355 } else { 0.002 };
         for (values, bound) in
-            [(&vec![0.7; 256], 0.002), (&vec![-0.7; 256], 0.002), (&spike, 0.002), (&positive, 0.03), (&negative, 0.03)]
+            [(&vec![0.7; 256], 0.002), (&vec![-0.7; 256], 0.002), (&spike, spiky), (&positive, 0.03), (&negative, 0.03)]
         {
             let error = relative_error(values, &round_trip(dtype, values, None), &[1.0]);
             assert!(error < bound, "{dtype}, from {}: {error}", values[0]);
