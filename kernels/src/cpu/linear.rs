@@ -35,10 +35,15 @@ pub fn is_integer(dtype: DType, precision: Precision) -> bool {
 
 /// The bytes that [`Staging`] grows to for an op: its floats, and its quantized activations.
 pub fn staging_bytes(op: &Linear, precision: Precision) -> [usize; 2] {
-    let any = |integer| op.projections.iter().any(|p| is_integer(p.matrix.dtype, precision) == integer);
+    let dtypes = Vec::from_iter(op.projections.iter().map(|projection| projection.matrix.dtype));
+    let is_staged =
+        |&(index, dtype): &(usize, &DType)| is_integer(*dtype, precision) && !dtypes[..index].contains(dtype);
     let floats = op.input.rows * (op.input.cols + ROW_PADDING) * size_of::<f32>();
     let quantized = op.input.words() / RUN * size_of::<Activations>();
-    [floats * usize::from(any(false)), quantized * usize::from(any(true))]
+    [
+        floats * usize::from(dtypes.iter().any(|&dtype| !is_integer(dtype, precision))),
+        quantized * dtypes.iter().enumerate().filter(is_staged).count(),
+    ]
 }
 
 /// A projection's operands, in the form that its kernel takes.

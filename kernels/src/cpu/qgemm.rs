@@ -122,7 +122,7 @@ pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], 
     simd.run(
         #[inline(always)]
         move || {
-            // A burst of prefetches stalls, so each group's first two rows share them out.
+            // A burst of prefetches stalls, so each group's share comes in two halves, with a row between them.
             let groups = PANEL / (S::STRIPS * S::LANES);
             let lines = F::BLOCK_BYTES.div_ceil(64 * F::RUNS * 2 * groups);
             let mut activations = band.chunks_exact(sums.len());
@@ -135,10 +135,13 @@ pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], 
                         if S::STRIPS == 2 {
                             strips[1] = Strip::unpack::<F>(simd, header, run, lane + S::LANES);
                         }
+                        let fetch = |half: usize| {
+                            let ahead = run.as_ptr().wrapping_add(PREFETCH + 64 * lines * (2 * group + half));
+                            (0..lines).for_each(|line| simd.prefetch(ahead.wrapping_add(64 * line)));
+                        };
                         for (row, (x, sums)) in activations.iter().zip(sums.iter_mut()).enumerate() {
                             if row < 2 {
-                                let ahead = run.as_ptr().wrapping_add(PREFETCH + 64 * lines * (2 * group + row));
-                                (0..lines).for_each(|line| simd.prefetch(ahead.wrapping_add(64 * line)));
+                                fetch(row);
                             }
                             // With no store between the strips, they share each broadcast activation.
                             let mut totals = [simd.splat(0.0); 2];
@@ -149,6 +152,9 @@ pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], 
                             for (index, &total) in totals[..S::STRIPS].iter().enumerate() {
                                 simd.store(total, &mut sums[lane + index * S::LANES..]);
                             }
+                        }
+                        if activations.len() == 1 {
+                            fetch(1);
                         }
                     }
                 }
