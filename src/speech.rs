@@ -17,7 +17,7 @@
 //!     }
 //!     Ok(())
 //! })?;
-//! # m3::Result::Ok(())
+//! # Ok::<(), m3::Error>(())
 //! ```
 
 use std::path::{Path, PathBuf};

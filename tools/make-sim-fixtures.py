@@ -26,9 +26,9 @@ TRITON = "triton==3.6.0"
 
 sys.path.insert(0, str(install(TRITON)))
 os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
-import triton  # noqa: E402
-import triton.language as tl  # noqa: E402
-from triton.backends.compiler import GPUTarget  # noqa: E402
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
 
 
 @triton.jit

@@ -47,6 +47,7 @@ impl Importance {
 
     fn parse(bytes: &[u8]) -> Result<Self> {
         const CURE: &str = "make one with `m3-run calibrate`";
+        ensure!(!bytes.is_empty(), "it is empty; {CURE}");
         files::refuse_placeholder(bytes)?;
         ensure!(!bytes.starts_with(b"GGUF"), "it is a GGUF, as llama.cpp's importance files are; {CURE}");
         let not_whole = || format!("it is not a whole importance file; {CURE}");

@@ -119,7 +119,8 @@ fn spec() {
     let scratch = Scratch::new();
     let text = include_str!("../../specs/base.toml")
         .lines()
-        .filter(|line| !line.trim().starts_with('#'))
+        // In a user's file, Higgs Audio's rule would match nothing.
+        .filter(|line| !line.trim().starts_with('#') && !line.contains("audio_table"))
         .collect::<Vec<_>>()
         .join("\n");
     scratch.write("mine.toml", &text);

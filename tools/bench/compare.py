@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -41,7 +40,7 @@ class Comparison:
         common = ["bench", "--backend", "cpu", "--json", "--threads", self.args.threads, "--layers", self.args.layers]
         what = ["--family" if part == "higgs" else "--only", part, "--type", type_name]
         command = [str(word) for word in (self.args.m3_run, *common, *what, *options)]
-        results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        results = json.loads(llama_peer.output(command))
         self.device = results["device"]
         self.limits.append((results["limit_gb_per_s"], results["limit_gflop_per_s"]))
         return {stage["name"]: stage for stage in results["stages"]}
@@ -49,7 +48,7 @@ class Comparison:
     def torch(self, part: str) -> float:
         script = Path(__file__).with_name("torch_peer.py")
         command = [str(word) for word in (sys.executable, script, part, self.args.threads, self.args.layers)]
-        return float(subprocess.run(command, check=True, capture_output=True).stdout)
+        return float(llama_peer.output(command))
 
     def add(self, row: str, peer: str, target: float, stage: dict[str, Any], peer_seconds: float) -> None:
         rate = stage["gb_per_s" if stage["bound_by"] == "bandwidth" else "gflop_per_s"]
@@ -122,9 +121,9 @@ def main() -> None:
     parser.add_argument("cache", type=Path, help="a folder for the peers, with 8 GB free")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--types", nargs="+", default=list(dict.fromkeys([*QUANTIZED, *DIT_TARGETS])))
-    parser.add_argument("--layers", type=int, default=36, help="fewer give the same ratios sooner")
+    parser.add_argument("--layers", type=int, default=36, help="fewer give the products' ratios sooner")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="with SMT, give the physical cores")
     parser.add_argument("--avx2", action="store_true", help="hold all three programs to AVX2")
     args = parser.parse_args()
     os.environ.update(AVX2 if args.avx2 else {})
@@ -149,6 +148,8 @@ def main() -> None:
             comparison.dit([name for name in args.types if name in DIT_TARGETS])
         if "vocoder" in args.parts:
             comparison.vocoder()
+    if not comparison.runs:
+        parser.error("none of those --types is compared in those --parts")
     sys.exit(0 if comparison.report() else 1)
 
 

@@ -105,7 +105,15 @@ def write_model(path: Path, type_name: str, layers: int, shape: Shape = MUSIC3) 
     writer.close()
 
 
+def output(command: list[str]) -> str:
+    """What a program prints. Its chatter is shown only if it fails."""
+    result = subprocess.run(command, check=False, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{result.stderr}{command[0]} failed")
+    return result.stdout
+
+
 def measure(program: Path, model: Path, threads: int, prompt: int, steps: int, rows: list[int]) -> dict[str, float]:
     """Seconds for a token of the prompt, and for a step of each number of rows."""
     command = [str(word) for word in (program, model, threads, prompt, steps, *rows)]
-    return dict(json.loads(subprocess.run(command, check=True, capture_output=True).stdout))
+    return dict(json.loads(output(command)))
