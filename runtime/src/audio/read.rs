@@ -11,6 +11,9 @@ use symphonia::default::{get_codecs, get_probe};
 const UNKNOWN: &str = "it is not WAV, FLAC or MP3 audio that m3 reads; save it as one of those";
 const DAMAGED: &str = "it is damaged; save it again";
 
+/// The most samples that an MP3 encoder adds at the end: two frames.
+const MAX_PADDING: u64 = 2304;
+
 /// Mono samples.
 pub struct Clip {
     pub samples: Vec<f32>,
@@ -24,8 +27,28 @@ impl Clip {
     }
 }
 
+/// A recorder that wrote to a pipe, or was stopped, leaves wrong lengths in a WAV's header. This marks them unknown.
+fn forget_wrong_lengths(bytes: &mut [u8]) {
+    if !bytes.starts_with(b"RIFF") || bytes.get(8..12) != Some(b"WAVE") {
+        return;
+    }
+    bytes[4..8].fill(0xff);
+    let mut at = 12;
+    while let Some(header) = bytes.get_mut(at..).and_then(|rest| rest.first_chunk_mut::<8>()) {
+        let len = u32::from_le_bytes([header[4], header[5], header[6], header[7]]) as usize;
+        if header.starts_with(b"data") {
+            if len == 0 {
+                header[4..].fill(0xff);
+            }
+            return;
+        }
+        at += 8 + len.next_multiple_of(2);
+    }
+}
+
 /// The mean of a file's channels. Reading stops just past `seconds`, so a longer file shows without being decoded.
-pub fn read_mono(bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
+pub fn read_mono(mut bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
+    forget_wrong_lengths(&mut bytes);
     let stream = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
     let mut format =
         get_probe().probe(&Hint::new(), stream, Default::default(), Default::default()).context(UNKNOWN)?;
@@ -36,8 +59,9 @@ pub fn read_mono(bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
     Clip::check_rate(sample_rate)?;
 
     let (mut samples, mut interleaved) = (Vec::new(), Vec::<f32>::new());
+    let (mut good, mut bad, mut excess) = (0, 0, 0);
     while samples.len() <= seconds * sample_rate as usize {
-        let packet = match format.next_packet() {
+        let mut packet = match format.next_packet() {
             Ok(Some(packet)) if packet.track_id != id => continue,
             Ok(Some(packet)) => packet,
             Ok(None) => break,
@@ -45,10 +69,21 @@ pub fn read_mono(bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
             Err(symphonia::core::errors::Error::IoError(_)) => break,
             Err(error) => return Err(error).context(DAMAGED),
         };
-        let audio = decoder.decode(&packet).context(DAMAGED)?;
+        let past_the_end = std::mem::take(&mut packet.trim_end).get();
+        // Bytes of a tag or its picture can pass for the start of an MP3 frame, so a few bad ones are skipped.
+        let Ok(audio) = decoder.decode(&packet) else {
+            bad += 1;
+            continue;
+        };
+        (good, excess) = (good + 1, past_the_end);
         audio.copy_to_vec_interleaved(&mut interleaved);
         let channels = audio.num_planes().max(1);
         samples.extend(interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32));
+    }
+    ensure!(bad * 10 <= good, DAMAGED);
+    // The length is a guess for an MP3 without a header, and the first part's for joined ones. Only padding may go.
+    if excess <= MAX_PADDING {
+        samples.truncate(samples.len().saturating_sub(excess as usize));
     }
     Ok(Clip { samples, sample_rate })
 }
