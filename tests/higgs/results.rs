@@ -40,6 +40,19 @@ fn higgs_stops_six_rows_after_the_first_codebook_ends() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn higgs_runs_no_step_past_the_last_row() {
+    let (device, Some(gpu)) = on_card(&Config::default(), Precision::Fast) else { return };
+    let (mut engine, mut request) = (engine("q8_0", device), request("Hi.", None));
+    request.max_rows = 30;
+    let [_, early, late] = [8, 8, 10].map(|end| {
+        speak(&mut engine, &request, Probe { script: &ends_at(&[(end, 0)]), whole: true, trace: false });
+        gpu.take_report().graph_launches
+    });
+    assert_eq!(late, early + 2);
+}
+
 #[test]
 fn higgs_codebooks_begin_in_turn_whatever_is_drawn() {
     let marks = Vec::from_iter((0..9).flat_map(|row| (0..8).map(move |codebook| (row, codebook))));

@@ -61,6 +61,11 @@ impl Undelay {
         self.length == Some(self.frames.len())
     }
 
+    /// The rows that are sure to be needed yet: those that finish the last frame, were the next row to end the audio.
+    pub fn rows_wanted(&self) -> usize {
+        self.length.map_or(self.pattern.lag(), |length| length - self.frames.len())
+    }
+
     /// Takes the next row, unless the last has come.
     pub fn push(&mut self, row: &[u32]) {
         let Pattern { codebooks, begin, end } = self.pattern;

@@ -213,7 +213,7 @@ impl Run<'_, '_> {
                 self.send(&audio)?;
                 decoded = end;
             }
-            let codes = timed(&mut self.report.times.ar_s, || rows.draw(&mut self.report.trace))?;
+            let codes = timed(&mut self.report.times.ar_s, || rows.draw(drawn.rows_wanted(), &mut self.report.trace))?;
             codes.chunks(self.pattern.codebooks).for_each(|row| drawn.push(row));
             self.progress(drawn.rows.len())?;
         }

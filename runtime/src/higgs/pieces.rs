@@ -30,25 +30,50 @@ pub fn leading_tag(text: &str) -> Option<&str> {
     (inner[..len].contains(':') && inner[len..].starts_with("|>")).then(|| &text[..len + 4])
 }
 
-/// The leading tags that set the delivery of all that follows. Sounds and pauses happen only where they are.
-fn delivery(mut text: &str) -> String {
-    let mut tags = String::new();
-    while let Some(tag) = leading_tag(text) {
-        tags += if tag.starts_with("<|sfx:") || tag.contains("pause") { "" } else { tag };
-        text = text[tag.len()..].trim_start();
-    }
-    tags
+/// Such a tag sets the delivery of all that follows. Sounds and pauses happen only where they are.
+fn is_delivery(tag: &str) -> bool {
+    !tag.starts_with("<|sfx:") && !tag.contains("pause")
 }
 
-/// A piece that sets no delivery of its own gets that of the piece before.
+/// The delivery tags among those that lead `text`, and what follows them all.
+fn delivery(mut text: &str) -> (String, &str) {
+    let mut tags = String::new();
+    while let Some(tag) = leading_tag(text) {
+        tags += if is_delivery(tag) { tag } else { "" };
+        text = text[tag.len()..].trim_start();
+    }
+    (tags, text)
+}
+
+/// The last run of delivery tags in `text`, wherever it is.
+fn last_delivery(mut text: &str) -> Option<String> {
+    let mut last = None;
+    while let Some(at) = text.find("<|") {
+        let (tags, after) = delivery(&text[at..]);
+        last = Some(tags).filter(|tags| !tags.is_empty()).or(last);
+        text = if leading_tag(&text[at..]).is_some() { after } else { &after[1..] };
+    }
+    last
+}
+
+/// Whether it has at most a delivery, and nothing to deliver.
+fn is_blank(mut piece: &str) -> bool {
+    while let Some(tag) = leading_tag(piece).filter(|tag| is_delivery(tag)) {
+        piece = piece[tag.len()..].trim_start();
+    }
+    piece.is_empty()
+}
+
+/// A piece that no delivery leads gets the last one before it.
 pub fn split(text: &str, size: usize) -> Vec<String> {
     let text = clean(text);
     let (mut rest, mut carried, mut pieces) = (text.as_str(), String::new(), Vec::new());
     while !rest.is_empty() {
         let (piece, after) = rest.split_at(first_piece_len(rest, size));
-        let own = delivery(piece);
-        pieces.push(format!("{}{}", if own.is_empty() { &carried } else { "" }, piece.trim_end()));
-        (rest, carried) = (after, if own.is_empty() { carried } else { own });
+        if !is_blank(piece) {
+            pieces.push(format!("{}{}", if delivery(piece).0.is_empty() { &carried } else { "" }, piece.trim_end()));
+        }
+        (rest, carried) = (after, last_delivery(piece).unwrap_or(carried));
     }
     pieces
 }
@@ -117,7 +142,15 @@ mod tests {
     }
 
     #[test]
-    fn higgs_delivery_tags_carry_on_until_others_lead_a_piece() {
+    fn higgs_delivery_tags_carry_on_until_others_come() {
+        for (text, expected) in [
+            ("<|a:x|>One. <|b:y|> <|c:z|>Go. Third one.", "<|a:x|>One. <|b:y|> <|c:z|>Go./<|b:y|><|c:z|>Third one."),
+            ("<|a:x|>A <|b <|sfx:y|>c. Third one.", "<|a:x|>A <|b <|sfx:y|>c./<|a:x|>Third one."),
+            ("<|a:x|>\n\nNo stop in all of this", "<|a:x|>No stop in/<|a:x|>all of this"),
+            ("Twelve long. <|a:x|>", "Twelve long."),
+        ] {
+            assert_eq!(split(text, 12).join("/"), expected);
+        }
         let pieces = split("<|emotion:awe|><|sfx:sigh|>First. Second one. <|style:x|>Third. Fourth one.", 12);
         let expected =
             "<|emotion:awe|><|sfx:sigh|>First./<|emotion:awe|>Second one./<|style:x|>Third./<|style:x|>Fourth one.";

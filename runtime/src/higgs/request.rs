@@ -84,7 +84,8 @@ impl Request {
         {
             ensure!(text.len() <= limit, "the {what} has {} bytes, and the limit is {limit}; shorten it", text.len());
         }
-        ensure!(!super::pieces::clean(&self.text).is_empty(), "the text is empty; give something to say");
+        let is_blank = super::pieces::split(&self.text, self.piece_size).is_empty();
+        ensure!(!is_blank, "the text is empty, or only sets a delivery; give something to say");
         Ok(())
     }
 }

@@ -199,10 +199,10 @@ pub struct Rows<'a> {
 }
 
 impl Rows<'_> {
-    /// The codes of the next few rows, or of none at the limit.
-    pub fn draw(&mut self, trace: &mut Trace) -> Result<Vec<u32>> {
+    /// The codes of the next few rows, or of none at the limit. Only the last call may want less than a ring full.
+    pub fn draw(&mut self, wanted: usize, trace: &mut Trace) -> Result<Vec<u32>> {
         let Talker { device, pattern, .. } = self.talker;
-        let rows = Vec::from_iter(self.left.by_ref().take(self.ring.cols / pattern.codebooks));
+        let rows = Vec::from_iter(self.left.by_ref().take(wanted.min(self.ring.cols / pattern.codebooks)));
         for &row in &rows {
             if row < pattern.codebooks {
                 device.write(
