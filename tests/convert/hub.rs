@@ -1,5 +1,7 @@
 //! Hub sources, against a mock.
 
+use m3_convert::synthetic::higgs;
+
 use crate::layouts::{comfy_pruned_text, write_comfy, write_original};
 use crate::mock_hub::{COMMIT, Fault, MockHub, SMALL_FILE};
 use crate::package::sha256;
@@ -129,4 +131,36 @@ fn repositories_in_other_layouts() {
         assert_eq!(fetched(&hub).len(), files);
         scratch.remove("hf");
     }
+}
+
+#[test]
+fn higgs_is_fetched_with_its_licence_and_another_version_is_refused_before_its_weights() {
+    const ID: &str = "bosonai/higgs-tts-3-4b";
+    let mut scratch = Scratch::empty();
+    higgs::write_checkpoint(&scratch.path("ckpt"), &higgs::tiny_configs(), &higgs::tiny_tokenizer(), 1).unwrap();
+    scratch.write("ckpt/LICENSE", "The terms.\n");
+    scratch.run("ckpt --out expected");
+    for name in ["README.md", "PROMPTING.md", "chat_template.jinja", "tokenizer_config.json"] {
+        scratch.write(&format!("ckpt/{name}"), "not wanted");
+    }
+    let hub = MockHub::serve(scratch.tree("ckpt"));
+    hub.state().id = ID;
+    scratch.environment.extend([("HF_HUB_OFFLINE", "0".into()), ("HF_ENDPOINT", hub.endpoint.clone())]);
+
+    assert_mentions(&scratch.run(&format!("{ID} --dry-run")), &["would fetch", "(4 files)", "codec.gguf  734.3 MB"]);
+    scratch.refuses(&format!("{ID} --out out --slim-head"), &["--slim-head is for Music 3"]);
+    assert!(fetched(&hub).is_empty());
+    assert_mentions(&scratch.run(ID), &["non-commercial"]);
+    scratch.assert_same("cache/m3/higgs", "expected");
+    assert_eq!(scratch.text("cache/m3/higgs/LICENSE"), "The terms.\n");
+    assert_eq!(fetched(&hub), ["LICENSE", "config.json", "tokenizer.json", "model.safetensors"]);
+    scratch.environment.insert("HF_HUB_OFFLINE", "1".into());
+    scratch.run(&format!("{ID} --out offline"));
+    scratch.assert_same("offline", "expected");
+
+    scratch.environment.insert("HF_HUB_OFFLINE", "0".into());
+    hub.state().id = "bosonai/higgs-audio-v2";
+    hub.state().files.insert("config.json".into(), br#"{"model_type": "higgs_audio_v2"}"#.into());
+    scratch.refuses("bosonai/higgs-audio-v2 --out out", &["higgs_audio_v2", "not Higgs Audio v3"]);
+    assert!(!fetched(&hub).contains(&"model.safetensors".into()));
 }

@@ -32,6 +32,8 @@ pub struct Request {
 
 #[derive(Default)]
 pub struct State {
+    /// Of the one repository.
+    pub id: &'static str,
     pub files: BTreeMap<String, Vec<u8>>,
     /// Each is spent on the next request whose path ends with its text: at the storage, if it is a file's.
     pub faults: Vec<(&'static str, Fault)>,
@@ -47,7 +49,7 @@ pub struct MockHub {
 
 impl MockHub {
     pub fn serve(files: BTreeMap<String, Vec<u8>>) -> Self {
-        let state = Arc::new(Mutex::new(State { files, ..State::default() }));
+        let state = Arc::new(Mutex::new(State { id: "MiniMaxAI/MiniMax-Music3", files, ..State::default() }));
         let [hub, storage] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [endpoint, storage_url] =
             [&hub, &storage].map(|listener| format!("http://{}", listener.local_addr().unwrap()));
@@ -104,9 +106,9 @@ impl State {
         if let Some(Fault::Status(status)) = fault {
             return response(status, "", b"");
         }
-        if path.starts_with("/api/models/MiniMaxAI/MiniMax-Music3/revision/main") {
+        if path.starts_with(&format!("/api/models/{}/revision/main", self.id)) {
             return response(200, "", self.listing().to_string().as_bytes());
-        } else if let Some(name) = path.strip_prefix(&format!("/MiniMaxAI/MiniMax-Music3/resolve/{COMMIT}/")) {
+        } else if let Some(name) = path.strip_prefix(&format!("/{}/resolve/{COMMIT}/", self.id)) {
             let location = if name.ends_with(".json") { "" } else { storage };
             return response(302, &format!("Location: {location}/content/{name}\r\n"), b"");
         }

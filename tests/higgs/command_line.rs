@@ -3,6 +3,7 @@
 use std::process::Output;
 
 use m3_kernels::suite::snr_db;
+use m3_runtime::audio::read::read_mono;
 use m3_runtime::audio::{AudioWriter, Container, Format, SampleFormat};
 
 use crate::common::{self, Folder, ends_with};
@@ -51,7 +52,7 @@ fn higgs_writes_mono_wav_flac_mp3_and_a_stream() {
     assert!(speak(0, &folder, "--out -").stdout.ends_with(&folder.read("out.wav")[100..]));
 
     speak(0, &folder, "--out out.mp3");
-    let mp3 = m3_runtime::audio::read::read_mono(folder.read("out.mp3"), 100).unwrap();
+    let mp3 = read_mono(folder.read("out.mp3"), 100).unwrap();
     let snr = snr_db(&Vec::from_iter(samples.iter().map(|&sample| sample as f32 / 32768.0)), &mp3.samples);
     assert!(mp3.sample_rate == 24_000 && snr > 15.0, "{snr} dB in {} samples", mp3.samples.len());
 
@@ -87,6 +88,28 @@ fn higgs_clones_from_any_kind_of_file_by_the_mean_of_its_channels() {
 }
 
 #[test]
+fn higgs_clips_are_read_whole_despite_wrong_lengths_and_tags() {
+    let folder = Folder::new();
+    let read = |bytes: Vec<u8>| read_mono(bytes, 100).map(|clip| clip.samples);
+    write_clip(&folder, "clip.wav", 16_000, 1, &clip(1, 16_000));
+    let (wav, expected) = (folder.read("clip.wav"), read(folder.read("clip.wav")).unwrap());
+    for (whole, data) in [(0u32, 0u32), (36, 0), (32_000, 32_000), (0x7fff_ffff, 0x7fff_ffff)] {
+        let bytes = [&wav[..4], &whole.to_le_bytes(), &wav[8..40], &data.to_le_bytes(), &wav[44..]].concat();
+        assert!(read(bytes).unwrap() == expected, "{whole} and {data}");
+    }
+
+    write_clip(&folder, "clip.mp3", 44_100, 2, &clip(1, 200_000));
+    let mp3 = folder.read("clip.mp3");
+    assert_eq!(read(mp3.clone()).unwrap().len(), 100_000);
+    assert!(read(mp3.repeat(2)).unwrap().len() >= 200_000, "its header gives half its length");
+    // What looks like a frame, of mono at 32 kHz.
+    let stray = [&[0xff, 0xfb, 0x18, 0xc0][..], &[0; 140]].concat();
+    let tagged = |strays| read([&mp3[..], b"APETAGEX", &stray.repeat(strays)].concat());
+    assert!(tagged(2).unwrap() == read(mp3.clone()).unwrap());
+    assert!(tagged(40).unwrap_err().to_string().contains("damaged"));
+}
+
+#[test]
 fn higgs_bad_input_is_explained_and_leaves_no_file() {
     let folder = Folder::new();
     folder.write("blank.txt", " \n");
@@ -96,6 +119,7 @@ fn higgs_bad_input_is_explained_and_leaves_no_file() {
     let (before, music, checkpoint) = (folder.names(), common::PACKAGE.display(), ROOT.join("checkpoint"));
     for (status, words, message) in [
         (2, "--text-file blank.txt", "the text is empty"),
+        (2, "--text <|emotion:elation|>", "only sets a delivery"),
         (2, "--text <|emotion:glee|>Hi", "no control tag <|emotion:glee|>; it has <|emotion:elation|>\n"),
         (2, "--temperature nan", "temperature must be"),
         (2, "--top-p 0", "top-p must be"),
@@ -117,6 +141,9 @@ fn higgs_bad_input_is_explained_and_leaves_no_file() {
         assert!(said.contains(message) && folder.names() == before, "`{words}` said: {said}");
     }
     folder.refuses(&format!("--model {}", ROOT.join("package").display()), 1, "which is for `m3-run speak`");
+    folder.refuses(&format!("--model {}", checkpoint.display()), 1, "is a checkpoint");
+    std::fs::create_dir_all(folder.path("music/language_model")).unwrap();
+    assert!(String::from_utf8(speak(1, &folder, "--model music").stderr).unwrap().contains("is a checkpoint"));
 }
 
 #[test]

@@ -38,6 +38,10 @@ fn higgs_all_929_tensors_of_the_released_checkpoint_are_accounted_for() {
         let end = offset + 2 * shape.iter().product::<u64>();
         (header[name], offset) = (json!({"dtype": "BF16", "shape": shape, "data_offsets": [offset, end]}), end);
     }
+    // The published index leaves out the two heads.
+    let listed = header.as_object().unwrap().keys().filter(|name| !name.starts_with("tied.head."));
+    let weight_map = Value::from_iter(listed.map(|name| (name.clone(), "model.safetensors")));
+    folder.write("source/model.safetensors.index.json", json!({"weight_map": weight_map}).to_string());
     let mut header = header.to_string();
     header += &" ".repeat(header.len().next_multiple_of(8) - header.len());
     let mut file = File::create(folder.path("source/model.safetensors")).unwrap();
@@ -80,6 +84,12 @@ fn higgs_has_a_folder_of_its_own_with_its_licence_and_its_ggufs_are_enough() {
     assert!(notice.starts_with("Boson Higgs TTS 3 is licensed under") && notice.ends_with("Theirs.\n"), "{notice}");
     assert_eq!(folder.read("cache/m3/higgs/LICENSE"), b"The terms.\n");
     ends_with(0, &mut folder.bare("speak --text Hi --max-rows 16 --backend cpu --out hi.wav"));
+
+    folder.write("source/LICENSE", "Newer terms.\n");
+    convert(0, &folder, "source --type q8_0 --out revised");
+    folder.write("source/LICENSE", "The newest.\n");
+    convert(0, &folder, "source --type q4_0 --out revised");
+    assert_eq!(folder.read("revised/LICENSE"), b"The newest.\n");
 
     convert(0, &folder, "cache/m3/higgs --type q4_0 --out again");
     assert_eq!(folder.read("again/SHA256SUMS"), folder.read("cache/m3/higgs/SHA256SUMS"));

@@ -18,6 +18,9 @@ use crate::{files, package, sidecars};
 
 const MODEL_TYPE: &str = "higgs_multimodal_qwen3";
 
+/// The checkpoint's one file of tensors.
+pub const WEIGHTS: &str = "model.safetensors";
+
 /// The tokens that a prompt is built from.
 pub const CONTROL_TOKENS: [&str; 5] = ["<|tts|>", "<|audio|>", "<|text|>", "<|ref_audio|>", "<|ref_text|>"];
 
@@ -146,6 +149,17 @@ fn check_tokenizer(json: &str, configs: &Configs) -> Result<()> {
     Ok(())
 }
 
+/// Reads a checkpoint's `config.json`, and refuses that of another model.
+pub fn root_config(path: &Path) -> Result<Value> {
+    let root = files::read_json(path)?;
+    let kind = &root["model_type"];
+    ensure!(kind == MODEL_TYPE, "its model_type is {kind}, not Higgs Audio v3's \"{MODEL_TYPE}\"");
+    for key in ["use_delay_pattern", "tie_word_embeddings"] {
+        ensure!(root["audio_encoder_config"][key] != false, "{key} is false, but only true is implemented");
+    }
+    Ok(root)
+}
+
 fn config(source: &Source, component: Component, listener: Listener) -> Result<Value> {
     if let Format::Gguf(gguf) = &source.container.format {
         return Ok(serde_json::from_str(gguf.text("m3.config").context("m3.config is missing")?)?);
@@ -154,11 +168,7 @@ fn config(source: &Source, component: Component, listener: Listener) -> Result<V
     if component == Component::Codec {
         return measure_codec(tensors);
     }
-    let root = files::read_json(&source.beside("config.json").context("it is missing; download config.json too")?)?;
-    ensure!(root["model_type"] == MODEL_TYPE, "its model_type is {}, not \"{MODEL_TYPE}\"", root["model_type"]);
-    for key in ["use_delay_pattern", "tie_word_embeddings"] {
-        ensure!(root["audio_encoder_config"][key] != false, "{key} is false, but only true is implemented");
-    }
+    let root = root_config(&source.beside("config.json").context("it is missing; download config.json too")?)?;
     let mut config = root["text_config"].clone();
     // Text is never predicted, so it does not matter whether its head is tied.
     config.as_object_mut().context("it has no text_config")?.remove("tie_word_embeddings");

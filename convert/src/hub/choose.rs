@@ -39,7 +39,7 @@ pub fn needed<'a>(listing: &[(&'a str, u64)]) -> Vec<&'a str> {
 /// The same for Higgs Audio, whose checkpoint lies at the top of its repository.
 pub fn needed_for_higgs<'a>(listing: &[(&'a str, u64)]) -> Vec<&'a str> {
     let names = || listing.iter().map(|file| file.0);
-    let required = ["model.safetensors", "config.json", "tokenizer.json"];
+    let required = [crate::higgs::WEIGHTS, "config.json", "tokenizer.json"];
     let is_whole = required.iter().all(|wanted| names().any(|name| name == *wanted));
     names().filter(|name| is_whole && (required.contains(name) || ["LICENSE", "NOTICE"].contains(name))).collect()
 }

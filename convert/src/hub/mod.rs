@@ -13,9 +13,9 @@ use serde_json::Value;
 
 use self::cache::Cache;
 use self::client::{Client, Transient};
-use crate::files;
 use crate::options::{Event, Listener};
 use crate::source::{Found, has_weight_extension};
+use crate::{files, higgs};
 
 const RELEASED_MODEL: &str = "MiniMaxAI/MiniMax-Music3";
 
@@ -142,6 +142,10 @@ impl Repository {
         // Small files first, so that a refusal comes before the long wait.
         absent.sort_by_key(|file| file.size);
         for file in absent {
+            // Higgs Audio v2 has files of the same names.
+            if file.name == higgs::WEIGHTS {
+                higgs::root_config(&snapshot.join("config.json"))?;
+            }
             let escaped: Vec<_> = file.name.split('/').map(escape).collect();
             let path = format!("{}/resolve/{commit}/{}", self.id, escaped.join("/"));
             fetch(&client, &cache, &path, file, listener)

@@ -24,14 +24,10 @@ pub fn open(dir: &Path, variant: Option<&str>) -> Result<Weights> {
 /// Does the same for Higgs Audio.
 pub fn open_higgs(dir: &Path, variant: Option<&str>) -> Result<higgs::Weights> {
     let quoted = format!("\"{}\"", dir.display());
-    ensure!(
-        !dir.join("model.safetensors").exists(),
-        "{quoted} is a checkpoint; make a package of it with `m3-convert {quoted}`"
-    );
-    ensure!(
-        dir.is_file() || variants(dir).is_ok_and(|variants| !variants.is_empty()),
-        "there is no package in {quoted}; make one with `m3-convert bosonai/higgs-tts-3-4b --out {quoted}`"
-    );
+    if !dir.is_file() && !variants(dir).is_ok_and(|variants| !variants.is_empty()) {
+        refuse_checkpoint(dir)?;
+        bail!("there is no package in {quoted}; make one with `m3-convert bosonai/higgs-tts-3-4b --out {quoted}`");
+    }
     let (name, model) = open_model(dir, variant, &mut |_| {})?;
     let Design::Higgs(higgs) = &model.design else { bail!("{quoted} holds Music 3, which makes songs and not speech") };
     fill(Weights::new(name, higgs.configs.clone(), &higgs.tokenizer_json)?, dir, model)
@@ -121,16 +117,22 @@ fn loose_files(dir: &Path) -> Result<Found> {
     let found = if dir.exists() { Found::ggufs_in(dir)? } else { Found::default() };
     if found.sources.is_empty() && found.broken.is_empty() && found.foreign.is_empty() {
         let quoted = format!("\"{}\"", dir.display());
-        let is_checkpoint =
-            ["language_model", "text_encoders", "qwen_7B"].iter().any(|folder| dir.join(folder).is_dir());
-        ensure!(
-            !is_checkpoint,
-            "{quoted} is a checkpoint; make a package of it with `m3-convert {quoted} --type q4_0 --slim-head`"
-        );
+        refuse_checkpoint(dir)?;
         let out = if dir == m3_quant::package::default_dir() { String::new() } else { format!(" --out {quoted}") };
         bail!("there is no package in {quoted}; make one with `m3-convert --type q4_0 --slim-head{out}`");
     }
     Ok(found)
+}
+
+/// Of either family, since the advice for a folder with no package would be to write one into it.
+fn refuse_checkpoint(dir: &Path) -> Result<()> {
+    let is_music = ["language_model", "text_encoders", "qwen_7B"].iter().any(|folder| dir.join(folder).is_dir());
+    let (quoted, options) = (format!("\"{}\"", dir.display()), if is_music { " --type q4_0 --slim-head" } else { "" });
+    ensure!(
+        !is_music && !dir.join(crate::higgs::WEIGHTS).exists(),
+        "{quoted} is a checkpoint; make a package of it with `m3-convert {quoted}{options}`"
+    );
+    Ok(())
 }
 
 fn ensure_known(dir: &Path, name: &str, names: &[String]) -> Result<()> {

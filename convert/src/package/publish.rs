@@ -55,7 +55,8 @@ impl<'a> Publisher<'a> {
             let (listed, hash) = (sums.0.get(&name), files::sha256(&text));
             let is_foreign = listed.is_none() && path.exists() && files::sha256_of_file(&path)? != hash;
             ensure!(!is_foreign, "{} would be overwritten, and is not m3's; give another --out", path.display());
-            if !used_by_others.is_empty() && listed.is_some_and(|listed| *listed != hash) {
+            // A licence is revised now and then, while its model stays the same.
+            if name != "LICENSE" && !used_by_others.is_empty() && listed.is_some_and(|listed| *listed != hash) {
                 // Comfy-Org's tokenizer differs from diffusers' by a few bytes, and our GGUFs embed their own.
                 ensure!(
                     name == TOKENIZER,
