@@ -76,8 +76,11 @@ impl Request {
     pub fn validate(&self) -> Result<()> {
         ensure!((0.0..=10.0).contains(&self.temperature), "the temperature must be from 0 to 10");
         ensure!(self.top_p > 0.0 && self.top_p <= 1.0, "top-p must be above 0, and at most 1");
-        ensure!((16..=8192).contains(&self.max_rows), "the row limit must be from 16 to 8192");
-        ensure!((10..=4096).contains(&self.piece_size), "the piece size must be from 10 to 4096");
+        ensure!(
+            (16..=8192).contains(&self.max_rows),
+            "the row limit must be from 16 to 8192; change --max-rows or max_new_tokens"
+        );
+        ensure!((10..=4096).contains(&self.piece_size), "the piece size must be from 10 to 4096; change --piece-size");
         let transcript = self.voice.as_ref().map_or("", |voice| &voice.transcript);
         for (what, text, limit) in
             [("text", &*self.text, MAX_TEXT_BYTES), ("transcript", transcript, MAX_TRANSCRIPT_BYTES)]

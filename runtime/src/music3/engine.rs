@@ -224,10 +224,15 @@ impl Engine {
         Self::load(studios, 0, self.composer.take(), load)
     }
 
-    fn renderer(&mut self, studios: &mut Studios) -> Result<Renderer> {
-        let device = &self.devices.render;
-        let load = || Renderer::load(device, &self.weights).and_then(|half| device.finish().map(|()| half));
-        Self::load(studios, 1, self.renderer.take(), load)
+    fn renderer<'a>(
+        slot: &'a mut Option<Renderer>,
+        device: &Device,
+        weights: &Weights,
+        studios: &mut Studios,
+    ) -> Result<&'a Renderer> {
+        let load = || Renderer::load(device, weights).and_then(|half| device.finish().map(|()| half));
+        let renderer = Self::load(studios, 1, slot.take(), load)?;
+        Ok(slot.insert(renderer))
     }
 
     fn run_staged(&mut self, jobs: &[Job], studios: &mut Studios) -> Result<()> {
@@ -236,8 +241,9 @@ impl Engine {
             studios.accept(job.index, message);
             job.ensure_wanted()
         })?;
-        let renderer = self.renderer(studios)?;
-        studios.render(&mut Sessions::new(&renderer), None);
+        let mut slot = None;
+        let renderer = Self::renderer(&mut slot, &self.devices.render, &self.weights, studios)?;
+        studios.render(&mut Sessions::new(renderer), None);
         Ok(())
     }
 
@@ -245,17 +251,22 @@ impl Engine {
         let mut composer = self.composer(studios)?;
         // The plan counts on this batch's cache, which may be smaller than the last one's.
         composer.shrink()?;
-        let renderer = self.renderer(studios)?;
         let composer = self.composer.insert(composer);
-        let mut sessions = Sessions::new(self.renderer.insert(renderer));
+        let (device, weights) = (&self.devices.render, &self.weights);
 
         if !self.devices.overlap {
+            // The renderer waits for the first window, so that the prompt need not wait for it.
+            let (mut slot, mut sessions) = (Some(&mut self.renderer), None);
             return composer.compose(jobs, &mut |job, message| {
                 studios.accept(job.index, message);
-                studios.render(&mut sessions, None);
+                if let Some(slot) = slot.take_if(|_| studios.has_window()) {
+                    sessions = Some(Sessions::new(Self::renderer(slot, device, weights, studios)?));
+                }
+                sessions.iter_mut().for_each(|sessions| studios.render(sessions, None));
                 job.ensure_wanted()
             });
         }
+        let mut sessions = Sessions::new(Self::renderer(&mut self.renderer, device, weights, studios)?);
         thread::scope(|scope| {
             let (outbox, inbox) = mpsc::channel::<(usize, Message)>();
             let worker = scope.spawn(move || {

@@ -50,6 +50,10 @@ impl<'a> Studios<'a> {
         self.with(job, |_, studio| studio.accept(message));
     }
 
+    pub fn has_window(&self) -> bool {
+        self.open.iter().flatten().any(Studio::has_window)
+    }
+
     /// Renders every window that is ready, the earliest job's first. Between steps it takes in what a composer on
     /// another thread has sent.
     pub fn render(&mut self, sessions: &mut Sessions, inbox: Option<&Receiver<(usize, Message)>>) {
