@@ -22,6 +22,7 @@ use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::{Device, Precision};
 use m3_message::{Kind, Message};
 use m3_model::folders;
+use m3_runtime::arithmetic::{DitArithmetic, KvType};
 use m3_runtime::music3::Devices;
 
 #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
@@ -60,6 +61,10 @@ pub struct Options {
     pub backend: Backend,
     /// The arithmetic.
     pub precision: Precision,
+    /// How the DiT multiplies, for the requests that do not say.
+    pub dit_arithmetic: DitArithmetic,
+    /// How the language model keeps its keys and values, for the requests that do not say.
+    pub kv_type: KvType,
     /// The CPU's threads. With none, one for each core. They do not change the result.
     pub threads: Option<usize>,
     /// The number of the GPU among its back end's. With none, 0.
@@ -119,7 +124,8 @@ impl Options {
         ensure_fits: impl Fn(Devices) -> Result<()>,
         mut notify: impl FnMut(&Message),
     ) -> Result<Devices> {
-        let on = |device| anyhow::Ok(Devices { memory_limit: self.memory_limit, ..Devices::on(device)? });
+        let Self { memory_limit, dit_arithmetic, kv_type, .. } = *self;
+        let on = |device| anyhow::Ok(Devices { memory_limit, dit_arithmetic, kv_type, ..Devices::on(device)? });
         self.choose(&mut notify, |place, notify| {
             let (open_checked, number): (fn(&Self, usize, Notify) -> _, _) = match place {
                 Place::Cpu => return on(self.open_at(place)?),

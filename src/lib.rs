@@ -45,6 +45,7 @@ pub use hardware::{Backend, Options};
 pub use m3_kernels::Precision;
 pub use m3_message::{Field, Kind, Message};
 pub use m3_model::Event as Loading;
+pub use m3_runtime::arithmetic::{DitArithmetic, KvType};
 pub use m3_runtime::music3::text::INSTRUMENTAL;
 pub use m3_runtime::music3::{
     Event, Listener, Overrides, Plan, Preset, Prompt, Recipe, Report, Request, Residency, Settings, Song, SongFiles,

@@ -78,7 +78,11 @@ impl Speaker {
             options.flow_device.is_none(),
             message!(Invalid, "speech runs on one GPU; leave out ", Field::FlowDevice)
         );
-        let on = |devices: Devices| Engine::new(weights.clone(), devices.compose, options.memory_limit);
+        let on = |devices: Devices| {
+            anyhow::Ok(
+                Engine::new(weights.clone(), devices.compose, options.memory_limit)?.with_kv_type(options.kv_type),
+            )
+        };
         let devices = options.open_devices_for(|devices| on(devices)?.ensure_fits(request), notify)?;
         Ok(Self { engine: on(devices)? })
     }

@@ -1,20 +1,24 @@
 #!/usr/bin/env python3
 """Compile kernels/src/cuda/*.cu to the PTX that is checked in under kernels/ptx/.
 
-With --check, change nothing: fail unless the checked-in PTX is what the sources give, and unless it
-assembles for every supported card with no spills. Needs x86-64 Linux and pip, but no GPU or toolkit.
+It also writes kernels/ptx/figures.tsv, so that a change shows what it does to each kernel's main loop and to the blocks
+that fit a multiprocessor. With --check, change nothing: fail unless the checked-in files are what the sources give.
+Either way, the PTX must assemble for every supported card with no spills.
+
+Needs x86-64 Linux and pip, but no GPU or toolkit.
 """
 
 import argparse
 import ctypes
 import hashlib
 import os
-import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import sass
 from ptx_tools import install, tidy
 
 CRATE = Path(__file__).resolve().parent.parent / "kernels"
@@ -25,7 +29,9 @@ PTX = CRATE / "ptx"
 NVRTC = "nvidia-cuda-nvrtc-cu12==12.0.140"
 OLDEST_PTXAS = "nvidia-cuda-nvcc-cu12==12.0.140"
 NEWEST_PTXAS = "nvidia-cuda-nvcc==13.0.88"
+NVDISASM = "nvidia-cuda-nvdisasm==13.2.86"
 CARDS = [75, 80, 86, 89, 90, 120, 121]
+FIGURES = "figures.tsv"
 
 
 def targets(source: Path) -> list[int]:
@@ -72,45 +78,55 @@ def generate() -> dict[str, str]:
     return files | {"sources.sha256": "".join(sums)}
 
 
-def assemble(ptxas: Path, source: Path, card: int) -> tuple[bool, str]:
-    """Whether the file that this card would load assembles cleanly, and each kernel's registers or the error."""
+def assemble(ptxas: Path, source: Path, card: int, nvdisasm: Path | None) -> list[sass.Figures]:
+    """Assembles the file that this card would load. With `nvdisasm`, returns each kernel's figures."""
     path = PTX / f"{source.stem}.sm_{max(target for target in targets(source) if target <= card)}.ptx"
-    flags = [f"-arch=sm_{card}", "-v", "-warn-spills", "-warn-lmem-usage", "-Werror", "-o", os.devnull]
-    result = subprocess.run([ptxas, *flags, path], capture_output=True, text=True, check=False)
-    kernels = re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", result.stderr, re.DOTALL)
-    registers = ", ".join(f"{name} {count}" for name, count in sorted(kernels))
-    return result.returncode == 0, f"sm_{card} {path.name}: {result.stderr if result.returncode else registers}"
+    with tempfile.NamedTemporaryFile() as cubin:
+        flags = [f"-arch=sm_{card}", "-v", "-warn-spills", "-warn-lmem-usage", "-Werror", "-o", cubin.name]
+        result = subprocess.run([ptxas, *flags, path], capture_output=True, text=True, check=False)
+        if result.returncode:
+            sys.exit(f"{path.name} for sm_{card}, with {ptxas}:\n{result.stderr}")
+        if not nvdisasm:
+            return []
+        code = subprocess.run([nvdisasm, "--print-code", cubin.name], capture_output=True, text=True, check=True)
+    return sass.figures(card, path.read_text(), result.stderr, code.stdout)
 
 
-def check(files: dict[str, str]) -> bool:
-    found = {path.name: path.read_text() for path in PTX.iterdir()}
-    if stale := sorted(name for name in files | found if files.get(name) != found.get(name)):
-        print(f"stale: {', '.join(stale)}; run tools/build-kernels.py", file=sys.stderr)
-        return False
+def assemble_all() -> str:
+    """The contents of the file of figures."""
     newest = install(NEWEST_PTXAS) / "nvidia" / "cu13" / "bin" / "ptxas"
     oldest = install(OLDEST_PTXAS) / "nvidia" / "cuda_nvcc" / "bin" / "ptxas"
-    assemblers = [(newest, card) for card in CARDS] + [(oldest, card) for card in (75, 80, 90)]
-    jobs = [(ptxas, source, card) for ptxas, card in assemblers for source in sorted(SOURCES.glob("*.cu"))]
+    nvdisasm = install(NVDISASM) / "nvidia" / "cu13" / "bin" / "nvdisasm"
+    jobs: list[tuple[Path, Path, int, Path | None]] = []
+    for source in sorted(SOURCES.glob("*.cu")):
+        jobs += [(newest, source, card, nvdisasm if card in sass.MULTIPROCESSORS else None) for card in CARDS]
+        jobs += [(oldest, source, card, None) for card in (75, 80, 90)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda job: assemble(*job), jobs))
-    for passed, line in results:
-        print(line, file=sys.stdout if passed else sys.stderr)
-    return all(passed for passed, _ in results)
+        kernels = sorted(kernel for found in pool.map(lambda job: assemble(*job), jobs) for kernel in found)
+    int8 = [kernel for kernel in kernels if kernel.kernel.startswith("int8_")]
+    if impure := [kernel for kernel in int8 if kernel.loop_float or not kernel.loop_mma]:
+        sys.exit(f"the main loop of an int8 GEMM was not found, or has float instructions: {impure}")
+    return "".join("\t".join(map(str, row)) + "\n" for row in [sass.Figures._fields, *kernels])
+
+
+def keep(files: dict[str, str], checking: bool) -> None:
+    stale = [name for name, text in files.items() if not (PTX / name).exists() or (PTX / name).read_text() != text]
+    if checking and stale:
+        sys.exit(f"stale: {', '.join(stale)}; run tools/build-kernels.py")
+    for name in stale:
+        (PTX / name).write_text(files[name])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="compare and assemble instead of writing")
+    parser.add_argument("--check", action="store_true", help="compare instead of writing")
     checking = parser.parse_args().check
     files = generate()
-    if checking:
-        sys.exit(0 if check(files) else 1)
     for path in PTX.iterdir():
-        if path.name not in files:
-            path.unlink()
-    for name, text in files.items():
-        if not (PTX / name).exists() or (PTX / name).read_text() != text:
-            (PTX / name).write_text(text)
+        if path.name not in [*files, FIGURES]:
+            sys.exit(f"no source gives {path}; delete it")
+    keep(files, checking)
+    keep({FIGURES: assemble_all()}, checking)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 
 # The largest relative RMS error of a tensor: about 1.5 times what each type gives on normal values.
 BUDGETS = {"F32": 0.0, "F16": 4e-4, "BF16": 3e-3, "Q8_0": 8e-3, "Q6_K": 0.03, "Q5_K": 0.055, "Q5_0": 0.065}
-BUDGETS |= {"Q4_K": 0.11, "Q4_0": 0.13}
+BUDGETS |= {"Q4_K": 0.11, "Q4_0": 0.13, "I8": 0.012}
 
 
 def read_safetensors(path: Path) -> dict[str, np.ndarray]:
@@ -31,6 +31,16 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
         values = bits.view("<f2").astype("<f4") if entry["dtype"] == "F16" else bits.view("<f4")
         tensors[name] = values.reshape(entry["shape"])
     return tensors
+
+
+def decode_q8_r(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """With the rotation as a whole matrix, which m3 never forms."""
+    rotation: np.ndarray = np.ones((1, 1))
+    while len(rotation) < 256 and codes.shape[1] % (4 * len(rotation)) == 0:
+        rotation = np.kron(rotation, 0.5 - np.eye(4)[::-1])
+    groups = codes.reshape(len(codes), -1, len(rotation))
+    values: np.ndarray = (groups @ rotation).reshape(codes.shape) * scales[:, None]
+    return values
 
 
 def slim_rows(tokenizer_json: str, count: int) -> list[int]:
@@ -51,14 +61,18 @@ def check(path: Path, source: Path | None) -> list[str]:
     faults = []
     if keys["audiocpp.tensor_names"] != [tensor.name for tensor in reader.tensors]:
         faults.append("audiocpp.tensor_names disagrees with the records")
-    if source and set(originals) != set(keys["audiocpp.tensor_names"]):
+    scales = {tensor.name: tensor.data for tensor in reader.tensors if tensor.name.endswith(".weight_scale")}
+    if source and set(originals) != set(keys["audiocpp.tensor_names"]) - set(scales):
         return ["its tensors are not those of the source"]
     dims = iter(keys["audiocpp.tensor_shapes"])
     for tensor, rank in zip(reader.tensors, keys["audiocpp.tensor_ranks"], strict=True):
-        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        if tensor.tensor_type.name == "I8":
+            values = decode_q8_r(tensor.data, scales[f"{tensor.name}_scale"])
+        else:
+            values = gguf.dequantize(tensor.data, tensor.tensor_type)
         if values.shape != tuple(next(dims) for _ in range(rank)) or not np.isfinite(values).all():
             faults.append(f"{tensor.name} has the wrong shape, or is not finite")
-        elif source:
+        elif source and tensor.name not in scales:
             original = originals[tensor.name]
             if tensor.name == "lm_head.weight" and len(values) != len(original):
                 original = original[slim_rows(keys["m3.tokenizer"], len(values))]

@@ -220,7 +220,10 @@ impl<'a> Conversion<'a> {
         }
         let outcomes = publisher.publish(&staged, &self.plan.adapters, staging, listener)?;
         let names = staged.iter().zip(&outcomes).map(|((file, ..), outcome)| (file.component, outcome.name.clone()));
-        let for_audiocpp = audiocpp::advice(&Vec::from_iter(names));
+        let for_audiocpp = match self.plan.tensors().any(|tensor| tensor.dtype == m3_quant::DType::Q8R) {
+            true => Some("audio.cpp does not read q8_r, so this variant is for m3 alone".into()),
+            false => audiocpp::advice(&Vec::from_iter(names)),
+        };
         let files = staged.into_iter().zip(outcomes).map(|((file, _, receipt), outcome)| (file.len, receipt, outcome));
         let adapters = self.adapters.iter().map(|adapter| (adapter.path.clone(), adapter.tensors_changed())).collect();
         let spec_file = self.options.fit.as_ref().map(|fit| fit.spec_file.clone());

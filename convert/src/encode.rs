@@ -11,6 +11,7 @@ use m3_model::source::Tensors;
 use m3_model::{Event, Listener};
 use m3_quant::atomic::AtomicFile;
 use m3_quant::gguf::ALIGNMENT;
+use m3_quant::{DType, Tensor};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -78,6 +79,8 @@ pub fn write_file(
     let (mut hasher, mut energy) = (Sha256::new(), Energy::default());
     let mut pieces = plan.tensors.iter().flat_map(|tensor| pieces(tensor, tensors[&tensor.name].runs()));
     let mut ready = vec![plan.header.clone()];
+    // Of the tensor under way: the bytes so far, and any scales, which follow all its codes.
+    let (mut len, mut scales) = (0, Vec::new());
     while !ready.is_empty() {
         let batch: Vec<Piece> = pieces.by_ref().take(BATCH).collect();
         let write = || {
@@ -99,7 +102,16 @@ pub fn write_file(
             bytes: ready.drain(..).map(|bytes| bytes.len() as u64).sum(),
         });
         for (piece, result) in batch.iter().zip(encoded) {
-            let (bytes, more) = result.with_context(|| format!("{} of the {}", piece.tensor.name, plan.component))?;
+            let (stored, more) = result.with_context(|| format!("{} of the {}", piece.tensor.name, plan.component))?;
+            let mut bytes = stored.bytes().to_vec();
+            len += bytes.len();
+            scales.extend(stored.scale_bytes());
+            if piece.first_row + piece.run.rows() == piece.tensor.shape[0] {
+                bytes.resize(bytes.len() + len.next_multiple_of(ALIGNMENT) - len, 0);
+                scales.resize(scales.len().next_multiple_of(ALIGNMENT), 0);
+                bytes.append(&mut scales);
+                len = 0;
+            }
             piece.run.release();
             energy.add(&more);
             ready.push(bytes);
@@ -126,7 +138,7 @@ impl Piece<'_> {
         adapters: &[Adapter],
         importance: &Importance,
         Scratch { values, other }: &mut Scratch,
-    ) -> Result<(Vec<u8>, Energy)> {
+    ) -> Result<(Tensor, Energy)> {
         let PlannedTensor { component, name, shape, dtype, .. } = self.tensor;
         let (rows, width) = (self.first_row..self.first_row + self.run.rows(), shape[1..].iter().product::<usize>());
         values.resize(rows.len() * width, 0.0);
@@ -144,19 +156,15 @@ impl Piece<'_> {
         let signal = sum_of_squares(values);
         ensure!(signal.is_finite(), "it holds NaN or infinity, so the source is damaged; download it again");
 
-        let mut bytes = match &self.run {
+        let stored = match &self.run {
             // Quantizing twice would only add error.
             Run::Stored(stored) if stored.dtype() == *dtype && energy.deltas.iter().all(|&sum| sum == 0.0) => {
-                stored.bytes().to_vec()
+                stored.clone()
             }
-            _ => {
-                let mut bytes = vec![0; dtype.row_bytes(values.len())];
-                dtype.quantize(values, importance.of(*component, name), &mut bytes);
-                bytes
-            }
+            _ => Tensor::encode_weighted(*dtype, &[rows.len(), width], values, importance.of(*component, name)),
         };
-        if *dtype != m3_quant::DType::F32 {
-            dtype.dequantize(&bytes, other);
+        if *dtype != DType::F32 {
+            stored.decode(other);
             other.iter_mut().zip(&*values).for_each(|(decoded, value)| *decoded -= value);
             let error = sum_of_squares(other);
             energy.by_type.insert(dtype.to_string(), [signal, error]);
@@ -164,10 +172,6 @@ impl Piece<'_> {
             let fits = error <= 0.1 * signal || error < 1.0;
             ensure!(fits, "its values are too large for {dtype}; add --keep-type '{name}=f32'");
         }
-        if rows.end == shape[0] {
-            let len = self.tensor.bytes();
-            bytes.resize(bytes.len() + len.next_multiple_of(ALIGNMENT) - len, 0);
-        }
-        Ok((bytes, energy))
+        Ok((stored, energy))
     }
 }

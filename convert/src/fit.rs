@@ -16,6 +16,8 @@ use m3_model::files::size;
 use m3_model::rows::Run;
 use m3_model::source::Model;
 use m3_quant::DType;
+use m3_runtime::arithmetic::DitArithmetic;
+use m3_runtime::estimate;
 use rayon::prelude::*;
 
 use crate::Options;
@@ -51,7 +53,14 @@ pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importan
     let narrowest = Spec::load(&Options { spec: "q4_0".into(), depth_type: Some(DType::Q4_0), ..options.clone() })?;
     let mut tensors = assign_types(model.design.inventory(), &narrowest, &mut |_| {})?;
     importance.check(&Vec::from_iter(&tensors), &mut |_| {})?;
-    let (least, seconds) = (device_bytes(&model.design, &tensors, fit.seconds)?, fit.seconds);
+    let seconds = fit.seconds;
+    let mut usage = estimate::Usage { seconds, ..Default::default() };
+    // In int8, as a card runs it by default, the DiT takes more than its narrowest types do.
+    let int8 = device_bytes(&model.design, &tensors, usage)? <= fit.bytes;
+    if !int8 {
+        usage.dit_arithmetic = DitArithmetic::Stored;
+    }
+    let least = device_bytes(&model.design, &tensors, usage)?;
     ensure!(
         least <= fit.bytes,
         "--fit {} is too little: with the narrowest types, a {seconds} s song takes {}; give more or a shorter \
@@ -70,9 +79,12 @@ pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importan
         let sample = sample_rows(model.tensors[&tensor.component][&tensor.name].runs(), &tensor.shape);
         let columns = importance.of(tensor.component, &tensor.name);
         let [outputs, inputs] = [tensor.shape[0], tensor.shape[1]];
+        // Only the DiT has tensors of this name. In int8 their quantized types all cost the same, so the best is taken.
+        let in_int8 = int8 && tensor.name.starts_with("transformer_blocks.");
+        let held = |dtype: DType| if in_int8 && dtype.is_quantized() { DType::Q8R } else { dtype };
         let offer = |dtype| Offer {
             dtype,
-            bytes: card.backend().footprint(&Resource::Matrix { dtype, outputs, inputs }) as usize,
+            bytes: card.backend().footprint(&Resource::Matrix { dtype: held(dtype), outputs, inputs }) as usize,
             error: relative_error(dtype, &sample, columns) / siblings as f64,
         };
         CANDIDATES.into_iter().filter(|dtype| tensor.shape[1].is_multiple_of(dtype.block_len())).map(offer).collect()
@@ -83,14 +95,15 @@ pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importan
     let used = loop {
         let chosen = spend(&offers, spare as usize);
         places.iter().zip(chosen).for_each(|(&place, offer)| tensors[place].dtype = offer.dtype);
-        match device_bytes(&model.design, &tensors, seconds)? {
+        match device_bytes(&model.design, &tensors, usage)? {
             used if used <= fit.bytes || spare == 0 => break size(used),
             used => spare = spare.saturating_sub(used - fit.bytes),
         }
     };
     let weighed = if importance.sha256.is_some() { "with" } else { "without" };
+    let how = if int8 { "" } else { " with `--dit-arithmetic stored`" };
     let heading = format!(
-        "# Chosen by `m3-convert --fit` {weighed} an importance file, for {} and a {seconds} s song: it takes {used}.\n\
+        "# Chosen by `m3-convert --fit` {weighed} an importance file, for {} and a {seconds} s song: it takes {used}{how}.\n\
          # Edit it as you like, and convert with `--spec`.\n",
         size(fit.bytes)
     );
@@ -129,7 +142,7 @@ fn spend(offers: &[Vec<Offer>], mut spare: usize) -> Vec<Offer> {
         let affordable = all.filter_map(|(index, offer)| {
             let cost = offer.bytes.checked_sub(chosen[index].bytes).filter(|&cost| cost <= spare)?;
             let gain = chosen[index].error - offer.error;
-            (gain > 0.0).then_some((gain / cost as f64, index, *offer, cost))
+            (gain > 0.0).then_some((gain / cost.max(1) as f64, index, *offer, cost))
         });
         let Some((_, index, offer, cost)) = affordable.max_by(|a, b| a.0.total_cmp(&b.0)) else { return chosen };
         (chosen[index], spare) = (offer, spare - cost);
@@ -143,7 +156,7 @@ fn write_spec(tensors: &[PlannedTensor], model: &Model) -> Result<String> {
         for component in Component::ALL {
             let mut shares = BTreeMap::new();
             for tensor in tensors.iter().filter(|tensor| tensor.component == component) {
-                let place = DType::ALL.iter().position(|&dtype| dtype == tensor.dtype);
+                let place = DType::GGML.iter().position(|&dtype| dtype == tensor.dtype);
                 shares.entry(place).or_insert((tensor.dtype, 0)).1 += usize::from(tensor.shape.len() == 2);
             }
             let (commonest, _) = shares.into_values().max_by_key(|&(_, count)| count).unwrap_or((DType::F32, 0));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use m3_kernels::cuda;
 use m3_model::design::Design;
 use m3_model::files::size;
@@ -13,9 +13,9 @@ use m3_model::package::{AdapterRecord, loose};
 use m3_model::rows::Run;
 use m3_model::source::Model;
 use m3_model::{Component, Event, Family, Listener, files, package};
-use m3_quant::DType;
 use m3_quant::gguf::Header;
-use m3_runtime::estimate;
+use m3_quant::{DType, Tensor};
+use m3_runtime::estimate::{self, Usage};
 
 use crate::options::{Options, VariantName};
 use crate::spec::Spec;
@@ -36,7 +36,7 @@ pub struct PlannedTensor {
 
 impl PlannedTensor {
     pub(crate) fn bytes(&self) -> usize {
-        self.dtype.row_bytes(self.shape.iter().product())
+        Tensor::size_of(self.dtype, &self.shape).expect("a type that suits the shape")
     }
 }
 
@@ -124,7 +124,8 @@ impl Plan {
             };
             let tensors: Vec<_> = tensors.iter().filter(|tensor| tensor.component == component).cloned().collect();
             let mut header = describe(design.family(), &tensors, dtype)?;
-            header.u32("m3.version", package::VERSION as u32);
+            let is_rotated = tensors.iter().any(|tensor| tensor.dtype == DType::Q8R);
+            header.u32("m3.version", if is_rotated { package::ROTATED_VERSION } else { package::VERSION } as u32);
             header.text("m3.component", component.name());
             header.text("m3.config", &design.config_file(component));
             if component == Component::LanguageModel {
@@ -149,7 +150,7 @@ impl Plan {
 
     /// The GPU memory that so much audio takes, with the whole model resident.
     pub fn device_bytes(&self, seconds: f64) -> Result<u64> {
-        device_bytes(&self.design, self.tensors(), seconds)
+        device_bytes(&self.design, self.tensors(), Usage { seconds, ..Usage::default() })
     }
 }
 
@@ -157,25 +158,28 @@ impl Plan {
 pub(crate) fn device_bytes<'a>(
     design: &Design,
     tensors: impl IntoIterator<Item = &'a PlannedTensor>,
-    seconds: f64,
+    usage: Usage,
 ) -> Result<u64> {
     let types = BTreeMap::from_iter(tensors.into_iter().map(|it| ((it.component, it.name.as_str()), it.dtype)));
-    estimate::peak_bytes(&cuda::on_paper(), design, &|component, name, _| types[&(component, name)], seconds)
+    estimate::peak_bytes(&cuda::on_paper(), design, &|component, name, _| types[&(component, name)], usage)
 }
 
 /// A header with the tensors and the family. For Music 3, that is the keys that audio.cpp needs to read them.
 fn describe(family: Family, tensors: &[PlannedTensor], main_type: DType) -> Result<Header> {
     let mut header = Header::default();
+    for tensor in tensors {
+        header.tensor(&tensor.name, tensor.dtype, &tensor.shape)?;
+    }
     match family {
         Family::Music3 => {
             header.text("general.architecture", "audiocpp");
             header.text("general.name", "MiniMax-Music3");
             header.text("audiocpp.tensor_name_format", "native");
             header.text("audiocpp.weight_type", &main_type.to_string());
-            header.texts("audiocpp.tensor_names", tensors.iter().map(|tensor| tensor.name.as_str()));
-            header.i32s("audiocpp.tensor_ranks", tensors.iter().map(|tensor| tensor.shape.len() as i32));
-            let dims = tensors.iter().flat_map(|tensor| &tensor.shape);
-            header.i64s("audiocpp.tensor_shapes", dims.map(|&dim| dim as i64));
+            let (names, shapes): (Vec<_>, Vec<_>) = header.records().into_iter().unzip();
+            header.texts("audiocpp.tensor_names", names.iter().map(String::as_str));
+            header.i32s("audiocpp.tensor_ranks", shapes.iter().map(|shape| shape.len() as i32));
+            header.i64s("audiocpp.tensor_shapes", shapes.iter().flatten().map(|&dim| dim as i64));
         }
         Family::Higgs => {
             header.text("general.architecture", "m3");
@@ -183,9 +187,6 @@ fn describe(family: Family, tensors: &[PlannedTensor], main_type: DType) -> Resu
             header.text("general.license.name", "Boson Higgs TTS 3 Research and Non-Commercial License");
             header.text("m3.family", family.name());
         }
-    }
-    for tensor in tensors {
-        header.tensor(&tensor.name, tensor.dtype, &tensor.shape)?;
     }
     Ok(header)
 }
@@ -198,6 +199,10 @@ pub(crate) fn assign_types(inventory: Inventory, spec: &Spec, listener: Listener
         for (name, shape) in list {
             let choice = spec.choose(component, &name);
             let (mut dtype, mut rule) = (choice.dtype, choice.origin.clone());
+            ensure!(
+                dtype != DType::Q8R || component == Component::Transformer,
+                "{rule} asks for q8_r in the {component}, but only the DiT can have it; use q8_0 there"
+            );
             if let Some((wider, reason)) = fallback(dtype, &shape) {
                 *fallbacks.entry((component, format!("{wider}, as {reason}"))).or_insert(0) += 1;
                 (dtype, rule) = (wider, format!("{rule}, but {reason}"));

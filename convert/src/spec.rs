@@ -16,7 +16,7 @@ const LONGEST_ANCESTRY: usize = 16;
 macro_rules! shipped {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../specs/", $name, ".toml")))),*] };
 }
-const SHIPPED: [(&str, &str); 13] = shipped![
+const SHIPPED: [(&str, &str); 14] = shipped![
     "base",
     "f32",
     "f16",
@@ -27,6 +27,7 @@ const SHIPPED: [(&str, &str); 13] = shipped![
     "q5_0",
     "q4_k",
     "q4_0",
+    "q4_0-depth-q6_k",
     "q4_0-depth-q4_k",
     "ar-q8",
     "ar-q4"

@@ -53,6 +53,11 @@ pub trait Backend: Send + Sync {
         self.capabilities().queues != Queues::Immediate
     }
 
+    /// The threads to which the host's work is held, if not all of them.
+    fn pool(&self) -> Option<&rayon::ThreadPool> {
+        None
+    }
+
     /// Another queue on the same processor, for a second worker.
     fn fork(&self) -> Result<Arc<dyn Backend>>;
 

@@ -32,6 +32,8 @@ pub struct Arithmetic {
     pub bulk_products: Operand,
     /// Whether the products were written for matrix units that this processor lacks, and so are slow.
     pub emulates_matrix_units: bool,
+    /// Whether a bulk product is faster with a q8_r matrix than with any other quantized one.
+    pub int8_is_faster: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +61,10 @@ impl Accuracy {
     const F16_DB: f64 = 55.0;
     /// Activations rounded to 8 bits give about 45 dB, and a gate costs some more.
     const INT8_DB: f64 = 38.0;
+    /// With one scale for a whole row they give about 42 dB. This holds for q8_r matrices on every back end.
+    pub const ROTATED_DB: f64 = 35.0;
+    /// Keys and values of 8 bits give about 43 dB, on every back end.
+    pub const QUANTIZED_CACHE_DB: f64 = 38.0;
 
     pub const F32: Self = Self {
         quantized_product_db: Self::F32_DB,

@@ -8,8 +8,10 @@ use anyhow::{Result, bail, ensure};
 use bytemuck::Pod;
 use m3_message::{Field, message};
 use m3_quant::{DType, Tensor};
+use rayon::prelude::*;
 
 use crate::moments::{Moments, Observer};
+use crate::ops::MAX_INT8_INPUTS;
 use crate::profile::{Profile, Profiled};
 use crate::resource::{Handle, Resource};
 use crate::{Backend, Cache, Executable, Filter, Matrix, Precision, Program, Table, View};
@@ -65,6 +67,11 @@ impl Device {
     /// The same queue, with its products' inputs summed in `moments`.
     pub fn observed(&self, moments: &Arc<Moments>) -> Self {
         Self { moments: Some(moments.clone()), ..self.clone() }
+    }
+
+    /// Whether its products' inputs are being summed, so that none may be skipped.
+    pub fn is_observed(&self) -> bool {
+        self.moments.is_some()
     }
 
     pub fn backend(&self) -> &dyn Backend {
@@ -130,10 +137,31 @@ impl Device {
         if self.dry { self.buffer(rows, cols) } else { self.upload(&values(), cols) }
     }
 
-    /// A matrix from a tensor `[outputs, inputs]`.
+    /// A matrix from a tensor `[outputs, inputs]`, for the precision's own arithmetic. That decodes q8_r to floats.
     pub fn matrix(&self, tensor: Tensor) -> Result<Matrix> {
+        let dtype = match (tensor.dtype(), self.precision()) {
+            (DType::Q8R, Precision::Fast) => DType::F16,
+            (DType::Q8R, Precision::Exact) => DType::F32,
+            (dtype, _) => dtype,
+        };
+        self.matrix_as(dtype, tensor)
+    }
+
+    /// A q8_r matrix from a tensor of any type, for [int8 arithmetic](crate::ops::Linear).
+    pub fn int8_matrix(&self, tensor: Tensor) -> Result<Matrix> {
+        let [_, inputs] = two_dimensions(&tensor);
+        let too_wide = || format!("a layer has {inputs} inputs, and int8 takes up to {MAX_INT8_INPUTS}; use ");
+        ensure!(inputs <= MAX_INT8_INPUTS, message!(Invalid, too_wide(), (Field::DitArithmetic, "stored")));
+        self.matrix_as(DType::Q8R, tensor)
+    }
+
+    fn matrix_as(&self, dtype: DType, tensor: Tensor) -> Result<Matrix> {
         let [outputs, inputs] = two_dimensions(&tensor);
-        self.matrix_from(tensor.dtype(), outputs, inputs, || tensor)
+        self.matrix_from(dtype, outputs, inputs, || match self.backend.pool() {
+            _ if dtype == tensor.dtype() => tensor,
+            Some(pool) => pool.install(|| convert(&tensor, dtype)),
+            None => convert(&tensor, dtype),
+        })
     }
 
     /// An f32 matrix whose `values` take work to compute, which a dry run skips.
@@ -163,13 +191,13 @@ impl Device {
         Ok(Filter { handle, outputs, taps, inputs })
     }
 
-    pub fn cache(&self, cells: usize, heads: usize, head_dim: usize) -> Result<Cache> {
+    pub fn cache(&self, cells: usize, heads: usize, head_dim: usize, quantized: bool) -> Result<Cache> {
         ensure!(
             matches!(head_dim, 32 | 64 | 128 | 256),
             "the model has attention heads of {head_dim} values; m3 runs heads of 32, 64, 128 or 256"
         );
-        let handle = self.allocate(Resource::Cache { cells, heads, head_dim }, || None)?;
-        Ok(Cache { handle, cells, heads, head_dim })
+        let handle = self.allocate(Resource::Cache { cells, heads, head_dim, quantized }, || None)?;
+        Ok(Cache { handle, cells, heads, head_dim, quantized })
     }
 
     /// Fills a contiguous view, in order with the queued work.
@@ -213,6 +241,24 @@ impl Device {
 
 fn two_dimensions(tensor: &Tensor) -> [usize; 2] {
     tensor.shape().try_into().expect("a tensor of two dimensions")
+}
+
+/// The same matrix in another type. It works in parallel, a few rows at a time, and releases the original's pages.
+fn convert(tensor: &Tensor, dtype: DType) -> Tensor {
+    const ROWS: usize = 8;
+    let [rows, cols] = two_dimensions(tensor);
+    let mut bytes = vec![0; Tensor::size_of(dtype, tensor.shape()).expect("a width that suits the type")];
+    let pieces = bytes[..rows * dtype.row_bytes(cols)].par_chunks_mut(ROWS * dtype.row_bytes(cols)).enumerate();
+    let scales = pieces.flat_map_iter(|(index, bytes)| {
+        let piece = tensor.slice_rows(index * ROWS..rows.min((index + 1) * ROWS));
+        let piece = Tensor::encode(dtype, piece.shape(), &piece.to_f32());
+        bytes.copy_from_slice(piece.bytes());
+        piece.scale_bytes().to_vec()
+    });
+    let scales: Vec<u8> = scales.collect();
+    bytes[rows * dtype.row_bytes(cols)..].copy_from_slice(&scales);
+    tensor.release();
+    Tensor::from_bytes(dtype, tensor.shape(), bytes).expect("as many bytes as the shape needs")
 }
 
 /// A program that is ready to run.

@@ -4,6 +4,7 @@
 //! non-finite value: one that goes in comes out, so the runtime can find it at the end of a stage.
 
 use bytemuck::{Pod, Zeroable};
+use m3_quant::DType;
 
 use crate::{Cache, Filter, Matrix, Table, View};
 
@@ -12,6 +13,9 @@ pub const MAX_TERMS: usize = 16;
 
 /// The most projections of a [`Linear`].
 pub const MAX_PROJECTIONS: usize = 3;
+
+/// The most inputs of a q8_r matrix. A GPU holds a row in the registers of one block of threads.
+pub const MAX_INT8_INPUTS: usize = 16_384;
 
 /// An f16 cache holds keys and values divided by this, which takes its range from 65,504 to a million.
 pub const CACHE_HEADROOM: f32 = 16.0;
@@ -33,7 +37,7 @@ macro_rules! ops {
     };
 }
 
-ops!(Linear, Normalize, Activate, Attention, Conv, Embed, Blend, Sample, Record, Increment, CopyCache);
+ops!(Linear, Normalize, Activate, Attention, Conv, Embed, Gather, Blend, Sample, Record, Increment, CopyCache);
 
 /// A normalisation of each row. No op may write its weights: a kernel can fetch them before its turn.
 #[derive(Clone)]
@@ -63,6 +67,9 @@ pub enum Activation {
 }
 
 /// `output = activation(projections(norm(input))) + residual`. The matrices may differ in type.
+///
+/// If one is q8_r, all are, and the normalised input is [quantized](m3_quant::rotated::quantize) as they were, in either
+/// precision. Such an op has a residual or SwiGLU or neither, and no other activation.
 #[derive(Clone)]
 pub struct Linear {
     pub input: View,
@@ -75,6 +82,8 @@ pub struct Linear {
     /// Says that this product never has more than a few rows, even in a [`Bulk`](crate::Workload::Bulk) program. A back
     /// end may then run it as in a step.
     pub few_rows: bool,
+    /// Says that only the next op reads `output`. A back end that hands it over in another way need not write it.
+    pub transient: bool,
 }
 
 impl Linear {
@@ -82,7 +91,8 @@ impl Linear {
     pub fn new<'a>(input: &View, projections: impl IntoIterator<Item = &'a Projection>, output: &View) -> Self {
         let projections = projections.into_iter().cloned().collect();
         let (input, output) = (input.clone(), output.clone());
-        Self { input, norm: None, projections, activation: Activation::None, residual: None, output, few_rows: false }
+        let activation = Activation::None;
+        Self { input, norm: None, projections, activation, residual: None, output, few_rows: false, transient: false }
     }
 
     pub fn norm(self, norm: &Norm) -> Self {
@@ -99,6 +109,14 @@ impl Linear {
 
     pub fn few_rows(self) -> Self {
         Self { few_rows: true, ..self }
+    }
+
+    pub fn transient(self) -> Self {
+        Self { transient: true, ..self }
+    }
+
+    pub fn is_int8(&self) -> bool {
+        self.projections[0].matrix.dtype == DType::Q8R
     }
 }
 
@@ -171,6 +189,8 @@ pub struct Attention {
     pub causal: bool,
     /// `[rows, heads * head_dim]`
     pub output: View,
+    /// See [`Linear::transient`].
+    pub transient: bool,
 }
 
 impl Attention {
@@ -215,6 +235,15 @@ pub struct Lookup {
 pub struct Embed {
     pub lookups: Vec<Lookup>,
     pub scale: f32,
+    pub output: View,
+}
+
+/// `output[r] = input[indices[r]]`, bit for bit.
+#[derive(Clone)]
+pub struct Gather {
+    pub input: View,
+    /// `[rows, 1]`, integers.
+    pub indices: View,
     pub output: View,
 }
 
@@ -320,7 +349,7 @@ pub struct Increment {
     pub counters: View,
 }
 
-/// Copies `cells` keys and values, bit for bit, from one cache to another.
+/// Copies `cells` keys and values, bit for bit, from one cache to another of its kind.
 #[derive(Clone)]
 pub struct CopyCache {
     pub from: Cache,

@@ -1,5 +1,7 @@
 //! A recorded list of ops. Shapes and aliasing are checked as each is recorded, so back ends can trust them.
 
+use m3_quant::DType;
+
 use crate::View;
 use crate::ops::*;
 
@@ -91,6 +93,13 @@ fn check_linear(Linear { input, norm, projections, activation, residual, output,
         assert_eq!(matrix.inputs, input.cols);
         bias.iter().for_each(|bias| has_shape(bias, 1, matrix.outputs));
     }
+    match projections.iter().filter(|projection| projection.matrix.dtype == DType::Q8R).count() {
+        0 => {}
+        count => {
+            assert_eq!(count, projections.len());
+            assert!(matches!((activation, residual), (Activation::None, _) | (Activation::SwiGlu, None)));
+        }
+    }
     let widths: Vec<usize> = projections.iter().map(|projection| projection.matrix.outputs).collect();
     match activation {
         Activation::SwiGlu => assert_eq!(widths, [output.cols; 2]),
@@ -149,6 +158,11 @@ fn check(op: &Op) {
                 apart(indices, output);
             }
         }
+        Op::Gather(Gather { input, indices, output }) => {
+            has_shape(output, indices.rows, input.cols);
+            has_shape(indices, output.rows, 1);
+            [input, indices].into_iter().for_each(|input| apart(input, output));
+        }
         Op::Blend(Blend { terms, weights, output }) => {
             assert!((1..=MAX_TERMS).contains(&terms.len()));
             has_shape(weights, 1, terms.len());
@@ -171,7 +185,8 @@ fn check(op: &Op) {
         }
         Op::Increment(Increment { counters }) => assert_eq!(counters.cols, 1),
         Op::CopyCache(CopyCache { from, from_cell, to, to_cell, cells }) => {
-            assert!([from.heads, from.head_dim] == [to.heads, to.head_dim] && !from.handle.is(&to.handle));
+            assert_eq!((from.heads, from.head_dim, from.quantized), (to.heads, to.head_dim, to.quantized));
+            assert!(!from.handle.is(&to.handle));
             assert!(*cells > 0 && from_cell + cells <= from.cells && to_cell + cells <= to.cells);
         }
     }

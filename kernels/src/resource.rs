@@ -21,7 +21,10 @@ pub enum Resource {
     /// The f32 weights of a convolution, `[outputs, taps, inputs]`, of any sizes.
     Filter { outputs: usize, taps: usize, inputs: usize },
     /// One layer's keys and values, for `cells` tokens. `head_dim` is 32, 64, 128 or 256.
-    Cache { cells: usize, heads: usize, head_dim: usize },
+    ///
+    /// They are f16 in the fast precision and f32 in the exact one, unless they are `quantized`: then each 32 values of
+    /// a head are a block of q8_0, with 8-bit codes and an f16 scale.
+    Cache { cells: usize, heads: usize, head_dim: usize, quantized: bool },
 }
 
 struct Allocation {
@@ -150,4 +153,5 @@ pub struct Cache {
     pub cells: usize,
     pub heads: usize,
     pub head_dim: usize,
+    pub quantized: bool,
 }

@@ -103,6 +103,8 @@ fields! {
     Device "device",
     FlowDevice "flow_device",
     MemoryLimit "memory_limit",
+    DitArithmetic "dit_arithmetic",
+    KvType "kv_type",
 }
 
 impl Field {

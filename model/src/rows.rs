@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use m3_quant::{Bytes, DType, Overwritten, Tensor};
+use m3_quant::{Bytes, DType, Overwritten, Tensor, rotated};
 
 /// Consecutive rows, stored in one way. A row is a step along dimension 0.
 #[derive(Clone)]
 pub enum Run {
     Stored(Tensor),
-    /// A code for each value and an f32 scale for each row, rotated in groups of `group` (1 for no rotation).
+    /// Like q8_r, but rotated in groups of another size (1 for no rotation), or of a width that q8_r does not take.
     Int8 {
         codes: Bytes,
         scales: Tensor,
@@ -49,14 +49,11 @@ impl Run {
 
     pub fn decode(&self, out: &mut [f32]) {
         match self {
-            Self::Stored(tensor) => tensor.dtype().dequantize(tensor.bytes(), out),
+            Self::Stored(tensor) => tensor.decode(out),
             Self::Int8 { codes, scales, group } => {
                 let width = codes.len() / self.rows();
                 for ((out, codes), scale) in out.chunks_mut(width).zip(codes.chunks(width)).zip(scales.to_f32()) {
-                    out.iter_mut().zip(codes).for_each(|(out, &code)| *out = f32::from(code as i8));
-                    // Rotating whole numbers is exact, which leaves the product as the only rounding.
-                    rotate(out, *group);
-                    out.iter_mut().for_each(|out| *out *= scale);
+                    rotated::dequantize(codes, scale, *group, out);
                 }
             }
             Self::Zeros(_) => out.fill(0.0),
@@ -78,32 +75,6 @@ impl Run {
             Self::Stored(tensor) => tensor.release(),
             Self::Int8 { codes, .. } => codes.release(),
             Self::Zeros(_) => {}
-        }
-    }
-}
-
-/// Multiplies each `group` values, a power of four, by the matrix of `int8_convrot`, which is its own inverse.
-///
-/// It is the Kronecker power of the 4 x 4 matrix that is 1/2 everywhere but -1/2 on the anti-diagonal. The usual
-/// (Sylvester) Hadamard matrix is not the same, and gives noise.
-fn rotate(values: &mut [f32], group: usize) {
-    #[inline(always)]
-    fn pass(values: &mut [f32], stride: usize) {
-        for quad in values.chunks_exact_mut(4 * stride) {
-            let (ab, cd) = quad.split_at_mut(2 * stride);
-            let ((a, b), (c, d)) = (ab.split_at_mut(stride), cd.split_at_mut(stride));
-            for i in 0..stride {
-                let half = (a[i] + b[i] + c[i] + d[i]) * 0.5;
-                (a[i], b[i], c[i], d[i]) = (half - d[i], half - c[i], half - b[i], half - a[i]);
-            }
-        }
-    }
-    for stride in (0..group.ilog(4)).map(|digit| 4usize.pow(digit)) {
-        // Constant strides let the two short passes be vectorised too.
-        match stride {
-            1 => pass(values, 1),
-            4 => pass(values, 4),
-            _ => pass(values, stride),
         }
     }
 }
@@ -191,31 +162,4 @@ pub fn sum_of_squares(values: &[f32]) -> f64 {
     let in_f64 = |values: &[f32]| values.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>();
     let sum = sums.into_iter().map(f64::from).sum::<f64>() + in_f64(rest);
     if sum.is_finite() { sum } else { in_f64(values) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn decode(codes: impl Iterator<Item = i32>, scale: f32, group: usize) -> Vec<f32> {
-        let codes: Vec<u8> = codes.map(|code| code as u8).collect();
-        let mut out = vec![f32::NAN; codes.len()];
-        Run::Int8 { codes: codes.into(), scales: Tensor::from_f32(&[1], &[scale]), group }.decode(&mut out);
-        out
-    }
-
-    /// The expected values in both tests are comfy-kitchen 0.2.44's.
-    #[test]
-    fn convrot_in_groups_of_4() {
-        let decoded = decode([18, -36, 54, 0, 18, 127, -18, -18].into_iter(), 0.013_779_527_5, 4);
-        let expected = [0.248031, -0.496063, 0.744094, 0.0, 0.999016, 0.999016, -0.999016, 0.502953];
-        assert!(decoded.iter().zip(expected).all(|(ours, theirs)| (ours - theirs).abs() < 1e-6), "{decoded:?}");
-    }
-
-    #[test]
-    fn convrot_in_groups_of_256() {
-        let decoded = decode((0..512).map(|i| (37 * i + 11) % 255 - 127), 1.0 / 64.0, 256);
-        let picked = [0, 1, 2, 3, 17, 255, 256, 511].map(|i| decoded[i] * 1024.0);
-        assert_eq!(picked, [184.0, 776.0, 858.0, -590.0, -972.0, 694.0, 11.0, -499.0]);
-    }
 }

@@ -14,7 +14,7 @@ use crate::blocks::q8_0::Q8_0;
 use crate::blocks::{Format, float};
 use crate::lanes::Isa;
 
-/// A storage type. The quantized ones have ggml's block layouts.
+/// A storage type. The quantized ones have ggml's block layouts, but for `Q8R`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
     F32,
@@ -26,12 +26,22 @@ pub enum DType {
     Q5_0,
     Q4K,
     Q4_0,
+    /// See [`rotated`](crate::rotated). Its blocks are only the codes: a [`Tensor`](crate::Tensor) keeps the rows' scales.
+    Q8R,
 }
 
 impl DType {
-    /// Widest first.
-    pub const ALL: [Self; 9] =
+    /// The types that ggml has too, widest first. Any matrix can have one.
+    pub const GGML: [Self; 9] =
         [Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q6K, Self::Q5K, Self::Q5_0, Self::Q4K, Self::Q4_0];
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::GGML.into_iter().chain([Self::Q8R])
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.layout().0
+    }
 
     /// Name, values in a block and bytes in a block.
     const fn layout(self) -> (&'static str, usize, usize) {
@@ -45,6 +55,7 @@ impl DType {
             Self::Q5_0 => ("q5_0", Q5_0::LEN, Q5_0::BYTES),
             Self::Q4K => ("q4_k", Q4K::LEN, Q4K::BYTES),
             Self::Q4_0 => ("q4_0", Q4_0::LEN, Q4_0::BYTES),
+            Self::Q8R => ("q8_r", 32, 32),
         }
     }
 
@@ -70,7 +81,7 @@ impl DType {
     /// Decodes whole blocks, at any alignment, to exactly the values that ggml gives.
     ///
     /// # Panics
-    /// If the lengths disagree.
+    /// If the lengths disagree, or the type is not ggml's.
     pub fn dequantize(self, bytes: &[u8], out: &mut [f32]) {
         self.dequantize_on(Isa::chosen(), bytes, out);
     }
@@ -81,7 +92,7 @@ impl DType {
     /// `importance` weighs each column's error, and repeats for every row. Float types ignore it.
     ///
     /// # Panics
-    /// If the lengths disagree.
+    /// If the lengths disagree, or the type is not ggml's.
     pub fn quantize(self, values: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
         self.quantize_on(Isa::chosen(), values, importance, out);
     }
@@ -98,6 +109,7 @@ impl DType {
             Self::Q5_0 => Q5_0::dequantize(isa, bytes, out),
             Self::Q4K => Q4K::dequantize(isa, bytes, out),
             Self::Q4_0 => Q4_0::dequantize(isa, bytes, out),
+            Self::Q8R => panic!("only a tensor has the scales of q8_r"),
         }
     }
 
@@ -114,13 +126,14 @@ impl DType {
             Self::Q5_0 => Q5_0::quantize(isa, values, importance, out),
             Self::Q4K => Q4K::quantize(isa, values, importance, out),
             Self::Q4_0 => Q4_0::quantize(isa, values, importance, out),
+            Self::Q8R => panic!("only a tensor has the scales of q8_r"),
         }
     }
 }
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.layout().0)
+        f.pad(self.name())
     }
 }
 
@@ -128,8 +141,8 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::ALL.into_iter().find(|dtype| dtype.layout().0.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            anyhow!("unknown type `{name}`; the types are {}", Self::ALL.map(|dtype| dtype.layout().0).join(", "))
+        Self::all().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            anyhow!("unknown type `{name}`; the types are {}", Vec::from_iter(Self::all().map(Self::name)).join(", "))
         })
     }
 }

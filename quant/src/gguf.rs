@@ -13,6 +13,9 @@ use crate::{Bytes, DType, Tensor};
 /// In the files that we write, each tensor's data is padded to a multiple of this.
 pub const ALIGNMENT: usize = 32;
 
+/// A q8_r matrix is a tensor of I8 codes, and then one of F32 scales whose name ends in this.
+pub const SCALE_SUFFIX: &str = "_scale";
+
 /// A parsed file.
 pub struct Gguf {
     metadata: Metadata,
@@ -38,7 +41,7 @@ impl Gguf {
         let record = |info: &TensorInfo| -> Option<Record> {
             let start = reader.tensor_data_offset().checked_add(info.data_offset())?;
             let bytes = file.slice(start.try_into().ok()?, info.checked_expected_data_size().ok()?.try_into().ok()?)?;
-            let dtype = DType::ALL.into_iter().find(|&dtype| ggml_type(dtype) == info.tensor_type());
+            let dtype = DType::GGML.into_iter().find(|&dtype| ggml_type(dtype) == info.tensor_type());
             let shape = info.shape().dims().iter().rev().map(|&dim| dim as usize).collect();
             Some(Record { name: info.name().into(), dtype: dtype.ok_or(info.tensor_type().name()), shape, bytes })
         };
@@ -93,6 +96,7 @@ fn ggml_type(dtype: DType) -> GGUFTensorType {
         DType::Q5_0 => GGUFTensorType::Q5_0,
         DType::Q4K => GGUFTensorType::Q4_K,
         DType::Q4_0 => GGUFTensorType::Q4_0,
+        DType::Q8R => GGUFTensorType::I8,
     }
 }
 
@@ -134,8 +138,15 @@ impl Header {
     pub fn tensor(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Result<()> {
         let dims = TensorShape::new(shape.iter().rev().map(|&dim| dim as u64).collect())?;
         self.tensors.push(TensorInfo::new(name.into(), dims, ggml_type(dtype), self.data_len as u64));
-        self.data_len += Tensor::size_of(dtype, shape)?.next_multiple_of(ALIGNMENT);
-        Ok(())
+        let scale_bytes = if dtype == DType::Q8R { 4 * shape[0] } else { 0 };
+        self.data_len += (Tensor::size_of(dtype, shape)? - scale_bytes).next_multiple_of(ALIGNMENT);
+        if scale_bytes > 0 { self.tensor(&format!("{name}{SCALE_SUFFIX}"), DType::F32, &shape[..1]) } else { Ok(()) }
+    }
+
+    /// The name and the shape of each record so far.
+    pub fn records(&self) -> Vec<(String, Vec<u64>)> {
+        let shape = |info: &TensorInfo| info.shape().dims().iter().rev().copied().collect();
+        self.tensors.iter().map(|info| (info.name().into(), shape(info))).collect()
     }
 
     /// The bytes that must follow the header, padding included.

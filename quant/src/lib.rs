@@ -9,6 +9,7 @@ mod fit;
 pub mod gguf;
 mod lanes;
 mod mapping;
+pub mod rotated;
 mod tensor;
 
 pub use blocks::unpack;

@@ -8,6 +8,7 @@ use m3_model::inventory::{self, Form, Inventory, Types};
 use m3_model::{Weights, tokenizer};
 use m3_quant::{Bytes, Tensor};
 
+use crate::arithmetic::{DitArithmetic, KvType};
 use crate::{higgs, music3};
 
 /// A long caption with a song's worth of lyrics. The stand-in tokenizer has a token for each byte.
@@ -16,8 +17,17 @@ const PROMPT_TOKENS: usize = 1024;
 /// Room for that tokenizer. The rows for text stay in their file, so their number makes no difference.
 const TEXT_ROWS: usize = 512;
 
-/// The most that `device` would hold for `seconds` of audio, with the whole model resident.
-pub fn peak_bytes(device: &Device, design: &Design, types: &Types, seconds: f64) -> Result<u64> {
+/// What is asked of the model.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub seconds: f64,
+    pub dit_arithmetic: DitArithmetic,
+    pub kv_type: KvType,
+}
+
+/// The least memory in which `device` keeps the whole model resident for a `usage`.
+pub fn peak_bytes(device: &Device, design: &Design, types: &Types, usage: Usage) -> Result<u64> {
+    let Usage { seconds, dit_arithmetic, kv_type } = usage;
     match design {
         Design::Music3(music) => {
             let mut configs = music.configs.clone();
@@ -25,9 +35,11 @@ pub fn peak_bytes(device: &Device, design: &Design, types: &Types, seconds: f64)
             let tensors = inventory::inventory(&configs, Form { slim_head: true, folded_vocoder: false });
             let tokenizer = tokenizer::of_bytes(tokenizer::CONTROL_TOKENS.map(|(token, _)| token));
             let weights = hollow(Weights::new("", configs, tokenizer)?, tensors, types)?;
-            let devices = music3::Devices { overlap: false, ..music3::Devices::on(device.dry_run())? };
+            // With no memory to spare, the plan leaves out what only adds speed.
+            let devices = music3::Devices { memory_limit: Some(0), ..music3::Devices::on(device.dry_run())? };
             let mut request = music3::Request::new("a".repeat(PROMPT_TOKENS), "a");
             request.settings.duration = Some(seconds);
+            (request.dit_arithmetic, request.kv_type) = (Some(dit_arithmetic), Some(kv_type));
             let plan = music3::Engine::new(weights, devices)?.plan(&request)?;
             Ok(plan.compose_bytes + plan.render_bytes)
         }
@@ -39,7 +51,7 @@ pub fn peak_bytes(device: &Device, design: &Design, types: &Types, seconds: f64)
             request.max_rows = (seconds * configs.codec.frame_rate() as f64) as usize;
             let tensors = inventory::higgs::inventory(&configs);
             let weights = hollow(Weights::new("", configs, tokenizer::of_bytes(SPEECH_TOKENS))?, tensors, types)?;
-            Ok(higgs::Engine::new(weights, device.dry_run(), None)?.plan(&request)?.0)
+            Ok(higgs::Engine::new(weights, device.dry_run(), None)?.with_kv_type(kv_type).plan(&request)?.0)
         }
     }
 }

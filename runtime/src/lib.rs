@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod arithmetic;
 pub mod audio;
 pub mod estimate;
 pub mod higgs;

@@ -27,12 +27,13 @@ pub fn locate(
         error.downcast_ref::<Message>().map_or_else(|| anyhow!("{error:#}"), |it| it.clone().into())
     };
     let device = || opened.as_ref().map_err(copy);
+    let usage = estimate::Usage { seconds: SECONDS, dit_arithmetic: asked.dit_arithmetic, kv_type: asked.kv_type };
     let wanted = Wanted {
         family,
         variant: asked.variant.as_deref(),
         preferred: asked.preferred_variant.as_deref(),
         memory: &|| memory::dependable(device()?, asked.memory_limit),
-        measure: &|design, types| estimate::peak_bytes(device()?, design, types, SECONDS),
+        measure: &|design, types| estimate::peak_bytes(device()?, design, types, usage),
         may_fetch: !asked.no_download,
     };
     let found = hub::locate(model, &wanted, listener)?;

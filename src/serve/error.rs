@@ -37,6 +37,7 @@ pub fn in_speech(field: Field, value: Option<&str>) -> String {
         Field::Caption => "instructions".into(),
         Field::Instrumental => "the input \"[instrumental]\"".into(),
         Field::ReferenceText => "ref_text".into(),
+        Field::KvType | Field::DitArithmetic => field.as_flag(value),
         _ => in_job(field, value),
     }
 }

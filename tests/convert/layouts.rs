@@ -180,6 +180,35 @@ fn int8_convrot_decodes_to_within_one_percent() {
 }
 
 #[test]
+fn an_int8_convrot_dit_is_copied_into_q8_r() {
+    let scratch = Scratch::new();
+    write_comfy(&scratch, &comfy_pruned_text(&scratch));
+    let mut dit = scratch.load("comfy/diffusion_models/dit.safetensors");
+    to_int8(
+        &mut dit,
+        "to_qkv.weight",
+        64,
+        r#"{"format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 64}"#,
+    );
+    scratch.save("comfy/diffusion_models/dit.safetensors", &dit, &[]);
+    let said = scratch.run("comfy --out out --type f32 --dit-type q8_r");
+    assert!(said.contains("audio.cpp does not read q8_r") && !said.contains("quantized again"), "{said}");
+    scratch.run("verify out");
+
+    let ours = m3_model::package::open(&scratch.path("out"), None).unwrap();
+    let parts = ["q", "k", "v"].map(|part| format!("transformer_blocks.0.attn.to_{part}.weight"));
+    let parts = parts.map(|name| ours.tensor(m3_model::Component::Transformer, &name).unwrap());
+    let theirs = |end: &str| &dit.iter().find(|(name, _)| name.ends_with(end)).unwrap().1.bytes;
+    assert!(parts.each_ref().map(|part| part.bytes()).concat() == *theirs("to_qkv.weight"));
+    assert!(parts.each_ref().map(|part| part.scale_bytes()).concat() == *theirs("to_qkv.weight_scale"));
+
+    // Our own file is a source too.
+    scratch.run("out --out again --type f32 --dit-type q8_r");
+    assert!(scratch.read("again/transformer_q8_r.gguf") == scratch.read("out/transformer_q8_r.gguf"));
+    assert_mentions(&scratch.exits(1, "comfy --out out --keep-type *q_proj*=q8_r"), &["only the DiT"]);
+}
+
+#[test]
 fn scales_are_never_ignored_and_other_formats_are_named() {
     let scratch = Scratch::new();
     let (text, module) = (int8_text(&scratch), "model.layers.1.self_attn.qkv_proj");

@@ -76,7 +76,7 @@ fn audiocpp_finds_all_that_it_needs() {
 #[test]
 fn a_slim_head_has_the_very_bytes_of_the_full_one() {
     let scratch = Scratch::new();
-    for dtype in DType::ALL {
+    for dtype in DType::GGML {
         let options = format!("ckpt --out out --type {dtype} --keep-type lm_head.weight={dtype}");
         scratch.run(&options);
         scratch.run(&format!("{options} --slim-head"));
@@ -229,4 +229,20 @@ fn version_1_is_still_read_and_a_later_one_is_refused() {
     assert_eq!(Gguf::parse(&Bytes::from(bytes.clone())).unwrap().size("m3.version"), Some(2));
     scratch.write("vocoder.gguf", bytes);
     scratch.refuses("inspect vocoder.gguf", &["version 2", "update m3"]);
+}
+
+#[test]
+fn a_dit_of_version_2_is_still_read() {
+    let scratch = Scratch::empty();
+    for (name, bytes) in scratch.tree(fixture("package-v1").to_str().unwrap()) {
+        scratch.write(&format!("package/{name}"), bytes);
+    }
+    // The sample was converted from the DiT that it replaces here.
+    scratch.install("transformer-v2.gguf", "package/transformer_q4_0.gguf");
+    let [old, new] = [fixture("package-v1"), scratch.path("package")].map(|folder| {
+        let weights = m3_model::package::open(&folder, None).unwrap();
+        weights.tensor(Component::Transformer, "transformer_blocks.0.attn.to_k.weight").unwrap()
+    });
+    assert_eq!(new.dtype(), DType::Q8R);
+    assert!((0.001..0.01).contains(&relative_error(&new.to_f32(), &old.to_f32())));
 }

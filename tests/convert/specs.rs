@@ -8,10 +8,11 @@ use crate::support::*;
 
 #[test]
 fn shipped_specs_keep_the_sensitive_tensors_precise() {
-    assert_eq!(m3_convert::shipped_specs().count(), DType::ALL.len() + 3);
+    assert_eq!(m3_convert::shipped_specs().count(), DType::GGML.len() + 4);
     for spec in m3_convert::shipped_specs() {
         let (lm, depth, dit) = match spec {
             "q4_0-depth-q4_k" => ("q4_0", "q4_k", "q4_0"),
+            "q4_0-depth-q6_k" => ("q4_0", "q6_k", "q4_0"),
             "ar-q8" => ("q8_0", "q8_0", "f16"),
             "ar-q4" => ("q4_0", "q8_0", "f16"),
             _ => (spec, if spec.starts_with('q') { "q8_0" } else { spec }, spec),

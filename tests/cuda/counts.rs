@@ -3,7 +3,7 @@
 use m3::{Event, Request, Residency, Stage};
 use m3_cuda_sim::{Config, Gpu, Report};
 use m3_runtime::music3::{Engine, Probe};
-use m3_test_support::common::{generate, request, weights};
+use m3_test_support::common::{generate, limit_that_stages, request, weights};
 
 use crate::{dry, simulated};
 
@@ -57,7 +57,7 @@ fn the_plan_is_what_the_card_sees_allocated() {
         request.takes = takes;
         if staged {
             let mut devices = engine.devices().clone();
-            devices.memory_limit = Some(engine.plan(&request).unwrap().peak_bytes() - 1);
+            devices.memory_limit = Some(limit_that_stages(&engine, &request));
             engine = Engine::new(weights("q4_0-slim"), devices).unwrap();
         }
         // A dry card composes in no time, so only a run in turn has both halves at work at once.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use m3::internal::bench::{configs, synthetic_weights};
-use m3::{Request, Residency};
+use m3::internal::bench::{Part, configs, synthetic_weights};
+use m3::{DitArithmetic, KvType, Request, Residency};
 use m3_cuda_sim::Config;
 use m3_kernels::cuda;
 use m3_model::Family;
@@ -27,16 +27,49 @@ fn song(seconds: usize) -> Request {
 #[test]
 fn a_minute_is_resident_with_a_gibibyte_to_spare_and_five_are_staged_in_seven_and_a_half() {
     let weights = synthetic_weights(&configs(None, None), "q4_0").unwrap();
-    for (seconds, memory, residency) in [
-        (60, 33 * GIB / 4, Residency::Resident),
-        (60, 8 * GIB, Residency::Staged),
-        (300, 15 * GIB / 2, Residency::Staged),
+    for (seconds, arithmetic, memory, residency) in [
+        (60, DitArithmetic::Stored, 33 * GIB / 4, Residency::Resident),
+        (60, DitArithmetic::Stored, 8 * GIB, Residency::Staged),
+        // In int8 the DiT takes a gibibyte more.
+        (60, DitArithmetic::Auto, 37 * GIB / 4, Residency::Resident),
+        (60, DitArithmetic::Auto, 9 * GIB, Residency::Staged),
+        (300, DitArithmetic::Auto, 15 * GIB / 2, Residency::Staged),
     ] {
         let Some((engine, _)) = simulated(weights.clone(), &Config { memory, ..dry() }) else { return };
-        let plan = engine.plan(&song(seconds)).unwrap();
+        let mut request = song(seconds);
+        request.dit_arithmetic = Some(arithmetic);
+        let plan = engine.plan(&request).unwrap();
         println!("{seconds} s: {plan}");
         assert_eq!(plan.residency, Some(residency), "{seconds} s: {plan}");
     }
+}
+
+#[test]
+fn five_minutes_fit_a_card_of_6_gb_with_the_8_bit_cache() {
+    for (spec, limit) in
+        [("q4_0-depth-q4_k", 11 * GIB / 2), ("q4_0-depth-q6_k", 57 * GIB / 10), ("q4_0", 58 * GIB / 10)]
+    {
+        let weights = synthetic_weights(&configs(None, None), spec).unwrap();
+        let Some((engine, _)) = simulated(weights.clone(), &dry()) else { return };
+        let devices = Devices { memory_limit: Some(limit), kv_type: KvType::Q8_0, ..engine.devices().clone() };
+        let plan = Engine::new(weights, devices).unwrap().plan(&song(300)).unwrap();
+        println!("{spec}: {plan}");
+        assert_eq!(plan.residency, Some(Residency::Staged), "{spec}: {plan}");
+    }
+}
+
+#[test]
+fn the_tables_spare_a_frame_400_mb_of_weights() {
+    let weights = synthetic_weights(&configs(Some(Part::Ar), Some(1)), "q4_0").unwrap();
+    let Some((mut engine, gpu)) = simulated(weights, &Config { sampled: true, ..dry() }) else { return };
+    let [without, with] = [7, 263].map(|frames| {
+        let mut request = request(frames);
+        (request.settings.hop_frames, request.dit_arithmetic) = (200, Some(DitArithmetic::Stored));
+        let report = composing(&mut engine, &gpu, &request);
+        report.weight_bytes_read() / report.graph_launches
+    });
+    println!("{without} bytes without, {with} with");
+    assert!(with + 400_000_000 <= without, "{with} bytes against {without}");
 }
 
 #[test]
@@ -45,7 +78,8 @@ fn the_converters_estimate_is_enough_and_not_5_percent_too_much() {
         let weights = synthetic_weights(&configs(None, None), spec).unwrap();
         let types = |component, name: &str, _: &[usize]| weights.tensor(component, name).unwrap().dtype();
         let design = Design::released(Family::Music3, true);
-        let estimate = estimate::peak_bytes(&cuda::on_paper(), &design, &types, seconds as f64).unwrap();
+        let usage = estimate::Usage { seconds: seconds as f64, ..Default::default() };
+        let estimate = estimate::peak_bytes(&cuda::on_paper(), &design, &types, usage).unwrap();
         let Some((engine, _)) = simulated(weights.clone(), &Config { memory: 48 * GIB, ..dry() }) else { return };
         for (limit, residency) in [(estimate, Residency::Resident), (estimate / 100 * 95, Residency::Staged)] {
             let devices = Devices { memory_limit: Some(limit), ..engine.devices().clone() };
@@ -67,6 +101,8 @@ fn every_product_attention_convolution_and_embedding_fills_132_multiprocessors()
         // In a frame: the draws, the states' norms and mix, the copies for the host, and the counters.
         vec![("sample", 1), ("normalize", 2), ("normalize", 16), ("blend", 16)],
         vec![("copy", 1), ("copy", 16), ("increment", 1), ("increment", 2)],
+        // And two rows from each of the depth decoder's tables.
+        vec![("copy", 32), ("copy", 96)],
         // In a step of the DiT: the time's 256 features.
         vec![("stage_runs", 16)],
     ];

@@ -5,7 +5,7 @@ use m3_cuda_sim::{Config, Gpu};
 use m3_kernels::cuda::Options;
 use m3_model::Weights;
 use m3_runtime::music3::{Engine, Probe};
-use m3_test_support::common::{generate, request, weights};
+use m3_test_support::common::{generate, limit_that_stages, request, weights};
 use m3_test_support::{gpu, listener};
 
 use crate::{engine_with, options};
@@ -48,7 +48,7 @@ fn rendering_while_composing_gives_the_samples_of_a_serial_run() {
     assert!(order.windows(2).any(|pair| pair == [Stage::Flow, Stage::Compose]));
 
     let mut devices = engine.devices().clone();
-    devices.memory_limit = Some(engine.plan(&request).unwrap().peak_bytes() - 1);
+    devices.memory_limit = Some(limit_that_stages(&engine, &request));
     let mut staged = Engine::new(weights("q4_0-slim"), devices).unwrap();
     assert_eq!(staged.plan(&request).unwrap().residency, Some(Residency::Staged));
     assert!(generate(&mut staged, &request).0[0] == overlapped);
@@ -57,6 +57,11 @@ fn rendering_while_composing_gives_the_samples_of_a_serial_run() {
 #[test]
 fn each_take_stops_by_itself_and_equals_a_run_of_its_own() {
     gpu::takes_stop_by_themselves(on_card);
+}
+
+#[test]
+fn tight_memory_changes_no_bit() {
+    gpu::tight_memory_changes_no_bit(on_card);
 }
 
 #[test]

@@ -42,6 +42,19 @@ fn it_keeps_pinned_types_and_the_users_edits() {
 }
 
 #[test]
+fn the_dit_gets_8_bits_if_int8_fits_and_otherwise_the_spec_says_how_to_run_it() {
+    let folder = Folder::new();
+    let spec = |budget: u64| {
+        folder.convert(0, &format!("--fit {budget} --fit-spec a{budget}.toml"));
+        fs::read_to_string(folder.path(&format!("a{budget}.toml"))).unwrap()
+    };
+    let least = device_bytes(&folder, "q4_0-depth-q4_k");
+    let (roomy, narrow) = (spec(least), spec(least / 100 * 99));
+    assert!(roomy.contains("[transformer]\ntype = \"q8_0\"") && !roomy.contains("stored"), "{roomy}");
+    assert!(narrow.contains("with `--dit-arithmetic stored`"), "{narrow}");
+}
+
+#[test]
 fn a_budget_too_small_says_what_would_do() {
     let folder = Folder::new();
     assert!(folder.convert(1, "--fit 1MB").contains("a 60 s song takes"));

@@ -8,6 +8,7 @@ use m3_kernels::suite::snr_db;
 use m3_kernels::{Device, random};
 use m3_model::{Component, Weights};
 use m3_quant::Tensor;
+use m3_runtime::arithmetic::{DitArithmetic, KvType};
 use m3_runtime::music3::{Devices, Engine, Probe, Seam, Trace};
 use m3_test_support::wgpu::device as wgpu;
 use serde::Deserialize;
@@ -18,6 +19,8 @@ use crate::model;
 const EXACT_DB: f64 = 80.0;
 /// Eight-bit weights and activations give about 28 dB.
 const Q8_DB: f64 = 24.0;
+/// The int8 DiT and the q8_0 cache together, on unquantized weights.
+const INT8_DB: f64 = 28.0;
 
 /// Opens a back end, if the machine has it.
 type Backend = fn(Precision) -> Option<Device>;
@@ -81,7 +84,7 @@ impl Case {
     }
 
     /// Makes the song, and returns the signal-to-error ratio of its worst seam.
-    fn run(&self, mut weights: Weights, device: Device, codes: Codes) -> f64 {
+    fn run(&self, mut weights: Weights, devices: Devices, codes: Codes) -> f64 {
         if let Some(code) = self.stop_like {
             let shape = weights.shape(Component::LanguageModel, "lm_head.weight").unwrap().to_vec();
             let mut head = weights.tensor(Component::LanguageModel, "lm_head.weight").unwrap().to_f32();
@@ -93,7 +96,7 @@ impl Case {
         (request.seed, settings.duration, settings.steps) = (self.seed, Some(self.duration), self.steps);
         (settings.guidance, settings.ar_guidance, settings.top_k) = (self.guidance, self.ar_guidance, self.top_k);
 
-        let mut engine = Engine::new(weights, Devices::on(device).unwrap()).unwrap();
+        let mut engine = Engine::new(weights, devices).unwrap();
         let force = (codes == Codes::Forced).then(|| self.forced());
         let report = engine.generate(&request, Probe { force: force.as_ref(), trace: true }, &mut |_| Ok(())).unwrap();
         let ending = if self.stop_like.is_some() { StopReason::End } else { StopReason::Duration };
@@ -121,15 +124,23 @@ impl Case {
 
 fn exact(backend: Backend, name: &str, codes: Codes) {
     let Some(device) = backend(Precision::Exact) else { return };
-    let snr = Case::named(name).run(model::f32(), device, codes);
+    let snr = Case::named(name).run(model::f32(), Devices::on(device).unwrap(), codes);
     assert!(snr >= EXACT_DB, "{name}: the worst seam has {snr:.1} dB");
 }
 
 /// The upper bound shows that the weights really are quantized.
 fn quantized(backend: Backend, name: &str) {
     let Some(device) = backend(Precision::Fast) else { return };
-    let snr = Case::named(name).run(model::q8_0(), device, Codes::Forced);
+    let snr = Case::named(name).run(model::q8_0(), Devices::on(device).unwrap(), Codes::Forced);
     assert!((Q8_DB..50.0).contains(&snr), "{name}: the worst seam has {snr:.1} dB");
+}
+
+fn int8(backend: Backend) {
+    let Some(device) = backend(Precision::Fast) else { return };
+    let devices =
+        Devices { dit_arithmetic: DitArithmetic::Int8, kv_type: KvType::Q8_0, ..Devices::on(device).unwrap() };
+    let snr = Case::named("one_window").run(model::f32(), devices, Codes::Forced);
+    assert!((INT8_DB..55.0).contains(&snr), "the worst seam has {snr:.1} dB");
 }
 
 macro_rules! songs_on {
@@ -162,6 +173,11 @@ macro_rules! songs_on {
             #[test]
             fn q8_0_in_fast() {
                 quantized($backend, "one_window");
+            }
+
+            #[test]
+            fn the_int8_dit_and_the_q8_0_cache() {
+                int8($backend);
             }
         }
     };

@@ -83,7 +83,7 @@ fn streamed_and_serial_samples_are_equal_around_every_window_edge() {
             "{frames} frames at hop {hop}: {seconds} s"
         );
 
-        let limit = streaming.plan(&request).unwrap().peak_bytes() - 1;
+        let limit = limit_that_stages(&streaming, &request);
         let mut serial = engine_on(weights("q4_0-slim"), |options| options.memory_limit = Some(limit));
         assert_eq!(serial.plan(&request).unwrap().residency, Some(Residency::Staged));
         assert!(generate(&mut serial, &request).0 == streamed, "{frames} frames at hop {hop}");

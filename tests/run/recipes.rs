@@ -150,12 +150,17 @@ fn ctrl_c_keeps_both_recipes_and_the_earlier_audio() {
 }
 
 #[test]
-fn a_recipe_of_format_1_still_replays() {
+fn a_recipe_of_each_format_still_replays() {
     let folder = Folder::new();
-    folder.write("old.json", include_str!("recipe-format-1.json"));
-    folder.run("--replay old.json --out new.wav");
-    for key in ["caption", "lyrics", "settings", "seed", "noise_seed", "stop_reason", "sample_format", "codes"] {
-        assert_eq!(folder.json("new.json")[key], folder.json("old.json")[key], "{key}");
+    for sample in [include_str!("recipe-format-1.json"), include_str!("recipe-format-2.json")] {
+        folder.write("old.json", sample);
+        folder.run("--replay old.json --out new.wav");
+        let (old, new) = (folder.json("old.json"), folder.json("new.json"));
+        for key in ["caption", "lyrics", "settings", "seed", "noise_seed", "stop_reason", "sample_format", "codes"] {
+            assert_eq!(new[key], old[key], "{key}");
+        }
+        assert_eq!(new["dit_arithmetic"], old["dit_arithmetic"].as_str().unwrap_or("stored"));
+        assert_eq!(new["kv_type"], old["kv_type"].as_str().unwrap_or("f16"));
     }
 }
 
@@ -165,7 +170,7 @@ fn damaged_recipes_are_refused() {
     for (text, message) in [
         (good[..good.len() / 2].to_owned(), "not valid JSON"),
         ("[1]".to_owned(), "not a recipe"),
-        (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 2"), "update m3"),
+        (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 3"), "update m3"),
         (good.replace("\"steps\"", "\"stpes\""), "stpes"),
         (good.replace("\"seed\": 3", "\"seed\": \"3\""), "at line 17"),
         (good.replace("\"hop_frames\": 100", "\"hop_frames\": 0"), "hop_frames is 0"),

@@ -107,7 +107,7 @@ pub fn every_type() -> Vec<(DType, Weights)> {
         convert(&folder.path("checkpoint"), &folder.path("package"), &[(&dtype.to_string(), true)]);
         (dtype, m3_model::package::open(&folder.path("package"), None).unwrap())
     };
-    DType::ALL.map(open).into()
+    DType::GGML.map(open).into()
 }
 
 #[test]

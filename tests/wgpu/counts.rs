@@ -46,7 +46,7 @@ fn a_decoding_layer_takes_at_most_7_dispatches_and_a_frame_is_one_submission() {
 
 #[test]
 fn a_gemv_reads_at_most_5_percent_more_than_its_weights_take_in_the_file() {
-    for dtype in DType::ALL.into_iter().filter(|&dtype| dtype != DType::F32) {
+    for dtype in DType::GGML.into_iter().filter(|&dtype| dtype != DType::F32) {
         let mut worst = 0.0_f64;
         for op in frame(APPLE, dtype).0.ops() {
             let Op::Linear(linear) = op else { continue };

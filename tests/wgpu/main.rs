@@ -21,6 +21,7 @@ const APPLE: Form = Form {
     halves: true,
     subgroups: Some(Subgroups { smallest: 32, largest: 32 }),
     matrices: Some(Matrices { side: 8, subgroups: 8 }),
+    packed_dots: false,
     bounds: Bounds {
         buffer_bytes: 4 << 30,
         block_bytes: 0,
@@ -33,6 +34,7 @@ const APPLE: Form = Form {
 const RADEON: Form = Form {
     subgroups: Some(Subgroups { smallest: 32, largest: 64 }),
     matrices: Some(Matrices { side: 16, subgroups: 8 }),
+    packed_dots: true,
     ..APPLE
 };
 
@@ -43,6 +45,7 @@ fn programs(form: Form, family: Family, dtype: DType, seconds: f64) -> Vec<(Prog
         [_, inputs] if inputs.is_multiple_of(256) => dtype,
         _ => DType::F32,
     };
-    estimate::peak_bytes(&device, &Design::released(family, true), &types, seconds).unwrap();
+    let usage = estimate::Usage { seconds, ..Default::default() };
+    estimate::peak_bytes(&device, &Design::released(family, true), &types, usage).unwrap();
     ledger.take()
 }

@@ -7,7 +7,7 @@ use m3_kernels::wgpu::{self, Bounds, Form, Wgpu};
 use m3_kernels::{Device, Program, Workload};
 use m3_model::Weights;
 use m3_runtime::music3::{Devices, Engine, Probe};
-use m3_test_support::common::{self, generate, request, stopping_weights, traced, weights};
+use m3_test_support::common::{self, generate, limit_that_stages, request, stopping_weights, traced, weights};
 use m3_test_support::wgpu::{adapter, device};
 use m3_test_support::{gpu, listener};
 
@@ -33,6 +33,7 @@ macro_rules! checks {
 
 checks! {
     each_take_stops_by_itself_and_equals_a_run_of_its_own: gpu::takes_stop_by_themselves(engine);
+    tight_memory_changes_no_bit: gpu::tight_memory_changes_no_bit(engine);
     a_shared_opening_and_a_replay_are_exact: gpu::openings_and_replays_are_exact(engine);
     each_request_of_a_batch_equals_a_run_of_its_own:
         listener::a_batch_equals_runs_alone(&mut engine(weights("q4_0-slim")), 7);
@@ -47,7 +48,7 @@ checks! {
 fn a_staged_run_gives_the_samples_of_a_resident_one_and_keeps_to_its_plan() {
     let Some(device) = device(Precision::Fast) else { return };
     let (mut resident, request) = (engine(weights("q4_0-slim")), request(5));
-    let limit = resident.plan(&request).unwrap().peak_bytes() - 1;
+    let limit = limit_that_stages(&resident, &request);
     let devices = Devices { memory_limit: Some(limit), ..Devices::on(device.clone()).unwrap() };
     let mut staged = Engine::new(weights("q4_0-slim"), devices).unwrap();
     let plan = staged.plan(&request).unwrap();

@@ -20,10 +20,14 @@ fn variants(form: Form) -> HashSet<Variant> {
     let (device, ledger) = on_paper(form);
     // With no results, each case fails after it has planned its op.
     cases(Scope::Quick).iter().for_each(|case| drop(case.run(&device)));
-    let ([from, to], mut copy) = ([(); 2].map(|()| device.cache(8, 1, 64).unwrap()), Program::new(Workload::Bulk));
-    copy.push(CopyCache { from, from_cell: 0, to, to_cell: 0, cells: 8 });
-    device.run_once(copy).unwrap();
-    let models = DType::ALL.into_iter().flat_map(|dtype| [Family::Music3, Family::Higgs].map(|family| (family, dtype)));
+    for quantized in [false, true] {
+        let [from, to] = [(); 2].map(|()| device.cache(8, 1, 64, quantized).unwrap());
+        let mut copy = Program::new(Workload::Bulk);
+        copy.push(CopyCache { from, from_cell: 0, to, to_cell: 0, cells: 8 });
+        device.run_once(copy).unwrap();
+    }
+    let models =
+        DType::GGML.into_iter().flat_map(|dtype| [Family::Music3, Family::Higgs].map(|family| (family, dtype)));
     let all = models.flat_map(|(family, dtype)| programs(form, family, dtype, 60.0)).chain(ledger.take());
     all.flat_map(|(_, counts)| counts).map(|count| count.variant).chain(probes(&form)).collect()
 }
@@ -65,7 +69,7 @@ fn all_translate(forms: &[Form]) {
     }
     let kernels = BTreeSet::from_iter(seen.iter().map(Variant::kernel));
     println!("{} variants of {kernels:?}", seen.len());
-    assert_eq!(kernels.len(), 18, "{kernels:?}");
+    assert_eq!(kernels.len(), 20, "{kernels:?}");
 }
 
 #[test]

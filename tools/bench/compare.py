@@ -15,17 +15,21 @@ from typing import Any
 
 import llama_peer
 
-PARTS = ["lm", "dit", "vocoder", "higgs"]
+PARTS = ["lm", "dit", "int8", "vocoder", "higgs"]
 QUANTIZED = ["q4_0", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k"]
 # How many times as fast as its peer m3 has to be.
 DIT_TARGETS = {"q4_0": 1.25, "q8_0": 1.0, "f16": 0.9, "bf16": 0.9, "f32": 0.9}
+INT8_PEERS = {"int8": "PyTorch int8", "onnx-int8": "ONNX Runtime int8", "bf16": "PyTorch bf16"}
 AVX2 = {
     "M3_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
 PROMPT_TOKENS, STEPS = 71, 10
+# m3's first step also pays for the window's condition and for fresh buffers, where a peer is timed after a warm-up.
+DIT_STEPS = 4
 
 
 class Comparison:
@@ -45,9 +49,9 @@ class Comparison:
         self.limits.append((results["limit_gb_per_s"], results["limit_gflop_per_s"]))
         return {stage["name"]: stage for stage in results["stages"]}
 
-    def torch(self, part: str) -> float:
+    def torch(self, part: str, engine: str = "f32") -> float:
         script = Path(__file__).with_name("torch_peer.py")
-        command = [str(word) for word in (sys.executable, script, part, self.args.threads, self.args.layers)]
+        command = [str(word) for word in (sys.executable, script, part, self.args.threads, self.args.layers, engine)]
         return float(llama_peer.output(command))
 
     def add(self, row: str, peer: str, target: float, stage: dict[str, Any], peer_seconds: float) -> None:
@@ -75,10 +79,21 @@ class Comparison:
         peer = llama_peer.measure(program, model, self.args.threads, 2, 16, [1])
         self.add("Higgs row, q8_0", "llama.cpp", 1.0, self.ours("higgs", "q8_0", "--duration", 0)["row"], peer["1"])
 
+    def dit_step(self, type_name: str, arithmetic: str) -> dict[str, Any]:
+        options = ["--duration", 8, "--steps", DIT_STEPS, "--dit-arithmetic", arithmetic]
+        step: dict[str, Any] = self.ours("dit", type_name, *options)["DiT step"]
+        return step
+
+    def int8(self) -> None:
+        row, ours, stored = "DiT step, int8", self.dit_step("q8_0", "int8"), self.dit_step("q8_0", "stored")
+        self.add(row, "our q8_0", 1.4, ours, stored["seconds"] / stored["count"])
+        for engine in self.args.int8_peers:
+            self.add(row, INT8_PEERS[engine], 1.0, ours, self.torch("dit", engine))
+
     def dit(self, types: list[str]) -> None:
         peer = self.torch("dit")
         for type_name in types:
-            ours = self.ours("dit", type_name, "--duration", 8)["DiT step"]
+            ours = self.dit_step(type_name, "stored")
             self.add(f"DiT step, {type_name}, 689 latents", "PyTorch f32", DIT_TARGETS[type_name], ours, peer)
 
     def vocoder(self) -> None:
@@ -121,10 +136,11 @@ def main() -> None:
     parser.add_argument("cache", type=Path, help="a folder for the peers, with 8 GB free")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--types", nargs="+", default=list(dict.fromkeys([*QUANTIZED, *DIT_TARGETS])))
+    parser.add_argument("--int8-peers", nargs="*", choices=INT8_PEERS, default=list(INT8_PEERS))
     parser.add_argument("--layers", type=int, default=36, help="fewer give the products' ratios sooner")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="with SMT, give the physical cores")
-    parser.add_argument("--avx2", action="store_true", help="hold all three programs to AVX2")
+    parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
     args = parser.parse_args()
     os.environ.update(AVX2 if args.avx2 else {})
 
@@ -146,6 +162,8 @@ def main() -> None:
     for _ in range(args.rounds):
         if "dit" in args.parts:
             comparison.dit([name for name in args.types if name in DIT_TARGETS])
+        if "int8" in args.parts:
+            comparison.int8()
         if "vocoder" in args.parts:
             comparison.vocoder()
     if not comparison.runs:

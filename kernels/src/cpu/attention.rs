@@ -6,7 +6,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::buffer::{Aligned, Input, Output, Tile, pieces, row_norm};
-use super::cache::{Cell, Head, Heads};
+use super::cache::{Cell, Entry, Head, Heads};
 use super::gemm::{DEPTH_BLOCK, Strided, gemm};
 use super::math::{self, RowNorm};
 use super::simd::Simd;
@@ -14,6 +14,8 @@ use crate::ops::{Attention, Span};
 
 /// The queries that share one pass over the cache.
 const QUERIES: usize = 48;
+
+const ROWS_AHEAD: usize = 8;
 
 /// The cells of a sequence's first `len` positions.
 fn cells(span: &Span, len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
@@ -63,7 +65,12 @@ pub fn run<S: Simd, C: Cell>(simd: S, op: &Attention) {
     let group = op.heads() / op.cache.heads;
     let (qkv, spans, rope) = (Input::new(&op.qkv), Input::new(&op.spans), op.rope.as_ref().map(Input::new));
     let spans: &[Span] = bytemuck::cast_slice(spans.all());
-    let raw = |row: usize, head: usize| &qkv.row(row)[head * head_dim..][..head_dim];
+    let raw = |row: usize, head: usize| {
+        let of = |row| &qkv.row(row)[head * head_dim..][..head_dim];
+        // A head's rows lie too far apart for the processor to fetch them ahead by itself.
+        of((row + ROWS_AHEAD).min(op.qkv.rows - 1)).chunks(16).for_each(|line| simd.prefetch(line.as_ptr().cast()));
+        of(row)
+    };
     let norm = |index: usize| op.qk_norm.as_ref().map(|norms| row_norm(&norms[index]));
     let query = Preparation { norm: norm(0), rope: rope.as_ref(), scale: C::SCALE / (head_dim as f32).sqrt() };
     let key = Preparation { norm: norm(1), rope: rope.as_ref(), scale: C::SCALE.recip() };
@@ -71,13 +78,13 @@ pub fn run<S: Simd, C: Cell>(simd: S, op: &Attention) {
 
     let mut heads = Heads::<C>::of(&op.cache);
     heads.par_iter_mut().enumerate().for_each(|(index, head)| {
-        let (mut wide, mut narrow) = (vec![0.0; 2 * head_dim], vec![C::zeroed(); 2 * head_dim]);
+        let (mut wide, mut entry) = (vec![0.0; 2 * head_dim], Entry::new(head_dim));
         for row in 0..op.qkv.rows {
             let (span, token) = (&spans[row / tokens], row % tokens);
             key.apply(simd, raw(row, op.heads() + index), past(span) + token, &mut wide[..head_dim]);
             value.apply(simd, raw(row, op.heads() + op.cache.heads + index), 0, &mut wide[head_dim..]);
-            C::narrow(&wide, &mut narrow);
-            head.store((span.own_start + span.own_len) as usize + token, &narrow[..head_dim], &narrow[head_dim..]);
+            entry.set(&wide);
+            head.store((span.own_start + span.own_len) as usize + token, &entry);
         }
     });
 
@@ -87,7 +94,7 @@ pub fn run<S: Simd, C: Cell>(simd: S, op: &Attention) {
     let mut tiles = output.tiles(bands, &vec![group * head_dim; op.cache.heads]);
     // A thread that stays with one head keeps it in cache.
     tiles.sort_by_key(|tile| tile.part);
-    tiles.into_par_iter().for_each_init(<[Aligned; 3]>::default, |[queries, scores, sums], tile| {
+    tiles.into_par_iter().for_each_init(<[Aligned; 4]>::default, |[queries, scores, sums, panel], tile| {
         let Tile { first_row, part, mut rows } = tile;
         let span = &spans[first_row / tokens];
         let first_position = past(span) + first_row % tokens;
@@ -100,7 +107,8 @@ pub fn run<S: Simd, C: Cell>(simd: S, op: &Attention) {
             query.apply(simd, raw(first_row + token, part * group + index % group), first_position + token, head);
         }
         let len = visible(count - 1);
-        let scores = score(simd, Strided { data: queries, stride: head_dim }, &heads[part], cells(span, len), scores);
+        let scores =
+            score(simd, Strided { data: queries, stride: head_dim }, &heads[part], cells(span, len), scores, panel);
         let mut totals = Vec::with_capacity(count);
         for (index, scores) in scores.data.chunks_exact_mut(scores.stride).enumerate() {
             let (seen, hidden) = scores[..len].split_at_mut(visible(index));
@@ -112,8 +120,14 @@ pub fn run<S: Simd, C: Cell>(simd: S, op: &Attention) {
         }
 
         let sums = Strided { data: sums.zeroed(count * head_dim), stride: head_dim };
-        let sums =
-            weigh(simd, Strided { data: scores.data, stride: scores.stride }, &heads[part], cells(span, len), sums);
+        let sums = weigh(
+            simd,
+            Strided { data: scores.data, stride: scores.stride },
+            &heads[part],
+            cells(span, len),
+            sums,
+            panel,
+        );
         let outputs = rows.iter_mut().flat_map(|row| row.chunks_exact_mut(head_dim));
         for ((output, sums), total) in outputs.zip(sums.chunks_exact(head_dim)).zip(totals) {
             let scale = C::SCALE / total;
@@ -129,6 +143,7 @@ fn score<'a, S: Simd, C: Cell>(
     head: &Head<C>,
     cells: impl Iterator<Item = Range<usize>> + Clone,
     scores: &'a mut Aligned,
+    panel: &mut Aligned,
 ) -> Strided<&'a mut [f32]> {
     let (head_dim, count) = (queries.stride, queries.data.len() / queries.stride);
     // Whole panels of keys are scored, so each run of cells needs some room at either end.
@@ -141,7 +156,7 @@ fn score<'a, S: Simd, C: Cell>(
         let wide = widen(&cells);
         for first in wide.clone().step_by(S::TILE_COLS) {
             let c = Strided { data: &mut scores[column + first - wide.start..], stride };
-            gemm(simd, [count, S::TILE_COLS, head_dim], queries, head.keys(first, head_dim), c);
+            gemm(simd, [count, S::TILE_COLS, head_dim], queries, head.keys(simd, first, panel), c);
         }
         let found = column + cells.start - wide.start;
         if found != position {
@@ -159,13 +174,15 @@ fn weigh<'a, S: Simd, C: Cell>(
     head: &Head<C>,
     cells: impl Iterator<Item = Range<usize>>,
     sums: Strided<&'a mut [f32]>,
+    panel: &mut Aligned,
 ) -> &'a [f32] {
     let (head_dim, count) = (sums.stride, sums.data.len() / sums.stride);
     let mut position = 0;
     for cells in cells {
         for block in pieces(cells.len(), DEPTH_BLOCK) {
             let a = Strided { data: &weights.data[position + block.start..], ..weights };
-            for (cols, values) in pieces(head_dim, S::TILE_COLS).zip(head.values(cells.start + block.start)) {
+            for cols in pieces(head_dim, S::TILE_COLS) {
+                let values = head.values(simd, cells.start + block.start..cells.start + block.end, cols.start, panel);
                 let c = Strided { data: &mut sums.data[cols.start..], stride: head_dim };
                 gemm(simd, [count, cols.len(), block.len()], a, values, c);
             }

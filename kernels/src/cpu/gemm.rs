@@ -113,7 +113,7 @@ fn add_products<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     }
     for row in 0..ROWS {
         for vector in 0..VECTORS {
-            sums[row][vector] = simd.mul_add(simd.splat(a[row][k]), b_vectors[vector], sums[row][vector]);
+            sums[row][vector] = simd.pin(simd.mul_add(simd.splat(a[row][k]), b_vectors[vector], sums[row][vector]));
         }
     }
 }

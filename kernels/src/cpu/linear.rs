@@ -11,6 +11,7 @@ use rayon::prelude::*;
 
 use super::buffer::{Aligned, Input, Output, Residual, Tile, pieces, row_norm, vector};
 use super::gemm::{DEPTH_BLOCK, ROW_PADDING, Strided, dots, gemm, pack_panel};
+use super::int8;
 use super::math::{self, RowNorm};
 use super::packed::{PANEL, Weights, panel_bytes};
 use super::qgemm::{Activations, BAND, panel, quantize_row};
@@ -27,6 +28,7 @@ pub struct Staging {
     floats: Aligned,
     /// For each projection; a later one of the same type uses the earlier one's.
     quantized: [Vec<Activations>; crate::ops::MAX_PROJECTIONS],
+    rotated: int8::Activations,
 }
 
 /// Whether a matrix goes through the integer GEMM.
@@ -34,8 +36,11 @@ pub fn is_integer(dtype: DType, precision: Precision) -> bool {
     dtype.is_quantized() && precision == Precision::Fast
 }
 
-/// The bytes that [`Staging`] grows to for an op: its floats, and its quantized activations.
-pub fn staging_bytes(op: &Linear, precision: Precision) -> [usize; 2] {
+/// The bytes that [`Staging`] grows to for an op: its floats, its quantized activations and its rotated ones.
+pub fn staging_bytes(op: &Linear, precision: Precision) -> [usize; 3] {
+    if op.is_int8() {
+        return [0, 0, int8::Activations::bytes(op.input.rows, op.input.cols)];
+    }
     let dtypes = Vec::from_iter(op.projections.iter().map(|projection| projection.matrix.dtype));
     let is_staged =
         |&(index, dtype): &(usize, &DType)| is_integer(*dtype, precision) && !dtypes[..index].contains(dtype);
@@ -44,12 +49,14 @@ pub fn staging_bytes(op: &Linear, precision: Precision) -> [usize; 2] {
     [
         floats * usize::from(dtypes.iter().any(|&dtype| !is_integer(dtype, precision))),
         quantized * dtypes.iter().enumerate().filter(is_staged).count(),
+        0,
     ]
 }
 
 /// A projection's operands, in the form that its kernel takes.
 enum Operands<'a> {
     Integer { dtype: DType, inputs: usize, weights: &'a [u8], activations: &'a [Activations] },
+    Rotated { kernel: int8::Kernel, weights: &'a int8::Weights, activations: &'a int8::Activations },
     Float { workload: Workload, weights: &'a Tensor, input: Strided<&'a [f32]> },
 }
 
@@ -63,17 +70,21 @@ struct Scratch {
 
 pub fn run<S: Simd>(
     simd: S,
+    int8: int8::Kernel,
     op: &Linear,
     workload: Workload,
     precision: Precision,
     staging: &mut Staging,
 ) -> Result<()> {
-    let operands = stage(simd, op, workload, precision, staging)?;
+    let operands = match op.is_int8() {
+        true => stage_rotated(simd, int8, op, &mut staging.rotated),
+        false => stage(simd, op, workload, precision, staging)?,
+    };
     let biases: Vec<_> = op.projections.iter().map(|projection| projection.bias.as_ref().map(vector)).collect();
     let gated = op.activation == Activation::SwiGlu;
 
     // Each part is some columns of one projection, or of both when they are gated.
-    let (height, width) = tile_shape(op, matches!(operands[0], Operands::Integer { .. }));
+    let (height, width) = tile_shape(op, &operands[0]);
     let mut parts = Vec::new();
     let mut first_col = 0;
     for (index, projection) in op.projections.iter().enumerate().take(if gated { 1 } else { usize::MAX }) {
@@ -133,13 +144,28 @@ fn padded(cols: &Range<usize>) -> usize {
 }
 
 /// Tiles as large as the second-level cache likes, but enough of them to keep every thread busy.
-fn tile_shape(op: &Linear, integer: bool) -> (usize, usize) {
-    // The float GEMM decodes and transposes its weights again for each tile, so its tiles are taller.
-    let tallest = if integer { 256 } else { 768 };
+fn tile_shape(op: &Linear, operands: &Operands) -> (usize, usize) {
+    let (tallest, unit) = match operands {
+        Operands::Integer { .. } => (256, BAND),
+        Operands::Rotated { .. } => (256, int8::SIDE),
+        // The float GEMM decodes and transposes its weights again for each tile, so its tiles are taller.
+        Operands::Float { .. } => (768, BAND),
+    };
     let bands = op.output.rows.div_ceil(tallest);
-    let height = op.output.rows.div_ceil(bands).next_multiple_of(BAND);
+    let height = op.output.rows.div_ceil(bands).next_multiple_of(unit);
     let parts = (8 * rayon::current_num_threads()).div_ceil(bands);
     (height, (op.output.cols / parts).next_multiple_of(COLUMN_UNIT).clamp(COLUMN_UNIT, 2 * COLUMN_UNIT))
+}
+
+fn stage_rotated<'a, S: Simd>(
+    simd: S,
+    kernel: int8::Kernel,
+    op: &'a Linear,
+    activations: &'a mut int8::Activations,
+) -> Vec<Operands<'a>> {
+    activations.stage(simd, kernel, &Input::new(&op.input), op.input.rows, op.norm.as_ref().map(row_norm).as_ref());
+    let (activations, matrices) = (&*activations, op.projections.iter().map(|projection| &projection.matrix));
+    matrices.map(|matrix| Operands::Rotated { kernel, weights: matrix.handle.get(), activations }).collect()
 }
 
 fn stage<'a, S: Simd>(
@@ -210,7 +236,10 @@ fn project<S: Simd>(
 ) {
     let stride = padded(&cols);
     let Scratch { results, decoded, panels } = scratch;
-    let results = Strided { data: results[slot].zeroed(rows.len() * stride), stride };
+    let (results, len) = (&mut results[slot], rows.len() * stride);
+    // Only the float GEMM adds to what is there.
+    let data = if matches!(operands, Operands::Float { .. }) { results.zeroed(len) } else { results.get(len) };
+    let results = Strided { data, stride };
     match *operands {
         Operands::Integer { dtype, inputs, weights, activations } => {
             let (panel_bytes, runs) = (panel_bytes(dtype, inputs), inputs / RUN);
@@ -225,6 +254,9 @@ fn project<S: Simd>(
                     }
                 }
             }
+        }
+        Operands::Rotated { kernel, weights, activations } => {
+            int8::project(simd, kernel, activations, weights, [rows, cols], results);
         }
         Operands::Float { workload, weights, input } => {
             let input = Strided { data: &input.data[rows.start * input.stride..rows.end * input.stride], ..input };

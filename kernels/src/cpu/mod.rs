@@ -5,6 +5,7 @@ mod buffer;
 mod cache;
 mod conv;
 mod gemm;
+mod int8;
 mod linear;
 pub(crate) mod math;
 mod packed;
@@ -21,7 +22,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use half::f16;
 use m3_message::{Field, message};
-use m3_quant::Tensor;
+use m3_quant::{DType, Tensor};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::buffer::{Buffer, Input, Output};
@@ -36,7 +37,12 @@ use crate::{
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy)]
-pub struct InstructionSet(Token);
+pub struct InstructionSet {
+    name: &'static str,
+    token: Token,
+    /// Its sums are exact, so a processor can have a better one than its token implies, and give the same results.
+    int8: int8::Kernel,
+}
 
 #[derive(Clone, Copy)]
 enum Token {
@@ -52,7 +58,7 @@ enum Token {
 /// Evaluates an expression with `$simd` bound to an instruction set's token.
 macro_rules! with_simd {
     ($set:expr, |$simd:ident| $body:expr) => {
-        match $set.0 {
+        match $set.token {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -64,19 +70,41 @@ macro_rules! with_simd {
     };
 }
 
+/// Evaluates an expression with `$cell` standing for the type in which a cache is kept.
+macro_rules! with_cell {
+    ($quantized:expr, $precision:expr, |$cell:ident| $body:expr) => {
+        match ($quantized, $precision) {
+            (true, _) => with_cell!($cell = i8, $body),
+            (false, Precision::Fast) => with_cell!($cell = f16, $body),
+            (false, Precision::Exact) => with_cell!($cell = f32, $body),
+        }
+    };
+    ($cell:ident = $type:ty, $body:expr) => {{
+        type $cell = $type;
+        $body
+    }};
+}
+
 impl InstructionSet {
     /// All that this processor has, the fastest first.
     pub fn available() -> Vec<Self> {
-        let tokens = [
+        use int8::Kernel;
+        let sets = [
             #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().map(Token::Avx512),
+            ("avx512", simd::Avx512::detect().map(Token::Avx512), Kernel::avx512_vnni()),
             #[cfg(target_arch = "x86_64")]
-            simd::Avx2::detect().map(Token::Avx2),
+            ("avx-vnni", simd::Avx2::detect().map(Token::Avx2), Kernel::avx_vnni()),
+            #[cfg(target_arch = "x86_64")]
+            ("avx512bw", simd::Avx2::detect().map(Token::Avx2), Kernel::avx512bw()),
+            #[cfg(target_arch = "x86_64")]
+            ("avx2", simd::Avx2::detect().map(Token::Avx2), Kernel::avx2()),
             #[cfg(target_arch = "aarch64")]
-            simd::Neon::detect().map(Token::Neon),
-            Some(Token::Portable(simd::Portable)),
+            ("i8mm", simd::Neon::detect().map(Token::Neon), Kernel::smmla()),
+            #[cfg(target_arch = "aarch64")]
+            ("neon", simd::Neon::detect().map(Token::Neon), Kernel::sdot()),
+            ("portable", Some(Token::Portable(simd::Portable)), Some(Kernel::PORTABLE)),
         ];
-        tokens.into_iter().flatten().map(Self).collect()
+        sets.into_iter().filter_map(|(name, token, int8)| Some(Self { name, token: token?, int8: int8? })).collect()
     }
 
     /// The one that `M3_ISA` names, or else the fastest.
@@ -92,12 +120,8 @@ impl InstructionSet {
 
 impl fmt::Display for InstructionSet {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(with_simd!(self, |simd| name_of(simd)))
+        formatter.write_str(self.name)
     }
-}
-
-fn name_of<S: Simd>(_: S) -> &'static str {
-    S::NAME
 }
 
 fn pool(threads: Option<usize>) -> Result<ThreadPool> {
@@ -110,12 +134,13 @@ fn pool(threads: Option<usize>) -> Result<ThreadPool> {
 /// Opens the CPU, with `threads` threads or one for each core.
 pub fn open(set: InstructionSet, precision: Precision, threads: Option<usize>) -> Result<Device> {
     let pool = Arc::new(pool(threads)?);
-    Ok(with_simd!(set, |simd| Device::new(Arc::new(Cpu { simd, precision, pool }))))
+    Ok(with_simd!(set, |simd| Device::new(Arc::new(Cpu { simd, set, precision, pool }))))
 }
 
 #[derive(Clone)]
 struct Cpu<S> {
     simd: S,
+    set: InstructionSet,
     precision: Precision,
     pool: Arc<ThreadPool>,
 }
@@ -127,7 +152,7 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn description(&self) -> String {
         let threads = self.pool.current_num_threads();
-        format!("the CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" })
+        format!("the CPU ({}, {threads} thread{})", self.set, if threads == 1 { "" } else { "s" })
     }
 
     fn precision(&self) -> Precision {
@@ -144,9 +169,18 @@ impl<S: Simd> Backend for Cpu<S> {
             spare_bytes: 0,
             uses_host_memory: true,
             queues: Queues::Immediate,
-            arithmetic: Arithmetic { step_products: products, bulk_products: products, emulates_matrix_units: false },
+            arithmetic: Arithmetic {
+                step_products: products,
+                bulk_products: products,
+                emulates_matrix_units: false,
+                int8_is_faster: true,
+            },
             accuracy,
         }
+    }
+
+    fn pool(&self) -> Option<&ThreadPool> {
+        Some(&self.pool)
     }
 
     fn fork(&self) -> Result<Arc<dyn Backend>> {
@@ -160,6 +194,9 @@ impl<S: Simd> Backend for Cpu<S> {
     fn footprint(&self, resource: &Resource) -> u64 {
         let bytes = match *resource {
             Resource::Buffer { words } => words * size_of::<f32>(),
+            Resource::Matrix { dtype: DType::Q8R, outputs, inputs } => {
+                int8::Weights::bytes(self.set.int8, outputs, inputs)
+            }
             Resource::Matrix { dtype, outputs, inputs } if linear::is_integer(dtype, self.precision) => {
                 outputs.div_ceil(packed::PANEL) * packed::panel_bytes(dtype, inputs)
             }
@@ -169,9 +206,8 @@ impl<S: Simd> Backend for Cpu<S> {
             Resource::Filter { outputs, taps, inputs } => {
                 outputs.next_multiple_of(S::TILE_COLS) * taps * inputs * size_of::<f32>()
             }
-            Resource::Cache { cells, heads, head_dim } => {
-                let element = if self.precision == Precision::Fast { size_of::<f16>() } else { size_of::<f32>() };
-                heads * cache::head_len(cells, head_dim, S::TILE_COLS) * element
+            Resource::Cache { cells, heads, head_dim, quantized } => {
+                with_cell!(quantized, self.precision, |C| heads * Heads::<C>::head_bytes(cells, head_dim, S::TILE_COLS))
             }
         };
         bytes as u64
@@ -180,25 +216,33 @@ impl<S: Simd> Backend for Cpu<S> {
     fn workspace(&self, program: &Program) -> u64 {
         let needs = program.ops().iter().map(|op| match op {
             Op::Linear(op) => linear::staging_bytes(op, self.precision),
-            _ => [0; 2],
+            _ => [0; 3],
         });
-        needs.fold([0; 2], |most, need| [most[0].max(need[0]), most[1].max(need[1])]).iter().sum::<usize>() as u64
+        needs.fold([0; 3], |most, need| std::array::from_fn(|i| most[i].max(need[i]))).iter().sum::<usize>() as u64
     }
 
     fn allocate(&self, resource: &Resource, contents: Option<Tensor>) -> Result<Storage> {
         let contents = || contents.context("weights were allocated without their contents");
         Ok(match *resource {
             Resource::Buffer { words } => Box::new(Buffer::new(words)),
+            Resource::Matrix { dtype: DType::Q8R, .. } => {
+                let tensor = contents()?;
+                Box::new(self.pool.install(|| int8::Weights::pack(self.set.int8, &tensor))?)
+            }
             Resource::Matrix { .. } => Box::new(packed::Weights::new(contents()?)),
             Resource::Table { .. } => Box::new(contents()?),
             Resource::Filter { .. } => {
                 let filter = contents()?;
                 Box::new(self.pool.install(|| conv::Panels::new::<S>(&filter)))
             }
-            Resource::Cache { cells, heads, head_dim } => match self.precision {
-                Precision::Fast => Box::new(Heads::<f16>::new(cells, heads, head_dim, S::TILE_COLS)),
-                Precision::Exact => Box::new(Heads::<f32>::new(cells, heads, head_dim, S::TILE_COLS)),
-            },
+            Resource::Cache { cells, heads, head_dim, quantized } => {
+                with_cell!(quantized, self.precision, |C| Box::new(Heads::<C>::new(
+                    cells,
+                    heads,
+                    head_dim,
+                    S::TILE_COLS
+                )))
+            }
         })
     }
 
@@ -251,21 +295,20 @@ impl<S: Simd> Walker<S> {
     }
 
     fn run_op(&mut self, op: &Op, workload: Workload) -> Result<()> {
-        let Cpu { simd, precision, .. } = self.cpu;
-        match (op, precision) {
-            (Op::Linear(op), _) => linear::run(simd, op, workload, precision, &mut self.staging)?,
-            (Op::Normalize(op), _) => rowwise::normalize(simd, op),
-            (Op::Activate(op), _) => rowwise::activate(simd, op),
-            (Op::Attention(op), Precision::Fast) => attention::run::<S, f16>(simd, op),
-            (Op::Attention(op), Precision::Exact) => attention::run::<S, f32>(simd, op),
-            (Op::Conv(op), _) => conv::run(simd, op),
-            (Op::Embed(op), _) => rowwise::embed(op),
-            (Op::Blend(op), _) => rowwise::blend(op),
-            (Op::Sample(op), _) => sample::run(op),
-            (Op::Record(op), _) => rowwise::record(op),
-            (Op::Increment(op), _) => rowwise::increment(op),
-            (Op::CopyCache(op), Precision::Fast) => cache::copy::<f16>(op),
-            (Op::CopyCache(op), Precision::Exact) => cache::copy::<f32>(op),
+        let Cpu { simd, set, precision, .. } = self.cpu;
+        match op {
+            Op::Linear(op) => linear::run(simd, set.int8, op, workload, precision, &mut self.staging)?,
+            Op::Normalize(op) => rowwise::normalize(simd, op),
+            Op::Activate(op) => rowwise::activate(simd, op),
+            Op::Attention(op) => with_cell!(op.cache.quantized, precision, |C| attention::run::<S, C>(simd, op)),
+            Op::Conv(op) => conv::run(simd, op),
+            Op::Embed(op) => rowwise::embed(op),
+            Op::Gather(op) => rowwise::gather(op),
+            Op::Blend(op) => rowwise::blend(op),
+            Op::Sample(op) => sample::run(op),
+            Op::Record(op) => rowwise::record(op),
+            Op::Increment(op) => rowwise::increment(op),
+            Op::CopyCache(op) => with_cell!(op.from.quantized, precision, |C| cache::copy::<C>(op)),
         }
         Ok(())
     }

@@ -66,6 +66,19 @@ pub fn quantize_row<S: Simd, F: Format>(simd: S, values: &[f32], row: usize, row
     )
 }
 
+/// The weights `4 i..4 i + 4` of a run, for the `S::LANES` outputs from `lane`.
+#[inline(always)]
+fn quants<S: Simd, F: Format>(simd: S, run: &[u8], lane: usize, i: usize) -> S::Ints {
+    let word = simd.load_ints(&run[if F::BITS == 8 { i } else { i % 4 } * PLANE + 4 * lane..]);
+    let low = if F::BITS == 8 { word } else { simd.bit_field(word, i as i32 / 4 * 4, 15) };
+    if !matches!(F::BITS, 5 | 6) {
+        return low;
+    }
+    let (plane, bit) = high_bits(F::BITS, i);
+    let word = simd.load_ints(&run[plane * PLANE + 4 * lane..]);
+    simd.or(low, simd.bit_field(word, bit - 4, if F::BITS == 5 { 0x10 } else { 0x30 }))
+}
+
 /// One run of the weights of `S::LANES` outputs.
 #[derive(Clone, Copy)]
 struct Strip<S: Simd> {
@@ -77,15 +90,9 @@ struct Strip<S: Simd> {
 impl<S: Simd> Strip<S> {
     #[inline(always)]
     fn unpack<F: Format>(simd: S, header: &[u8], run: &[u8], lane: usize) -> Self {
-        let mut quants = [simd.splat_int(0); 8];
-        for (i, quant) in quants.iter_mut().enumerate() {
-            let word = simd.load_ints(&run[if F::BITS == 8 { i } else { i % 4 } * PLANE + 4 * lane..]);
-            *quant = if F::BITS == 8 { word } else { simd.bit_field(word, i as i32 / 4 * 4, 15) };
-            if matches!(F::BITS, 5 | 6) {
-                let (plane, bit) = high_bits(F::BITS, i);
-                let word = simd.load_ints(&run[plane * PLANE + 4 * lane..]);
-                *quant = simd.or(*quant, simd.bit_field(word, bit - 4, if F::BITS == 5 { 0x10 } else { 0x30 }));
-            }
+        let mut unpacked = [simd.splat_int(0); 8];
+        for (i, unpacked) in unpacked.iter_mut().enumerate() {
+            *unpacked = quants::<S, F>(simd, run, lane, i);
         }
         let mut scales = [simd.load_f16(&header[2 * lane..]); 2];
         if F::SCALES == Scales::ScaleAndMin {
@@ -96,7 +103,7 @@ impl<S: Simd> Strip<S> {
                 *scale = simd.mul(*scale, simd.load_i8(&run[F::BITS * PLANE + plane * PANEL + lane..]));
             }
         }
-        Self { quants, scales }
+        Self { quants: unpacked, scales }
     }
 
     /// `sums` plus the products of these weights with `x`.
@@ -118,8 +125,69 @@ impl<S: Simd> Strip<S> {
     }
 }
 
+/// Adds the products of two rows with one block of q8_0 or q4_0. It gives the bits of
+/// [`Strip::accumulate`], with fewer broadcasts and no weights to hold.
+#[inline(always)]
+fn accumulate_pair<S: Simd, F: Format, const FETCHES: bool>(
+    simd: S,
+    block: &[u8],
+    rows: &[Activations; 2],
+    sums: &mut [[f32; PANEL]; 2],
+) {
+    const VECTORS: usize = 4;
+    let (header, run) = block.split_at(F::HEADER_BYTES);
+    if FETCHES {
+        simd.prefetch(header.as_ptr().wrapping_add(PREFETCH));
+    }
+    for first in (0..PANEL / (VECTORS * S::LANES)).map(|group| group * VECTORS * S::LANES) {
+        let products = simd.dot_pair::<VECTORS>(
+            F::BITS,
+            [rows[0].start, rows[1].start],
+            #[inline(always)]
+            |i, vector| {
+                let lane = first + vector * S::LANES;
+                if FETCHES && i < F::BITS && (vector * S::LANES).is_multiple_of(16) {
+                    simd.prefetch(run.as_ptr().wrapping_add(PREFETCH + i * PLANE + 4 * lane));
+                }
+                quants::<S, F>(simd, run, lane, i)
+            },
+            [&rows[0].quants, &rows[1].quants],
+        );
+        for (index, lane) in (0..VECTORS).map(|index| (index, first + index * S::LANES)) {
+            let scale = simd.load_f16(&header[2 * lane..]);
+            for (row, x) in rows.iter().enumerate() {
+                let product =
+                    simd.mul_add(simd.cast_floats(products[row][index]), simd.splat(x.scale), simd.splat(x.shift));
+                simd.store(simd.mul_add(product, scale, simd.load(&sums[row][lane..])), &mut sums[row][lane..]);
+            }
+        }
+    }
+}
+
+fn panel_by_pairs<S: Simd, F: Format>(
+    simd: S,
+    weights: &[u8],
+    band: &[[Activations; 2]],
+    sums: &mut [[[f32; PANEL]; 2]],
+) {
+    simd.run(
+        #[inline(always)]
+        move || {
+            for (block, pairs) in weights.chunks_exact(F::BLOCK_BYTES).zip(band.chunks_exact(sums.len())) {
+                accumulate_pair::<S, F, true>(simd, block, &pairs[0], &mut sums[0]);
+                for (rows, sums) in pairs[1..].iter().zip(&mut sums[1..]) {
+                    accumulate_pair::<S, F, false>(simd, block, rows, sums);
+                }
+            }
+        },
+    )
+}
+
 /// Adds the products of one band of rows with one panel to `sums`, which has an entry for each row.
 pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], sums: &mut [[f32; PANEL]]) {
+    if const { S::PAIRS_ROWS && F::RUNS == 1 && F::BITS != 5 } && sums.len().is_multiple_of(2) {
+        return panel_by_pairs::<S, F>(simd, weights, band.as_chunks().0, sums.as_chunks_mut().0);
+    }
     simd.run(
         #[inline(always)]
         move || {

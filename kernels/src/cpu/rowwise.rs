@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::buffer::{Input, Output, row_norm, vector};
 use super::simd::Simd;
 use super::{linear, math};
-use crate::ops::{Activate, Blend, Embed, Function, Increment, Normalize, Record};
+use crate::ops::{Activate, Blend, Embed, Function, Gather, Increment, Normalize, Record};
 
 pub fn normalize<S: Simd>(simd: S, op: &Normalize) {
     let (input, norm) = (Input::new(&op.input), row_norm(&op.norm));
@@ -41,6 +41,13 @@ pub fn embed(op: &Embed) {
             math::add(output, &decoded);
         }
         output.iter_mut().for_each(|value| *value *= op.scale);
+    }
+}
+
+pub fn gather(op: &Gather) {
+    let (input, indices) = (Input::new(&op.input), Input::new(&op.indices));
+    for (row, output) in Output::new(&op.output).rows().enumerate() {
+        output.copy_from_slice(input.row(indices.integer(row) as usize));
     }
 }
 

@@ -1,4 +1,4 @@
-// Attention for a few tokens, bound by reading the cache. It also serves the exact precision.
+// Attention for a few tokens, bound by reading the cache. It also serves the exact precision and the q8_0 cache.
 //
 // A block takes four queries that share a cache head, so grouped heads read their keys once, and one split of the
 // positions. Each key goes to dim / 8 lanes, which keep a running softmax. Positions are dealt to splits and lanes by
@@ -23,7 +23,7 @@ using Queries = Octets<MAX_DIM / 8>;
 // Where one head of a new token goes in the cache. `head` counts keys, then values.
 template <class T>
 DEVICE T* new_cell(const Attention& op, const Span& span, u32 token, u32 head) {
-    return op.cached<T>(head) + u64(span.cell(span.past() + token)) * op.dim;
+    return op.cached<T>(head, span.cell(span.past() + token));
 }
 
 // What a block works on. Queries are numbered token by token, through the heads of a group.
@@ -60,7 +60,7 @@ DEVICE void prepare(const Attention& op, const Work& work, Queries& queries) {
         const u32 head = is_query ? work.query_head(job) : op.heads + cache_head;
         op.prepare_head(work.sequence * op.tokens + token, head, position, [&](u32 i, float value) {
             if (is_query) queries.at(job, i / 8, i % 8) = value * (op.scale * Eight<T>::SCALE);
-            else store_cached(cell + i, value);
+            else store_in_cell(cell, op.dim, i, value);
         });
     }
     __syncthreads();
@@ -74,8 +74,8 @@ struct Running {
 template <class T>
 DEVICE void scan(const Attention& op, const Work& work, const Queries& queries, Running& state) {
     const u32 lanes = op.dim / 8, piece = threadIdx.x % lanes, slot = threadIdx.x / lanes, slots = THREADS / lanes;
-    const Eight<T>* keys = (const Eight<T>*)op.cached<T>(work.head);
-    const Eight<T>* values = (const Eight<T>*)op.cached<T>(op.cache_heads + work.head);
+    const T* keys = op.cached<T>(work.head);
+    const T* values = op.cached<T>(op.cache_heads + work.head);
     u32 limits[QUERIES];
     UNROLL for (int q = 0; q < QUERIES; q++) limits[q] = work.limit(op, q);
 
@@ -83,8 +83,9 @@ DEVICE void scan(const Attention& op, const Work& work, const Queries& queries, 
         Eight<T> key[KEYS], value[KEYS];
         UNROLL for (int k = 0; k < KEYS; k++) {
             // Past the end, the last cell stands in, and gets no weight.
-            const u32 at = work.span.cell(min(start + k * slots + slot, work.length - 1)) * lanes + piece;
-            key[k] = keys[at], value[k] = values[at];
+            const u32 cell = work.span.cell(min(start + k * slots + slot, work.length - 1));
+            key[k] = Eight<T>::load(keys, cell, piece, op.dim, op.cell_bytes);
+            value[k] = Eight<T>::load(values, cell, piece, op.dim, op.cell_bytes);
         }
         // Without this the assembler puts the values' loads off until the scores are done.
         __syncwarp();
@@ -239,6 +240,7 @@ DEVICE void attend(const Attention& op) {
 }
 
 KERNEL(THREADS, 2) attend_f16(ARGUMENTS Attention op) { attend<u16>(op); }
+KERNEL(THREADS, 2) attend_q8(ARGUMENTS Attention op) { attend<u8>(op); }
 KERNEL(THREADS, 1) attend_f32(ARGUMENTS Attention op) { attend<float>(op); }
 
 // Fills the cache ahead of a launch with several blocks to a sequence, and `queries` too if there are any. A warp takes
@@ -252,8 +254,9 @@ DEVICE void store_tokens(const Attention& op) {
     const Span span = op.spans[row / op.tokens];
     T* target = head < op.heads ? (T*)op.queries + (u64(row) * op.heads + head) * op.dim
                                 : new_cell<T>(op, span, token, head - op.heads);
-    op.prepare_head(row, head, span.past() + token, [&](u32 i, float value) { store_cached(target + i, value); });
+    op.prepare_head(row, head, span.past() + token, [&](u32 i, float x) { store_in_cell(target, op.dim, i, x); });
 }
 
 KERNEL(THREADS) store_tokens_f16(ARGUMENTS Attention op) { store_tokens<u16>(op); }
+KERNEL(THREADS) store_tokens_q8(ARGUMENTS Attention op) { store_tokens<u8>(op); }
 KERNEL(THREADS) store_tokens_f32(ARGUMENTS Attention op) { store_tokens<float>(op); }

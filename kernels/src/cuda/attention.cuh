@@ -19,6 +19,21 @@ struct Span {
 DEVICE void store_cached(float* at, float value) { *at = value; }
 DEVICE void store_cached(u16* at, float value) { *at = to_half(value * (1.0f / CACHE_HEADROOM)); }
 
+// A warp stores 32 values of a head, of which this lane has number `i`.
+template <class T>
+DEVICE void store_in_cell(T* cell, u32 dim, u32 i, float value) {
+    store_cached(cell + i, value);
+}
+
+// A q8_0 cell is a head's codes, each plus 128, and then the f16 scale of each 32. It has room for at least four scales.
+DEVICE void store_in_cell(u8* cell, u32 dim, u32 i, float value) {
+    const u16 scale = to_half(lanes_peak(value) / 127);
+    const float code = fminf(fmaxf(value / from_half(scale), -127.0f), 127.0f);
+    cell[i] = __float_as_uint(code + (ROUNDER + 128));
+    // The later scales too, so that none is left undefined.
+    if (lane_id() >= i / 32 && lane_id() < max(dim / 32, 4)) ((u16*)(cell + dim))[lane_id()] = scale;
+}
+
 // A cached value, still to be multiplied by `Eight::SCALE`.
 DEVICE float from_cached(float value) { return value; }
 DEVICE float from_cached(u16 value) { return from_half(value); }
@@ -38,9 +53,32 @@ struct alignas(16) Eight {
         return eight;
     }
 
+    // Piece `piece` of one of a head's `cells`.
+    static DEVICE Eight load(const T* cells, u32 cell, u32 piece, u32 dim, u32) {
+        return ((const Eight*)cells)[cell * (dim / 8) + piece];
+    }
+
     DEVICE float operator[](int i) const {
         if constexpr (sizeof(T) == 2) return half_of(words[i / 2], i % 2);
         else return __uint_as_float(words[i]);
+    }
+};
+
+template <>
+struct Eight<u8> {
+    static constexpr float SCALE = 1.0f;
+    uint2 codes;
+    u16 scale;
+
+    static DEVICE Eight load(const u8* cells, u32 cell, u32 piece, u32 dim, u32 cell_bytes) {
+        const u32 at = cell * cell_bytes;
+        return {*(const uint2*)(cells + (at + 8 * piece)), *(const u16*)(cells + (at + dim + piece / 4 * 2))};
+    }
+
+    // Spliced into 2^23, a code becomes a float with no conversion, which is slow.
+    DEVICE float operator[](int i) const {
+        const float spliced = __uint_as_float(__byte_perm(i < 4 ? codes.x : codes.y, 0x4b000000, 0x7440 + i % 4));
+        return (spliced - (0x800000 + 128)) * from_half(scale);
     }
 };
 
@@ -49,7 +87,7 @@ struct Attention {
     Rows<const float> rope;
     const float* norms[2];  // of queries, of keys
     const Span* spans;
-    u8* cache;  // [keys, values][cache_heads][cells][dim]
+    u8* cache;  // [keys, values][cache_heads][cells][cell_bytes]
     Output output;
     u16* queries;   // [rows][heads][dim], prepared for flash attention
     float* shares;  // each split's part of the result
@@ -58,12 +96,12 @@ struct Attention {
     float scale;  // log2(e) / sqrt(dim)
     u32 heads, cache_heads, dim, rotary, cells, tokens, causal;
     u32 stores_tokens;  // whether `attend` also fills the cache
-    u32 padding;
+    u32 cell_bytes;
 
     // `head` counts the heads of keys, then those of values.
     template <class T>
-    DEVICE T* cached(u32 head) const {
-        return (T*)cache + u64(head) * cells * dim;
+    DEVICE T* cached(u32 head, u32 cell = 0) const {
+        return (T*)(cache + (u64(head) * cells + cell) * cell_bytes);
     }
 
     // A warp normalises and rotates one head of a row of `qkv`, and calls `emit(index, value)` for each value.

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::kernel::{Output, Rows};
+use super::kernel::{Output, Rows, cell_bytes};
 use super::planner::{Planner, Region};
 use super::product::ProductKernel;
 use super::ptx::{ATTENTION, FLASH, Kernel, SHORT};
@@ -40,7 +40,7 @@ struct Arguments {
     tokens: u32,
     causal: u32,
     stores_tokens: u32,
-    padding: u32,
+    cell_bytes: u32,
 }
 
 pub fn plan(planner: &mut Planner, op: &Attention) {
@@ -57,6 +57,7 @@ pub fn plan(planner: &mut Planner, op: &Attention) {
         cells: op.cache.cells as u32,
         tokens: op.tokens() as u32,
         causal: op.causal.into(),
+        cell_bytes: cell_bytes(planner.precision, op.cache.head_dim, op.cache.quantized) as u32,
         ..Zeroable::zeroed()
     };
     for (index, Norm::Rms { weight, eps } | Norm::Layer { weight, eps, .. }) in op.qk_norm.iter().flatten().enumerate()
@@ -68,6 +69,8 @@ pub fn plan(planner: &mut Planner, op: &Attention) {
     let is_short = op.causal && op.rope.is_none() && op.qk_norm.is_none();
     // Each with the tokens that a block takes. Only the depth decoder has heads of 256, and it never runs in bulk.
     match (planner.precision, planner.workload, op.cache.head_dim) {
+        // A prompt's attention is then in f32, which is little beside the long song that such a cache is for.
+        _ if op.cache.quantized => attend(planner, op, arguments),
         (Precision::Fast, Workload::Bulk, 32) => flash(planner, op, arguments, FLASH.kernel("flash_32"), 128),
         (Precision::Fast, Workload::Bulk, 64) => flash(planner, op, arguments, FLASH.kernel("flash_64"), 128),
         (Precision::Fast, Workload::Bulk, 128) => flash(planner, op, arguments, FLASH.kernel("flash_128"), 64),
@@ -76,14 +79,23 @@ pub fn plan(planner: &mut Planner, op: &Attention) {
     }
 }
 
+/// The one of a kernel's forms, for f16, f32 and q8_0, that suits the op's cache.
+fn for_cache(planner: &Planner, op: &Attention, [halves, floats, codes]: [&'static str; 3]) -> Kernel {
+    ATTENTION.kernel(match planner.precision {
+        _ if op.cache.quantized => codes,
+        Precision::Fast => halves,
+        Precision::Exact => floats,
+    })
+}
+
 /// Prepares the last `heads` heads of every row.
 fn store_tokens(planner: &mut Planner, op: &Attention, arguments: &Arguments, heads: usize) {
-    let name = if planner.precision == Precision::Fast { "store_tokens_f16" } else { "store_tokens_f32" };
-    planner.push(ATTENTION.kernel(name).call([op.qkv.rows, heads.div_ceil(THREADS / 32), 1], THREADS, arguments));
+    let kernel = for_cache(planner, op, ["store_tokens_f16", "store_tokens_f32", "store_tokens_q8"]);
+    planner.push(kernel.call([op.qkv.rows, heads.div_ceil(THREADS / 32), 1], THREADS, arguments));
 }
 
 fn flash(planner: &mut Planner, op: &Attention, mut arguments: Arguments, kernel: Kernel, tile: usize) {
-    arguments.output = staging::offer(planner, &op.output, ProductKernel::Gemm);
+    arguments.output = staging::offer_to_gemm(planner, &op.output, op.transient);
     arguments.queries = planner.region(Region::Staged, 2 * op.output.words());
     store_tokens(planner, op, &arguments, op.heads() + 2 * op.cache.heads);
     planner.push(kernel.call([op.spans.rows, op.tokens().div_ceil(tile), op.heads()], 128, &arguments));
@@ -113,6 +125,6 @@ fn attend(planner: &mut Planner, op: &Attention, mut arguments: Arguments) {
         arguments.shares = planner.region(Region::Shares, 4 * shares * (cache.head_dim + SHARE_EXTRA));
         arguments.arrivals = planner.region(Region::Arrivals, 4 * blocks * cache.heads);
     }
-    let name = if planner.precision == Precision::Fast { "attend_f16" } else { "attend_f32" };
-    planner.push(ATTENTION.kernel(name).call([blocks, cache.heads, splits], THREADS, &arguments));
+    let kernel = for_cache(planner, op, ["attend_f16", "attend_f32", "attend_q8"]);
+    planner.push(kernel.call([blocks, cache.heads, splits], THREADS, &arguments));
 }

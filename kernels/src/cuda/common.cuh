@@ -17,6 +17,8 @@ typedef unsigned long long u64;
 #define ROLLED _Pragma("unroll 1")
 
 constexpr u32 WARP = 0xffffffff;
+// Adding this to a small float leaves the nearest integer in the sum's low bits.
+constexpr float ROUNDER = 12582912.0f;
 constexpr float LOG2_E = 1.44269504f;
 // A multiprocessor has 64 kB of shared memory there, so two blocks fit only with 32 kB each. Copies are not
 // asynchronous, so a stage less loses little.
@@ -113,6 +115,17 @@ DEVICE float lanes_max(float value) {
     return value;
 }
 
+// Compared as bits, NaN is the largest magnitude, where fmaxf would drop it.
+DEVICE float larger_magnitude(float magnitude, float value) {
+    return __uint_as_float(max(__float_as_uint(magnitude), __float_as_uint(value) & 0x7fffffff));
+}
+
+DEVICE float lanes_peak(float value) {
+    value = larger_magnitude(0.0f, value);
+    UNROLL for (int step = 16; step > 0; step /= 2) value = larger_magnitude(value, __shfl_xor_sync(WARP, value, step));
+    return value;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts a copy of 16 bytes to shared memory; of zeros unless `valid`. Before sm_80 it is a plain copy.
@@ -156,6 +169,22 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
                      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                      : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+#endif
+}
+
+// The same with exact sums, and with two signed bytes wherever that has a half.
+DEVICE void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+                 "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                 : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    UNROLL for (int i = 0; i < 4; i++) {
+        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+                     : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
+                     : "r"(a[i]), "r"(i / 2 ? b1 : b0));
     }
 #endif
 }

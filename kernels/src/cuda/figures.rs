@@ -2,7 +2,7 @@
 
 use super::chip::Chip;
 use super::conv;
-use super::kernel::value_bytes;
+use super::kernel::cell_bytes;
 use super::weights::Layout;
 use crate::packing::held_as;
 use crate::resource::Resource;
@@ -22,7 +22,12 @@ pub fn capabilities(chip: &Chip, precision: Precision) -> Capabilities {
         spare_bytes: SPARE_BYTES,
         uses_host_memory: false,
         queues: Queues::Concurrent,
-        arithmetic: Arithmetic { step_products: products, bulk_products: products, emulates_matrix_units },
+        arithmetic: Arithmetic {
+            step_products: products,
+            bulk_products: products,
+            emulates_matrix_units,
+            int8_is_faster: chip.has_tensor_cores(),
+        },
         accuracy,
     }
 }
@@ -33,7 +38,9 @@ pub fn footprint(chip: &Chip, precision: Precision, resource: &Resource) -> u64 
         Resource::Matrix { dtype, outputs, inputs } => Layout::new(held_as(dtype, precision), outputs, inputs).bytes(),
         Resource::Table { dtype, rows, width } => Layout::new(dtype, rows, width).bytes(),
         Resource::Filter { outputs, taps, inputs } => conv::Layout::new(chip, outputs, taps, inputs).bytes(),
-        Resource::Cache { cells, heads, head_dim } => 2 * heads * cells * head_dim * value_bytes(precision),
+        Resource::Cache { cells, heads, head_dim, quantized } => {
+            2 * heads * cells * cell_bytes(precision, head_dim, quantized)
+        }
     };
     bytes as u64
 }

@@ -128,7 +128,7 @@ struct Flash {
             u32* pairs = (u32*)(op.output.handover.halves[row] + column);
             UNROLL for (int j = 0; j < DIM / 8; j++) {
                 const float even = sums[i / 2][j][i % 2 * 2] * gain, odd = sums[i / 2][j][i % 2 * 2 + 1] * gain;
-                values[8 * j] = even, values[8 * j + 1] = odd;
+                if (op.output.values.data) values[8 * j] = even, values[8 * j + 1] = odd;
                 const u32 pair = to_halves(even * (1.0f / HANDOVER_HEADROOM), odd * (1.0f / HANDOVER_HEADROOM));
                 if (op.output.handover.halves.data) pairs[4 * j] = pair;
             }

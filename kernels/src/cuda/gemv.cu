@@ -106,11 +106,29 @@ DEVICE void finish(const Linear& op, const Share& share, const Partial<ROWS>& pa
     });
 }
 
-// Asks for weights to be brought into L2. It takes no registers, and runs while the previous kernel does.
-DEVICE void prefetch(const u8* address, u32 bytes) {
+// What one request brings into L2, at the least.
+constexpr u32 FETCHED = 64;
+
+DEVICE void prefetch_to_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// A warp asks for weights to be brought into L2. That takes no registers.
+template <u32 BYTES>
+DEVICE void prefetch(const u8* address) {
 #if __CUDA_ARCH__ >= 900
-    if (lane_id() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+    if (lane_id() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(BYTES));
+#else
+    UNROLL for (u32 first = 0; first < BYTES; first += 32 * FETCHED) {
+        if (first + FETCHED * lane_id() < BYTES) prefetch_to_l2(address + first + FETCHED * lane_id());
+    }
 #endif
+}
+
+// Where launches cannot overlap, memory would be idle from one GEMV's last blocks to the next one's first. So the last
+// blocks fetch the start of the next matrix.
+DEVICE void prefetch_next(const Linear& op) {
+    const u32 from_end = (gridDim.z - blockIdx.z) * gridDim.y - 1 - blockIdx.y;
+    const u32 offset = FETCHED * (from_end * blockDim.x + threadIdx.x);
+    if (offset < op.next_bytes && blockIdx.x == 0) prefetch_to_l2(op.next_weights + offset);
 }
 
 DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
@@ -172,7 +190,7 @@ DEVICE void accumulate(const Linear& op, const Share& share, Group (&groups)[GRO
         typename T::Header header;
         header.load(band, tiles, first, lane);
         UNROLL for (int i = 0; i < T::CHUNK; i++) chunk[i].load(address + i * T::BYTES, lane);
-        if (first + stride < tiles) prefetch(address + stride * T::BYTES, T::CHUNK * T::BYTES);
+        if (first + stride < tiles) prefetch<T::CHUNK * T::BYTES>(address + stride * T::BYTES);
         if (first < stride) await_previous_kernel();
         // The halves are read only once the scales have come. With more rows, L1 is too busy to ask it twice.
         if constexpr (GROUPS == 1) {
@@ -204,6 +222,7 @@ DEVICE void gemv(const Linear& op) {
     }
     with_fast_type(op.projections[share.projection].weights.type,
                    [&](auto tile) { accumulate<decltype(tile)>(op, share, groups); });
+    prefetch_next(op);
     UNROLL for (int g = 0; g < GROUPS; g++) {
         groups[g].multiply_sums(groups[g].scale);
         UNROLL for (int i = 0; i < 4; i++) {

@@ -53,6 +53,11 @@ pub fn value_bytes(precision: Precision) -> usize {
     if precision == Precision::Fast { 2 } else { 4 }
 }
 
+/// The bytes of one head's key or value in a cache. Those of q8_0 are read eight at a time.
+pub fn cell_bytes(precision: Precision, head_dim: usize, quantized: bool) -> usize {
+    if quantized { head_dim + (head_dim / 16).max(8) } else { head_dim * value_bytes(precision) }
+}
+
 /// Whole warps for `items`, up to `limit` threads.
 pub fn threads_for(items: usize, limit: usize) -> usize {
     items.next_multiple_of(32).min(limit)

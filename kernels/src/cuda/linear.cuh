@@ -16,14 +16,16 @@ struct Projection {
 
 struct Linear {
     Projection projections[3];
-    // Aligned, and padded with zeros to the width of the matrices: halves, or floats in the exact precision.
+    // Aligned, and padded with zeros to the width of the matrices: halves, 8-bit codes, or in the exact precision floats.
     Rows<const u8> input;
-    // For the GEMM: what each row of halves was divided by. Null for an input that was handed over.
+    // For the GEMM: what each row was divided by. Null for an input that was handed over.
     const float* row_scales;
     // For the GEMV.
     const Runs* runs;
     float2* shares;  // [splits][rows][the grid's outputs]
     u32* arrivals;
+    const u8* next_weights;  // the start of the next GEMV's, of which it fetches `next_bytes`
+    u64 next_bytes;
     u32 norm_width;  // zero if the GEMV has no norm to finish
     float eps;
     Rows<const float> residual;

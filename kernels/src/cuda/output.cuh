@@ -47,11 +47,11 @@ struct Staged {
 };
 
 struct Output {
-    Rows<float> values;
+    Rows<float> values;  // null if only a GEMM reads them, and has them handed over
     Staged handover;
 
     DEVICE void store_for_gemm(u32 row, u32 column, float value) const {
-        values[row][column] = value;
+        if (values.data) values[row][column] = value;
         if (handover.halves.data) handover.halves[row][column] = to_half(value * (1.0f / HANDOVER_HEADROOM));
     }
 

@@ -35,13 +35,13 @@ pub fn launches(
     let allocation = (workspace.bytes() > 0).then(|| Allocation::new(stream, workspace.bytes())).transpose()?;
     allocation.iter().try_for_each(Allocation::clear)?;
     let workspace_address = allocation.as_ref().map_or(0, Allocation::address);
-    let placement = Some(Placement { stream, tuner, workspace_address });
+    // Bulk kernels are long enough not to gain, and their waiting blocks would crowd out another stream's.
+    let overlap = options.overlap && card.can_overlap() && program.workload() == Workload::Step;
+    let placement = Some(Placement { stream, tuner, workspace_address, overlap });
     let mut planner =
         Planner { placement, workspace, ..Planner::new(&card.chip, options.precision, program.workload()) };
     walk(&mut planner, program)?;
 
-    // Bulk kernels are long enough not to gain, and their waiting blocks would crowd out another stream's.
-    let overlap = options.overlap && card.can_overlap() && program.workload() == Workload::Step;
     let load = |(index, call): (usize, Call)| {
         let overlapped = overlap && index > 0 && call.kernel.module.can_overlap();
         Ok(Launch { overlapped, ..card.load(call)? })
@@ -52,7 +52,7 @@ pub fn launches(
 fn walk<'a>(planner: &mut Planner<'a>, program: &'a Program) -> Result<()> {
     for (index, op) in program.ops().iter().enumerate() {
         planner.received = planner.handed.take();
-        planner.next = program.ops().get(index + 1);
+        planner.later = &program.ops()[index + 1..];
         match op {
             Op::Linear(op) => linear::plan(planner, op)?,
             Op::Attention(op) => attention::plan(planner, op),
@@ -60,6 +60,7 @@ fn walk<'a>(planner: &mut Planner<'a>, program: &'a Program) -> Result<()> {
             Op::Normalize(op) => rowwise::normalize(planner, op),
             Op::Activate(op) => rowwise::activate(planner, op),
             Op::Embed(op) => rowwise::embed(planner, op),
+            Op::Gather(op) => rowwise::gather(planner, op),
             Op::Blend(op) => rowwise::blend(planner, op),
             Op::Sample(op) => rowwise::sample(planner, op),
             Op::Record(op) => rowwise::record(planner, op),

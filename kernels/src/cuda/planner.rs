@@ -46,6 +46,8 @@ pub struct Placement<'a> {
     pub stream: &'a Stream,
     pub tuner: &'a Tuner,
     pub workspace_address: u64,
+    /// Whether a kernel may start before the one ahead of it ends.
+    pub overlap: bool,
 }
 
 pub struct Planner<'a> {
@@ -56,8 +58,8 @@ pub struct Planner<'a> {
     pub placement: Option<Placement<'a>>,
     /// Where the op before has left this op's input as halves, if it has.
     pub received: Option<Handover>,
-    /// The op after this one, and where this one leaves its input.
-    pub next: Option<&'a Op>,
+    /// The ops after this one, and where this one leaves the input of the first.
+    pub later: &'a [Op],
     pub handed: Option<Handover>,
     pub workspace: Workspace,
     pub calls: Vec<Call>,
@@ -72,7 +74,7 @@ impl<'a> Planner<'a> {
             workload,
             placement: None,
             received: None,
-            next: None,
+            later: &[],
             handed: None,
             workspace: Workspace::default(),
             calls: Vec::new(),

@@ -1,7 +1,7 @@
 //! Which kernel computes a [`Linear`], and the input that it expects. The op before may write that input.
 
 use super::planner::Planner;
-use super::ptx::{GEMM, GEMV, Kernel};
+use super::ptx::{GEMM, GEMV, INT8, Kernel};
 use super::weights::Layout;
 use crate::ops::{Activation, Linear};
 use crate::packing::held_as;
@@ -14,6 +14,13 @@ pub static GEMV_SHAPES: [Shape; 3] =
 pub static GEMM_SHAPES: [Shape; 3] =
     [(GEMM.kernel("gemm_96"), 96), (GEMM.kernel("gemm_88"), 88), (GEMM.kernel("gemm_72"), 72)];
 pub static LOW_GEMM: Shape = (GEMM.kernel("gemm_8"), 8);
+pub static INT8_SHAPES: [Shape; 3] =
+    [(INT8.kernel("int8_96"), 96), (INT8.kernel("int8_88"), 88), (INT8.kernel("int8_120"), 120)];
+
+/// The warps of a block of either GEMM. Each takes two bands.
+pub fn gemm_warps((_, rows): Shape) -> usize {
+    if rows == INT8_SHAPES[2].1 { 8 } else { 4 }
+}
 
 /// The kind of kernel that computes a product. The kinds round differently, so the choice never depends on the rows.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,6 +28,7 @@ pub enum ProductKernel {
     Exact,
     Gemv,
     Gemm,
+    Int8,
 }
 
 impl ProductKernel {
@@ -33,6 +41,7 @@ impl ProductKernel {
             Activation::SwiGlu => dtype(0) == dtype(1) && op.residual.is_none(),
         };
         match planner.precision {
+            _ if op.is_int8() => Self::Int8,
             Precision::Exact => Self::Exact,
             Precision::Fast if common && planner.workload == Workload::Bulk && !op.few_rows => Self::Gemm,
             Precision::Fast => Self::Gemv,
@@ -41,7 +50,11 @@ impl ProductKernel {
 
     /// The GEMM's last block reads whole tiles of rows.
     pub fn spare_rows(self) -> usize {
-        if self == Self::Gemm { GEMM_SHAPES[0].1 } else { 0 }
+        match self {
+            Self::Gemm => GEMM_SHAPES[0].1,
+            Self::Int8 => INT8_SHAPES[2].1,
+            Self::Exact | Self::Gemv => 0,
+        }
     }
 }
 

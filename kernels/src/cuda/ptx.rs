@@ -13,6 +13,7 @@ pub static FLASH: Module = module!("flash", 75, 80);
 pub static CONV: Module = module!("conv", 75, 80);
 pub static GEMV: Module = module!("gemv", 75, 80, 90);
 pub static GEMM: Module = module!("gemm", 75, 80);
+pub static INT8: Module = module!("int8", 75, 80);
 pub static PROBE: Module = module!("probe", 75, 80);
 pub static ROWWISE: Module = module!("rowwise", 75, 80, 90);
 pub static SAMPLE: Module = module!("sample", 75, 80, 90);

@@ -168,15 +168,17 @@ KERNEL(256) blend(ARGUMENTS Blend op) {
 struct Copy {
     Rows<const u32> input;
     Rows<u32> output;
-    Rows<const u32> steps;  // if not null, row r goes to slot steps[r] % slots of its row of the output
-    u32 slots, width;
+    Rows<const u32> steps;    // if not null, row r goes to slot steps[r] % slots of its row of the output
+    Rows<const u32> indices;  // if not null, row r comes from row indices[r] of the input
+    u32 slots, width, last_row, padding;
 };
 
 KERNEL(256) copy(ARGUMENTS Copy op) {
     take_turn();
     u32* output = op.output[blockIdx.x] + (op.steps.data ? u64(*op.steps[blockIdx.x] % op.slots) * op.width : 0);
+    const u32* input = op.input[op.indices.data ? min(*op.indices[blockIdx.x], op.last_row) : blockIdx.x];
     for (u32 column = column_id(); column < op.width; column += gridDim.y * blockDim.x) {
-        output[column] = op.input[blockIdx.x][column];
+        output[column] = input[column];
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::kernel::{Output, Rows, threads_for, value_bytes};
+use super::kernel::{Output, Rows, cell_bytes, threads_for};
 use super::planner::Planner;
 use super::product::ProductKernel;
 use super::ptx::{ROWWISE, SAMPLE};
@@ -98,8 +98,11 @@ struct Copy {
     input: Rows,
     output: Rows,
     steps: Rows,
+    indices: Rows,
     slots: u32,
     width: u32,
+    last_row: u32,
+    padding: u32,
 }
 
 pub fn record(planner: &mut Planner, ops::Record { input, steps, ring }: &ops::Record) {
@@ -109,13 +112,26 @@ pub fn record(planner: &mut Planner, ops::Record { input, steps, ring }: &ops::R
         steps: planner.rows(steps),
         slots: (ring.cols / input.cols) as u32,
         width: input.cols as u32,
+        ..Zeroable::zeroed()
     };
     each_word(planner, "copy", input.rows, input.cols, &arguments);
 }
 
+pub fn gather(planner: &mut Planner, ops::Gather { input, indices, output }: &ops::Gather) {
+    let arguments = Copy {
+        input: planner.rows(input),
+        output: planner.rows(output),
+        indices: planner.rows(indices),
+        width: input.cols as u32,
+        last_row: input.rows as u32 - 1,
+        ..Zeroable::zeroed()
+    };
+    each_word(planner, "copy", output.rows, input.cols, &arguments);
+}
+
 pub fn copy_cache(planner: &mut Planner, op: &ops::CopyCache) {
     // Each head's keys, and its values, are one row of words.
-    let cell_words = op.from.head_dim * value_bytes(planner.precision) / 4;
+    let cell_words = cell_bytes(planner.precision, op.from.head_dim, op.from.quantized) / 4;
     let rows = |cache: &Cache, first: usize| Rows {
         address: planner.resource(&cache.handle) + (4 * first * cell_words) as u64,
         stride: (cache.cells * cell_words) as u64,

@@ -2,13 +2,14 @@
 //! stores its own output, or else by a pass of its own.
 
 use bytemuck::{Pod, Zeroable};
+use m3_quant::rotated;
 
 use super::kernel::{Output, Rows, Staged, threads_for, value_bytes};
 use super::planner::{Handover, Planner, Region};
 use super::product::{ProductKernel, staged_width};
-use super::ptx::ROWWISE;
-use crate::View;
+use super::ptx::{INT8, ROWWISE};
 use crate::ops::{Linear, Norm, Op};
+use crate::{Precision, View};
 
 /// Four `Runs` of `output.cuh` describe this many columns, in this many bytes.
 const RUNS_COLUMNS: usize = 256;
@@ -41,6 +42,9 @@ fn reserve(planner: &mut Planner, op: &Linear, region: Region) -> Staged {
 
 /// The input of `op`, and the address of its rows' scales if it has such.
 pub fn input(planner: &mut Planner, op: &Linear) -> (Staged, u64) {
+    if op.is_int8() {
+        return quantize(planner, op);
+    }
     if let Some(Handover { staged, .. }) = planner.received {
         return (staged, 0);
     }
@@ -67,24 +71,84 @@ pub fn keep(planner: &Planner, output: &View) -> Output {
     Output { values: planner.rows(output), handover: Staged::default() }
 }
 
+/// Of the two regions that inputs take turns in, the one that this op does not read.
+fn free_region(planner: &Planner) -> Region {
+    match planner.received {
+        Some(Handover { region: Region::Handover, .. }) => Region::Staged,
+        _ => Region::Handover,
+    }
+}
+
 /// The output of a kernel that can write for a product of `product`, and does if the next op is one that takes it.
 pub fn offer(planner: &mut Planner, output: &View, product: ProductKernel) -> Output {
     let mut offered = keep(planner, output);
-    if let Some(Op::Linear(next)) = planner.next
-        && ProductKernel::of(planner, next) == product
-        && !needs_whole_rows(next, product)
-        && next.input == *output
-        && staged_width(planner.precision, next) == output.cols
-    {
-        // Not the region that this op reads.
-        let region = match planner.received {
-            Some(Handover { region: Region::Handover, .. }) => Region::Staged,
-            _ => Region::Handover,
-        };
+    let Some(Op::Linear(next)) = planner.later.first() else { return offered };
+    let takes_it = match ProductKernel::of(planner, next) {
+        // Its own pass reads the halves that a GEMM would.
+        ProductKernel::Int8 => product == ProductKernel::Gemm && planner.precision == Precision::Fast,
+        kernel => kernel == product && staged_width(planner.precision, next) == output.cols,
+    };
+    if takes_it && !needs_whole_rows(next, product) && next.input == *output {
+        let region = free_region(planner);
         offered.handover = reserve(planner, next, region);
         planner.handed = Some(Handover { staged: offered.handover, region });
     }
     offered
+}
+
+/// The same for a GEMM. A `transient` output that is handed over is not stored as floats too.
+pub fn offer_to_gemm(planner: &mut Planner, output: &View, transient: bool) -> Output {
+    let offered = offer(planner, output, ProductKernel::Gemm);
+    if transient && planner.handed.is_some() { Output { values: Rows::default(), ..offered } } else { offered }
+}
+
+/// A norm's weight, bias and epsilon. The addresses are null for what it lacks.
+fn norm_arguments(planner: &Planner, norm: Option<&Norm>) -> (u64, u64, f32) {
+    match norm {
+        None => (0, 0, 0.0),
+        Some(Norm::Rms { weight, eps }) => (planner.address(weight), 0, *eps),
+        Some(Norm::Layer { weight, bias, eps }) => (planner.address(weight), planner.address(bias), *eps),
+    }
+}
+
+/// `Quantize` in `int8.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Quantize {
+    input: Rows,
+    halves: Rows,
+    codes: Rows,
+    row_scales: u64,
+    weight: u64,
+    bias: u64,
+    eps: f32,
+    width: u32,
+    group: u32,
+    gain: f32,
+}
+
+/// The input of an int8 product, and the address of its rows' scales.
+fn quantize(planner: &mut Planner, op: &Linear) -> (Staged, u64) {
+    let (rows, width, region) = (op.input.rows, staged_width(planner.precision, op), free_region(planner));
+    let address = planner.region(region, (rows + ProductKernel::Int8.spare_rows()) * width);
+    let (weight, bias, eps) = norm_arguments(planner, op.norm.as_ref());
+    let group = rotated::group(op.input.cols);
+    let arguments = Quantize {
+        input: planner.rows(&op.input),
+        halves: planner.received.map(|handover| handover.staged.rows).unwrap_or_default(),
+        codes: Rows { address, stride: width as u64 / 16 },
+        row_scales: planner.region(Region::RowScales, 4 * rows),
+        weight,
+        bias,
+        eps,
+        width: op.input.cols as u32,
+        group: group as u32,
+        gain: rotated::gain(group),
+    };
+    planner.push(INT8.kernel("quantize").call([rows, 1, 1], threads_for(width / 16, 1024), &arguments));
+    let staged = Staged { rows: Rows { address, stride: width as u64 }, ..Staged::default() };
+    planner.received = Some(Handover { staged, region });
+    (staged, arguments.row_scales)
 }
 
 /// `Normalize` in `rowwise.cu`.
@@ -111,16 +175,12 @@ pub fn stage_rows(
     width: usize,
     row_scales: u64,
 ) {
-    let (weight, bias, eps) = match norm {
-        None => (None, None, 0.0),
-        Some(Norm::Rms { weight, eps }) => (Some(weight), None, *eps),
-        Some(Norm::Layer { weight, bias, eps }) => (Some(weight), Some(bias), *eps),
-    };
+    let (weight, bias, eps) = norm_arguments(planner, norm);
     let arguments = Normalize {
         input: planner.rows(input),
         output,
-        weight: planner.address(weight),
-        bias: planner.address(bias),
+        weight,
+        bias,
         row_scales,
         eps,
         width: input.cols as u32,

@@ -13,7 +13,7 @@ use anyhow::Result;
 
 use super::card::{Card, lock};
 use super::kernel::Call;
-use super::ptx::GEMM;
+use super::ptx::{GEMM, INT8};
 use super::stream::Stream;
 
 const HEADER: &str = "m3 tiles 1\n";
@@ -21,7 +21,10 @@ const RUNS: usize = 3;
 
 /// The name of the file that holds a card's choices. Another driver or other kernels get another file.
 pub fn file_name(card: &Card) -> String {
-    format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one((card.to_string(), GEMM.builds)))
+    format!(
+        "{:016x}",
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((card.to_string(), GEMM.builds, INT8.builds))
+    )
 }
 
 pub struct Tuner {

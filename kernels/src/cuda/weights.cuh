@@ -5,12 +5,13 @@
 #pragma once
 #include "common.cuh"
 
-// In the order of DType::ALL.
+// In the order of DType::GGML.
 enum Type : u32 { F32, F16, BF16, Q8_0, Q6_K, Q5_K, Q5_0, Q4_K, Q4_0 };
 constexpr int TYPE_BITS[] = {32, 16, 16, 8, 6, 5, 5, 4, 4};
 
 struct Weights {
     const u8* data;
+    const float* row_scales;  // of q8_r
     u64 band_bytes;
     Type type;
     u32 tiles;  // in a band

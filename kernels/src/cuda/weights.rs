@@ -11,6 +11,9 @@
 //!
 //! Neighbouring columns lie 16 bits apart in a word, so one mask yields a pair of halves. A header holds `d` for rows
 //! `g` and `g + 8`, then `dmin`, for four tiles. Rows and columns are padded with zeros.
+//!
+//! q8_r lies as an f16 matrix of half its width would, followed by its rows' scales. Each 256 codes of a row are
+//! transposed as a square, which is the order in which `quantize` in `int8.cu` has a row of activations.
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
@@ -25,12 +28,14 @@ use crate::packing::{PIECE_BYTES, gather};
 pub const BAND: usize = 16;
 pub const TILE: usize = 64;
 const PLANE: usize = 512;
+const SQUARE: usize = 256;
 
 /// `Weights` in `weights.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Weights {
-    address: u64,
+    pub address: u64,
+    row_scales: u64,
     band_bytes: u64,
     dtype: u32,
     tiles: u32,
@@ -40,7 +45,7 @@ pub struct Weights {
 pub struct Layout {
     dtype: DType,
     pub bands: usize,
-    tiles: usize,
+    pub tiles: usize,
     /// Of tiles, in a band.
     pub chunks: usize,
     tile_bytes: usize,
@@ -53,6 +58,7 @@ impl Layout {
         let (bits, header_bytes) = match dtype {
             DType::F32 => (32, 0),
             DType::F16 | DType::BF16 => (16, 0),
+            DType::Q8R => return Self { dtype, ..Self::new(DType::F16, rows, cols.next_multiple_of(SQUARE) / 2) },
             DType::Q8_0 => (8, 0),
             DType::Q6K => (6, 32),
             DType::Q5K => (5, 64),
@@ -69,20 +75,27 @@ impl Layout {
 
     /// The columns, with their padding.
     pub fn width(&self) -> usize {
-        self.tiles * TILE
+        self.tiles * TILE * if self.dtype == DType::Q8R { 2 } else { 1 }
     }
 
     fn band_bytes(&self) -> usize {
         self.tiles * self.tile_bytes + self.tiles / 4 * self.header_bytes
     }
 
-    pub fn bytes(&self) -> usize {
+    /// Without the scales of q8_r.
+    fn tiled_bytes(&self) -> usize {
         self.bands * self.band_bytes()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.tiled_bytes() + if self.dtype == DType::Q8R { 4 * BAND * self.bands } else { 0 }
+    }
+
     pub fn at(&self, address: u64) -> Weights {
-        let dtype = DType::ALL.iter().position(|dtype| *dtype == self.dtype).expect("every type is listed") as u32;
-        Weights { address, band_bytes: self.band_bytes() as u64, dtype, tiles: self.tiles as u32 }
+        // The kernels for q8_r take no other type, and do not look.
+        let dtype = DType::GGML.iter().position(|dtype| *dtype == self.dtype).unwrap_or_default() as u32;
+        let row_scales = address + self.tiled_bytes() as u64;
+        Weights { address, row_scales, band_bytes: self.band_bytes() as u64, dtype, tiles: self.tiles as u32 }
     }
 
     /// Packs a tensor on every core, and hands each piece to `send` with its offset.
@@ -97,7 +110,9 @@ impl Layout {
             piece.par_chunks_mut(band_bytes).zip(rows.par_chunks(BAND * row_bytes)).for_each(|(band, rows)| {
                 band.fill(0);
                 for (index, row) in rows.chunks(row_bytes).enumerate() {
-                    if source.is_quantized() {
+                    if source == DType::Q8R {
+                        self.pack_rotated(row, Place::of(index), band);
+                    } else if source.is_quantized() {
                         with_format!(source, pack_blocks(self, row, Place::of(index), band));
                     } else {
                         self.pack_floats(source, row, Place::of(index), band);
@@ -106,7 +121,17 @@ impl Layout {
             });
             send(index * bands_at_once * band_bytes, piece)?;
         }
-        Ok(())
+        if source == DType::Q8R { send(self.tiled_bytes(), tensor.scale_bytes()) } else { Ok(()) }
+    }
+
+    fn pack_rotated(&self, row: &[u8], place: Place, band: &mut [u8]) {
+        for (codes, tiles) in row.chunks(SQUARE).zip(band.chunks_mut(2 * self.tile_bytes)) {
+            let mut square = [0; SQUARE];
+            codes.iter().enumerate().for_each(|(index, &code)| square[index % 16 * 16 + index / 16] = code);
+            for (index, codes) in square.chunks(32).enumerate() {
+                place.put_planes(&mut tiles[index / 4 * self.tile_bytes..], index % 4, 2, codes);
+            }
+        }
     }
 
     fn pack_floats(&self, source: DType, row: &[u8], place: Place, band: &mut [u8]) {

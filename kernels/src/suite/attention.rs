@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{Bench, Case, NaiveNorm, NormKind, Scope, agree, dot, identical, widen};
 use crate::ops::{Attention, CopyCache, Norm, Span};
-use crate::{Cache, View, Workload};
+use crate::{Accuracy, Cache, View, Workload};
 
 #[derive(Clone, Copy, Debug)]
 struct Heads {
@@ -17,12 +17,14 @@ struct Heads {
     rotary: usize,
     qk_norm: bool,
     causal: bool,
+    quantized: bool,
 }
 
-const LM: Heads = Heads { queries: 8, cached: 2, dim: 128, rotary: 128, qk_norm: true, causal: true };
-const DEPTH: Heads = Heads { queries: 2, cached: 2, dim: 256, rotary: 0, qk_norm: false, causal: true };
-const DIT: Heads = Heads { queries: 2, cached: 2, dim: 64, rotary: 32, qk_norm: false, causal: false };
-const TINY: Heads = Heads { queries: 3, cached: 1, dim: 32, rotary: 16, qk_norm: true, causal: true };
+const LM: Heads = Heads { queries: 8, cached: 2, dim: 128, rotary: 128, qk_norm: true, causal: true, quantized: false };
+const DEPTH: Heads = Heads { queries: 2, cached: 2, dim: 256, rotary: 0, qk_norm: false, ..LM };
+const WIDE: Heads = Heads { rotary: 256, qk_norm: true, ..DEPTH };
+const DIT: Heads = Heads { dim: 64, rotary: 32, causal: false, ..DEPTH };
+const TINY: Heads = Heads { queries: 3, cached: 1, dim: 32, rotary: 16, ..LM };
 const PLAIN: Heads = Heads { queries: 4, cached: 2, dim: 64, ..DEPTH };
 
 /// An attention layer on the device, and its naive twin.
@@ -46,7 +48,7 @@ impl<'a> Layer<'a> {
         let table: Vec<f32> =
             (0..cells).flat_map(|at| angles(at).map(f32::cos).chain(angles(at).map(f32::sin))).collect();
         let rope = if half > 0 { Some((bench.device.upload(&table, heads.rotary)?, table)) } else { None };
-        let cache = bench.device.cache(cells, heads.cached, heads.dim)?;
+        let cache = bench.device.cache(cells, heads.cached, heads.dim, heads.quantized)?;
         Ok(Self { bench, heads, norms, rope, cache, stored: HashMap::new() })
     }
 
@@ -68,6 +70,7 @@ impl<'a> Layer<'a> {
             spans: self.bench.device.upload(spans, Span::WORDS)?,
             causal: self.heads.causal,
             output: output.view.clone(),
+            transient: false,
         };
         self.bench.run(workload, op)?;
         self.bench.collect(&output)
@@ -122,7 +125,9 @@ impl<'a> Layer<'a> {
 
     fn check(&mut self, workload: Workload, qkv: &[f32], spans: &[Span]) -> Result<f64> {
         let expected = self.naive(qkv, spans);
-        agree(&expected, &self.run(workload, qkv, spans)?, self.bench.accuracy.attention_db)
+        let needed_db =
+            if self.heads.quantized { Accuracy::QUANTIZED_CACHE_DB } else { self.bench.accuracy.attention_db };
+        agree(&expected, &self.run(workload, qkv, spans)?, needed_db)
     }
 }
 
@@ -142,8 +147,8 @@ fn sequences(bench: &Bench, heads: Heads, workload: Workload, tokens: usize) -> 
 }
 
 /// One step at each of several long positions, where a back end splits the work.
-fn long(bench: &Bench, workload: Workload, positions: [usize; 3]) -> Result<f64> {
-    let (heads, cells) = (Heads { queries: 2, cached: 1, ..LM }, positions[2] + 1);
+fn long(bench: &Bench, workload: Workload, positions: [usize; 3], quantized: bool) -> Result<f64> {
+    let (heads, cells) = (Heads { queries: 2, cached: 1, quantized, ..LM }, positions[2] + 1);
     let mut layer = Layer::new(bench, heads, cells + 10)?;
     // Many short sequences fill the cache without the quadratic work of one long one.
     let spans: Vec<Span> = (0..cells).step_by(4).map(|cell| Span::own(cell, 0)).collect();
@@ -183,7 +188,7 @@ fn divisions(bench: &Bench, heads: Heads, workload: Workload, tokens: usize) -> 
 
     let (head, tail) = qkv.split_at(cut * layer.width());
     let mut pieces = layer.run(workload, head, &[Span::own(tokens, 0)])?;
-    let to = bench.device.cache(2 * tokens + 9, heads.cached, heads.dim)?;
+    let to = bench.device.cache(2 * tokens + 9, heads.cached, heads.dim, heads.quantized)?;
     let from = std::mem::replace(&mut layer.cache, to.clone());
     bench.run(workload, CopyCache { from, from_cell: tokens, to, to_cell: 5, cells: cut })?;
     let spans = [sharing(Span::own(5, cut), tokens + 9, 0), Span::own(5 + cut, 0)];
@@ -192,11 +197,23 @@ fn divisions(bench: &Bench, heads: Heads, workload: Workload, tokens: usize) -> 
     identical(&whole, &pieces, "dividing a sequence")
 }
 
+fn quantized_cases(workload: Workload, positions: [usize; 3]) -> Vec<Case> {
+    let name = |what: &str| format!("attention {workload:?}, q8_0 cache: {what}");
+    let [lm, tiny, plain, wide] = [LM, TINY, PLAIN, WIDE].map(|heads| Heads { quantized: true, ..heads });
+    vec![
+        Case::new(name("heads of 128"), move |bench| sequences(bench, lm, workload, 9)),
+        Case::new(name("heads of 256"), move |bench| sequences(bench, wide, workload, 8)),
+        Case::new(name("chunks, spans and copies"), move |bench| divisions(bench, tiny, workload, 40)),
+        Case::new(name("extreme values"), move |bench| extremes(bench, plain, workload)),
+        Case::new(name(&format!("positions {positions:?}")), move |bench| long(bench, workload, positions, true)),
+    ]
+}
+
 pub fn cases(scope: Scope) -> Vec<Case> {
     let mut cases = Vec::new();
     for workload in [Workload::Step, Workload::Bulk] {
         let mut shapes = vec![("LM", LM, 19), ("depth", DEPTH, 2), ("DiT", DIT, 67), ("tiny", TINY, 70)];
-        shapes.push(("normalised and rotated", Heads { rotary: 256, qk_norm: true, ..DEPTH }, 8));
+        shapes.push(("normalised and rotated", WIDE, 8));
         shapes.push(("plain", PLAIN, 11));
         if scope == Scope::Full && workload == Workload::Bulk {
             shapes.extend([("DiT", Heads { queries: 1, cached: 1, ..DIT }, 690), ("LM", LM, 131)]);
@@ -213,7 +230,10 @@ pub fn cases(scope: Scope) -> Vec<Case> {
         cases.push(Case::new(name("plain extreme values"), move |bench| extremes(bench, PLAIN, workload)));
         cases.push(Case::new(name("an overflow shows"), move |bench| overflow_shows(bench, workload)));
         let positions = if scope == Scope::Full { [1000, 5000, 13_999] } else { [70, 300, 1099] };
-        cases.push(Case::new(name(&format!("positions {positions:?}")), move |bench| long(bench, workload, positions)));
+        cases.push(Case::new(name(&format!("positions {positions:?}")), move |bench| {
+            long(bench, workload, positions, false)
+        }));
+        cases.extend(quantized_cases(workload, positions));
     }
     cases
 }

@@ -5,7 +5,7 @@ use m3_quant::{DType, Tensor};
 
 use super::{Bench, Case, NormKind, agree, identical, widen};
 use crate::ops::{Activation, Attention, Embed, Linear, Lookup, Op, Projection, Span};
-use crate::{Program, View, Workload};
+use crate::{Accuracy, Program, View, Workload};
 
 const WIDTH: usize = 256;
 
@@ -32,7 +32,7 @@ impl<'a> Chain<'a> {
         let (bench, inputs) = (self.bench, input.cols);
         let projection = |&outputs: &usize| {
             let weights = bench.noise(outputs * inputs, (inputs as f32).powf(-0.5));
-            let matrix = bench.device.matrix(Tensor::encode(self.dtype, &[outputs, inputs], &weights))?;
+            let matrix = bench.matrix(Tensor::encode(self.dtype, &[outputs, inputs], &weights))?;
             Ok(Projection { matrix, bias: None })
         };
         let projections = widths.iter().map(projection).collect::<Result<Vec<_>>>()?;
@@ -47,9 +47,11 @@ impl<'a> Chain<'a> {
     fn attention(&mut self, qkv: View, head_dim: usize, causal: bool) -> Result<View> {
         let (device, rows) = (self.bench.device, qkv.rows);
         let spans = device.upload(&[Span::own(0, 0), Span::own(rows / 2, 0)], Span::WORDS)?;
-        let (cache, output) = (device.cache(rows, 1, head_dim)?, device.buffer(rows, WIDTH)?);
-        self.ops
-            .push(Attention { qkv, qk_norm: None, rope: None, cache, spans, causal, output: output.clone() }.into());
+        let (cache, output) = (device.cache(rows, 1, head_dim, false)?, device.buffer(rows, WIDTH)?);
+        self.ops.push(
+            Attention { qkv, qk_norm: None, rope: None, cache, spans, causal, output: output.clone(), transient: true }
+                .into(),
+        );
         Ok(output)
     }
 
@@ -76,6 +78,8 @@ impl<'a> Chain<'a> {
         identical(&together, &run(&tokens)?, "running again")?;
         match workload {
             Workload::Step => identical(&apart, &together, "running the ops together"),
+            // A value that was handed over as f16 may round to another code.
+            Workload::Bulk if self.dtype == DType::Q8R => agree(&widen(&apart), &together, Accuracy::ROTATED_DB),
             Workload::Bulk => agree(&widen(&apart), &together, bench.accuracy.fused_db),
         }
     }
@@ -88,7 +92,7 @@ fn block(mut chain: Chain, workload: Workload, head_dim: usize, causal: bool) ->
     let qkv = chain.product(&x, &[WIDTH, head_dim, head_dim], |op| op.norm(&norm))?;
     let attended = chain.attention(qkv, head_dim, causal)?;
     chain.product(&attended, &[WIDTH], added)?;
-    let inner = chain.product(&x, &[WIDTH; 2], |op| op.norm(&norm).activation(Activation::SwiGlu))?;
+    let inner = chain.product(&x, &[WIDTH; 2], |op| op.norm(&norm).activation(Activation::SwiGlu).transient())?;
     chain.product(&inner, &[WIDTH], added)?;
     chain.check(workload, &x)
 }
@@ -114,6 +118,7 @@ pub fn cases() -> Vec<Case> {
         (Step, DType::Q8_0, 5, 128, false),
         (Step, DType::F16, 33, 256, false),
         (Bulk, DType::Q4_0, 21, 128, true),
+        (Bulk, DType::Q8R, 21, 64, false),
     ];
     let blocks = blocks.map(|(workload, dtype, tokens, head_dim, causal)| {
         let check = move |bench: &Bench| block(Chain::new(bench, dtype, tokens)?, workload, head_dim, causal);

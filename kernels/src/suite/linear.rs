@@ -5,13 +5,13 @@ use m3_quant::{DType, Tensor};
 
 use super::{Bench, Case, NormKind, Scope, agree, dot, identical, widen};
 use crate::ops::{Activation, Linear, Projection};
-use crate::{Operand, Program, Workload};
+use crate::{Accuracy, Operand, Program, Workload};
 
 /// So many rows, with few outputs, that a GPU deals them out in smaller tiles.
 const TALL: usize = 531;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Residual {
+pub enum Residual {
     None,
     InPlace,
     /// Another buffer, of this many rows.
@@ -19,30 +19,30 @@ enum Residual {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Fused {
+pub enum Fused {
     Nothing,
     Gate,
     Residual,
 }
 
 #[derive(Clone)]
-struct Layer {
-    workload: Workload,
-    rows: usize,
-    inputs: usize,
-    matrices: Vec<(DType, usize)>,
-    norm: Option<NormKind>,
-    bias: bool,
-    activation: Activation,
-    residual: Residual,
+pub struct Layer {
+    pub workload: Workload,
+    pub rows: usize,
+    pub inputs: usize,
+    pub matrices: Vec<(DType, usize)>,
+    pub norm: Option<NormKind>,
+    pub bias: bool,
+    pub activation: Activation,
+    pub residual: Residual,
     /// An odd margin leaves every row misaligned.
-    margin: usize,
+    pub margin: usize,
     /// Changes the seeded input and weights.
-    adjust: fn(&mut [f32], &mut [f32]),
+    pub adjust: fn(&mut [f32], &mut [f32]),
 }
 
 impl Layer {
-    fn new(workload: Workload, rows: usize, inputs: usize, matrices: &[(DType, usize)]) -> Self {
+    pub fn new(workload: Workload, rows: usize, inputs: usize, matrices: &[(DType, usize)]) -> Self {
         let (matrices, activation, residual) = (matrices.to_vec(), Activation::None, Residual::None);
         Self {
             workload,
@@ -58,7 +58,7 @@ impl Layer {
         }
     }
 
-    fn case(self, what: &str) -> Case {
+    pub fn case(self, what: &str) -> Case {
         let types: Vec<String> = self.matrices.iter().map(|(dtype, outputs)| format!("{outputs} {dtype}")).collect();
         let name = format!("linear {:?} {}x{} to {}: {what}", self.workload, self.rows, self.inputs, types.join(" + "));
         Case::new(name, move |bench| self.check(bench))
@@ -76,7 +76,7 @@ impl Layer {
             let bias = bench.noise(outputs, if self.bias { 0.5 } else { 0.0 });
             let on_device = self.bias.then(|| bench.device.upload(&bias, outputs)).transpose()?;
             naive.push((tensor.to_f32(), bias));
-            projections.push(Projection { matrix: bench.device.matrix(tensor)?, bias: on_device });
+            projections.push(Projection { matrix: bench.matrix(tensor)?, bias: on_device });
         }
         let input_has_both_signs = input.iter().any(|value| *value < 0.0);
         let (norm, naive_norm) = self.norm.map(|kind| bench.norm(kind, inputs)).transpose()?.unzip();
@@ -103,7 +103,11 @@ impl Layer {
         bench.run(self.workload, op)?;
 
         let quantized = self.matrices.iter().any(|(dtype, _)| dtype.is_quantized());
-        let needed_db = if quantized { bench.accuracy.quantized_product_db } else { bench.accuracy.float_product_db };
+        let needed_db = match self.matrices[0].0 {
+            DType::Q8R => Accuracy::ROTATED_DB,
+            _ if quantized => bench.accuracy.quantized_product_db,
+            _ => bench.accuracy.float_product_db,
+        };
         let snr = agree(&expected, &bench.collect(&output)?, needed_db)?;
         // In a long sum of terms of one sign, unbiased rounding averages out and so cannot be seen.
         let arithmetic = bench.device.backend().capabilities().arithmetic;
@@ -126,7 +130,7 @@ fn activate(activation: Activation, values: Vec<f64>) -> Vec<f64> {
 
 /// A row gives the same bits alone and in any company, at every run; and its NaN reaches its results and no others.
 /// `fused` adds what a layer has around its product: a norm and a gate, or a residual.
-fn rows_are_independent(
+pub fn rows_are_independent(
     bench: &Bench,
     workload: Workload,
     dtype: DType,
@@ -136,7 +140,7 @@ fn rows_are_independent(
     // Decoding gets a matrix long enough for a GPU to split its columns.
     let (rows, inputs, outputs) = (counts[0], if workload == Workload::Step { 1024 } else { 512 }, 24);
     let tensor = Tensor::encode(dtype, &[outputs, inputs], &bench.noise(outputs * inputs, 0.1));
-    let projection = Projection { matrix: bench.device.matrix(tensor)?, bias: None };
+    let projection = Projection { matrix: bench.matrix(tensor)?, bias: None };
     let mut values = bench.noise(rows * inputs, 1.0);
     values[77] = f32::NAN;
     let input = bench.device.upload(&values, inputs)?;
@@ -167,7 +171,7 @@ fn rows_are_independent(
 fn overflow_shows(bench: &Bench, workload: Workload) -> Result<f64> {
     let (inputs, output) = (256, bench.output(1, 16, 0)?);
     let tensor = Tensor::encode(DType::F16, &[16, inputs], &bench.noise(16 * inputs, 0.1));
-    let projection = Projection { matrix: bench.device.matrix(tensor)?, bias: None };
+    let projection = Projection { matrix: bench.matrix(tensor)?, bias: None };
     let (input, (norm, _)) =
         (bench.device.upload(&bench.noise(inputs, 1e20), inputs)?, bench.norm(NormKind::Rms, inputs)?);
     bench.run(workload, Linear::new(&input, [&projection], &output.view).norm(&norm))?;
@@ -216,7 +220,7 @@ pub fn cases(scope: Scope) -> Vec<Case> {
                 Layer { residual: Residual::InPlace, ..Layer::new(workload, rows, inputs, &[(DType::Q8_0, 33)]) };
             cases.extend([gate.case("a full tile, SwiGLU"), down.case("a full tile, residual")]);
         }
-        for dtype in DType::ALL {
+        for dtype in DType::GGML {
             let gate = Layer::new(workload, few, 512, &[(dtype, 72), (dtype, 72)]);
             let gate = Layer { norm: Some(NormKind::Rms), bias: true, activation: Activation::SwiGlu, ..gate };
             let down = Layer { residual: Residual::InPlace, ..Layer::new(workload, many, 256, &[(dtype, 45)]) };

@@ -4,6 +4,7 @@
 mod attention;
 mod block;
 mod conv;
+mod int8;
 mod linear;
 mod rowwise;
 mod sample;
@@ -12,9 +13,10 @@ use std::cell::Cell;
 use std::fmt;
 
 use anyhow::{Result, anyhow, ensure};
+use m3_quant::{DType, Tensor};
 
 use crate::ops::{Norm, Op};
-use crate::{Accuracy, Device, Program, View, Workload, random};
+use crate::{Accuracy, Device, Matrix, Program, View, Workload, random};
 
 /// How much of the suite to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +52,9 @@ impl Case {
 }
 
 pub fn cases(scope: Scope) -> Vec<Case> {
-    let groups = [linear::cases(scope), attention::cases(scope), conv::cases(scope), sample::cases(), rowwise::cases()];
-    groups.into_iter().flatten().chain(block::cases()).collect()
+    let products = [linear::cases(scope), int8::cases(scope)];
+    let others = [attention::cases(scope), conv::cases(scope), sample::cases(), rowwise::cases(), block::cases()];
+    products.into_iter().chain(others).flatten().collect()
 }
 
 /// The signal-to-error ratio in dB. A non-finite value or another length gives minus infinity.
@@ -143,6 +146,11 @@ impl Bench<'_> {
         }
         ensure!(words.iter().all(|word| word.to_bits() == f32::NAN.to_bits()), "it wrote outside its output");
         Ok(values)
+    }
+
+    /// For the arithmetic that goes with its type.
+    fn matrix(&self, tensor: Tensor) -> Result<Matrix> {
+        if tensor.dtype() == DType::Q8R { self.device.int8_matrix(tensor) } else { self.device.matrix(tensor) }
     }
 
     fn run(&self, workload: Workload, op: impl Into<Op>) -> Result<()> {

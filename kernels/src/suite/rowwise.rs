@@ -1,10 +1,10 @@
-//! [`Normalize`], [`Activate`], [`Embed`], [`Blend`], [`Record`] and [`Increment`].
+//! [`Normalize`], [`Activate`], [`Embed`], [`Gather`], [`Blend`], [`Record`] and [`Increment`].
 
 use anyhow::{Result, ensure};
 use m3_quant::{DType, Tensor};
 
-use super::{Bench, Case, F32_DB, NormKind, agree};
-use crate::ops::{Activate, Blend, Embed, Function, Increment, Lookup, Normalize, Record};
+use super::{Bench, Case, F32_DB, NormKind, agree, identical};
+use crate::ops::{Activate, Blend, Embed, Function, Gather, Increment, Lookup, Normalize, Record};
 use crate::{Program, Workload};
 
 fn normalize(bench: &Bench, kind: NormKind, width: usize) -> Result<f64> {
@@ -41,11 +41,11 @@ fn activate(bench: &Bench, function: Function) -> Result<f64> {
 
 /// One table of each type, in one sum.
 fn embed(bench: &Bench) -> Result<f64> {
-    let (rows, width, terms) = (3, 512, DType::ALL.len());
+    let (rows, width, terms) = (3, 512, DType::GGML.len());
     let indices: Vec<u32> = (0..rows * terms).map(|index| (index * 7 % 5) as u32).collect();
     let on_device = bench.device.upload(&indices, terms)?;
     let (mut expected, mut lookups) = (vec![0.0; rows * width], Vec::new());
-    for (term, dtype) in DType::ALL.into_iter().enumerate() {
+    for (term, dtype) in DType::GGML.into_iter().enumerate() {
         let (tensor, first_row) = (Tensor::encode(dtype, &[7, width], &bench.noise(7 * width, 1.0)), term % 3);
         let values = tensor.to_f32();
         for (index, sum) in expected.iter_mut().enumerate() {
@@ -57,6 +57,15 @@ fn embed(bench: &Bench) -> Result<f64> {
     let output = bench.output(rows, width, 1)?;
     bench.run(Workload::Step, Embed { lookups, scale: 0.25, output: output.view.clone() })?;
     agree(&expected, &bench.collect(&output)?, F32_DB)
+}
+
+fn gather(bench: &Bench) -> Result<f64> {
+    let (cols, rows) = (300, [4, 0, 4, 2]);
+    let (values, output) = (bench.noise(5 * cols, 1.0), bench.output(rows.len(), cols, 1)?);
+    let indices = bench.device.upload(&rows.map(|row| [9, row as u32]), 2)?.col(1);
+    let op = Gather { input: bench.guarded(&values, cols, 3)?.view, indices, output: output.view.clone() };
+    bench.run(Workload::Step, op)?;
+    identical(&rows.map(|row| &values[row * cols..][..cols]).concat(), &bench.collect(&output)?, "gathering")
 }
 
 fn blend(bench: &Bench) -> Result<f64> {
@@ -93,6 +102,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("activate: GELU", |bench| activate(bench, Function::Gelu)),
         Case::new("activate: ELU", |bench| activate(bench, Function::Elu)),
         Case::new("embed: every type", embed),
+        Case::new("gather", gather),
         Case::new("blend: in place", blend),
         Case::new("record and increment", record),
     ]

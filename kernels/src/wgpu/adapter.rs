@@ -99,7 +99,32 @@ impl Adapter {
             && subgroups.is_some_and(|sizes| sizes.largest <= 64)
             && bounds.workgroup_bytes >= 32 << 10;
         let side = [16, 8].into_iter().find(|&side| may_multiply && self.has_matrices(side as u32));
-        Ok(Form { precision, halves, subgroups, matrices: side.map(|side| Matrices { side, subgroups: 8 }), bounds })
+        let matrices = side.map(|side| Matrices { side, subgroups: 8 });
+        Ok(Form { precision, halves, subgroups, matrices, packed_dots: self.has_packed_dots() == Some(true), bounds })
+    }
+
+    /// wgpu does not tell, and of the APIs under it only Vulkan does. Apple's GPUs have none.
+    #[cfg(target_vendor = "apple")]
+    fn has_packed_dots(&self) -> Option<bool> {
+        None
+    }
+
+    /// wgpu does not tell, and of the APIs under it only Vulkan does.
+    #[cfg(not(target_vendor = "apple"))]
+    fn has_packed_dots(&self) -> Option<bool> {
+        use ash::vk;
+
+        // SAFETY: the adapter is only asked for figures, and nothing of it is destroyed.
+        let adapter = unsafe { self.raw.as_hal::<wgpu::hal::api::Vulkan>() }?;
+        let (instance, capabilities) = (adapter.shared_instance(), adapter.physical_device_capabilities());
+        if instance.instance_api_version().min(capabilities.properties().api_version) < vk::API_VERSION_1_3 {
+            return None;
+        }
+        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+        let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut dots);
+        // SAFETY: the physical device is of this instance, and both have the version that the call needs.
+        unsafe { instance.raw_instance().get_physical_device_properties2(adapter.raw_physical_device(), &mut all) };
+        Some(dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE)
     }
 
     fn has_matrices(&self, side: u32) -> bool {

@@ -3,6 +3,8 @@
 //! A cache holds one head after another, and a large one is split between heads. A head has its keys, then its values,
 //! in vectors of 16 bytes. Keys are by vector and then by cell, so that threads that each score one position read side
 //! by side. Values are by cell and then by vector, as threads each sum some columns.
+//!
+//! A q8_0 cache has single words for vectors: those of a key's or a value's codes, and then those of its f16 scales.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -10,7 +12,7 @@ use std::ops::Range;
 use super::dispatch::{Dispatch, Grid, Scratch};
 use super::form::{Form, MOST_GROUPS, WORK_OF_A_BYTE, pieces, runs};
 use super::planner::Planner;
-use super::shader::Element::{Float, Integer, Packed, Quad};
+use super::shader::Element::{self, Float, Integer, Packed, Quad};
 use crate::ops::{Attention, CACHE_HEADROOM, CopyCache, Norm};
 use crate::{Cache, Precision, View, Workload};
 
@@ -23,20 +25,25 @@ const FLASH_TOKENS: usize = 64;
 pub struct Layout {
     /// Of one key or value.
     vectors: usize,
+    vector: Element,
     pub head_words: usize,
     /// The heads of each part but the last.
     pub part_heads: usize,
 }
 
 impl Layout {
-    pub fn new(form: &Form, cells: usize, head_dim: usize) -> Self {
-        let vectors = head_dim / if form.precision == Precision::Fast { 8 } else { 4 };
-        let head_words = 2 * cells * 4 * vectors;
-        Self { vectors, head_words, part_heads: form.per_part(head_words) }
+    pub fn new(form: &Form, cells: usize, head_dim: usize, quantized: bool) -> Self {
+        let (vectors, vector, words) = match form.precision {
+            _ if quantized => (head_dim / 4 + head_dim.div_ceil(64), Integer, 1),
+            Precision::Fast => (head_dim / 8, Packed, 4),
+            Precision::Exact => (head_dim / 4, Packed, 4),
+        };
+        let head_words = (2 * cells * words * vectors).next_multiple_of(4);
+        Self { vectors, vector, head_words, part_heads: form.per_part(head_words) }
     }
 
     fn of(form: &Form, cache: &Cache) -> Self {
-        Self::new(form, cache.cells, cache.head_dim)
+        Self::new(form, cache.cells, cache.head_dim, cache.quantized)
     }
 
     fn heads(&self, cache: &Cache, heads: Range<usize>) -> Grid {
@@ -52,7 +59,9 @@ pub fn plan(planner: &mut Planner, op: &Attention, workload: Workload) {
     let splits = if workload == Workload::Step { positions.div_ceil(THREADS).min(SPLITS) } else { 1 };
     let sharing = op.heads() / cache.heads;
     // Of one sequence and one head of the cache.
-    let work = (positions * (4 * tokens * sharing * cache.head_dim).max(WORK_OF_A_BYTE * 32 * layout.vectors)) as u64;
+    let work = (positions
+        * (4 * tokens * sharing * cache.head_dim).max(WORK_OF_A_BYTE * 4 * layout.head_words / cache.cells))
+        as u64;
     let most_heads = layout.part_heads.min(1 << form.most_rows(1, work).ilog2());
     let stride = op.qkv.stride.max(op.output.stride).max(op.heads() * splits * (cache.head_dim + 2));
     let most = form.most_rows(tokens * stride, work * most_heads.min(cache.heads) as u64);
@@ -65,6 +74,7 @@ pub fn plan(planner: &mut Planner, op: &Attention, workload: Workload) {
                 form,
                 op,
                 cache: layout.heads(cache, heads.clone()),
+                vector: layout.vector,
                 sequences: sequences.clone(),
                 heads,
                 work,
@@ -87,6 +97,7 @@ struct Piece<'a> {
     sequences: Range<usize>,
     heads: Range<usize>,
     cache: Grid,
+    vector: Element,
     work: u64,
 }
 
@@ -116,11 +127,12 @@ impl Piece<'_> {
 
     /// With all that cache.wgsl needs but the cache itself.
     fn dispatch(&self, kernel: &'static str) -> Dispatch {
-        let (op, halves) = (self.op, self.form.precision == Precision::Fast);
+        let (op, halves) = (self.op, self.form.precision == Precision::Fast && !self.op.cache.quantized);
         let headroom = if halves { CACHE_HEADROOM } else { 1.0 };
         Dispatch::new(kernel, kernel, THREADS)
             .constant("DIM", op.cache.head_dim)
             .constant("CACHE_HALVES", halves)
+            .constant("CACHE_CODES", op.cache.quantized)
             .number("tokens", op.tokens())
             .number("causal", op.causal.into())
             .number("cells", op.cache.cells)
@@ -136,7 +148,7 @@ impl Piece<'_> {
             .write("queries", Quad, self.queries())
             .read("keys", Quad, self.share(&op.qkv, op.heads(), 1))
             .read("values", Quad, self.share(&op.qkv, op.heads() + op.cache.heads, 1))
-            .write("cache", Packed, self.cache.clone())
+            .write("cache", self.vector, self.cache.clone())
             .reads("rope", Float, op.rope.clone());
         for (kind, norm) in ["query", "key"].into_iter().zip(op.qk_norm.iter().flatten()) {
             let (Norm::Rms { weight, eps } | Norm::Layer { weight, eps, .. }) = norm;
@@ -151,7 +163,7 @@ impl Piece<'_> {
             .constant("CLUSTER", self.form.cluster())
             .number("splits", splits)
             .read("queries", Quad, self.queries())
-            .read("cache", Packed, self.cache.clone())
+            .read("cache", self.vector, self.cache.clone())
             .sized([splits, self.heads.len() * self.sharing().div_ceil(4), self.rows()], self.work);
         if splits == 1 {
             return planner.dispatches.push(attend.write("output", Float, self.output()));
@@ -171,7 +183,7 @@ impl Piece<'_> {
         let groups = [self.op.tokens().div_ceil(FLASH_TOKENS), self.heads.len() * self.sharing(), self.sequences.len()];
         (self.dispatch("flash"))
             .read("queries", Quad, self.queries())
-            .read("cache", Packed, self.cache.clone())
+            .read("cache", self.vector, self.cache.clone())
             .write("output", Quad, self.output())
             .sized(groups, self.work)
     }
@@ -187,8 +199,8 @@ pub fn copy(planner: &mut Planner, op: &CopyCache) {
             .number("from_cells", op.from.cells)
             .number("to_cell", op.to_cell)
             .number("to_cells", op.to.cells)
-            .read("original", Packed, from.heads(&op.from, heads.clone()))
-            .write("copy", Packed, to.heads(&op.to, heads.clone()));
+            .read("original", from.vector, from.heads(&op.from, heads.clone()))
+            .write("copy", to.vector, to.heads(&op.to, heads.clone()));
         planner.dispatches.push(dispatch.sized([op.cells.div_ceil(THREADS), from.vectors, heads.len()], 0));
     }
 }

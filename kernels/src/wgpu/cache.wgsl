@@ -26,19 +26,43 @@ fn seen_by(span: Span, token: u32) -> u32 {
     return span.shared_len + span.own_len + select(p.tokens, token + 1, p.causal != 0);
 }
 
+#if CACHE_CODES
+// Of a key or a value.
+const WORDS = DIM / 4 + (DIM + 63) / 64;
+// The octet's two words of codes, the word that has its scale, and which half of that.
+alias Place = vec4<u32>;
+
+fn place_of(first: u32, step: u32, octet: u32) -> Place {
+    return vec4(first + step * vec3(2 * octet, 2 * octet + 1, DIM / 4 + octet / 8), octet / 4 % 2);
+}
+
+fn key_place(cell: u32, octet: u32) -> Place {
+    return place_of(cell, p.cells, octet);
+}
+
+fn value_place(cell: u32, octet: u32) -> Place {
+    return place_of((p.cells + cell) * WORDS, 1, octet);
+}
+#else
 // Where the octet's first vector is, and how much later any second one.
-fn key_place(cell: u32, octet: u32) -> vec2<u32> {
+alias Place = vec2<u32>;
+
+fn key_place(cell: u32, octet: u32) -> Place {
     return vec2(octet * PLANES * p.cells + cell, p.cells);
 }
 
-fn value_place(cell: u32, octet: u32) -> vec2<u32> {
+fn value_place(cell: u32, octet: u32) -> Place {
     return vec2(((p.cells + cell) * OCTETS + octet) * PLANES, 1);
 }
+#endif
 
 #if "cache" in names
-fn cached(head: u32, place: vec2<u32>) -> mat2x4<f32> {
+fn cached(head: u32, place: Place) -> mat2x4<f32> {
     let first = cache(head, place.x);
-    #if CACHE_HALVES
+    #if CACHE_CODES
+    let scale = 127.0 * unpack2x16float(cache(head, place.z))[place.w];
+    return mat2x4(unpack4x8snorm(first), unpack4x8snorm(cache(head, place.y))) * scale;
+    #elif CACHE_HALVES
     return mat2x4(unpack_halves(first.xy), unpack_halves(first.zw));
     #else
     return mat2x4(bitcast<vec4<f32>>(first), bitcast<vec4<f32>>(cache(head, place.x + place.y)));

@@ -124,10 +124,11 @@ impl Dispatch {
         self.operand(name.into(), element, grid.into(), true)
     }
 
-    /// Strips of a matrix, with the functions that decode them.
+    /// Strips of a matrix, with the functions that decode them. Those of q8_r need none.
     pub fn weights(mut self, dtype: DType, strips: Grid) -> Self {
-        let name = format!("matrix_{}", self.variant.formats.len());
-        self.variant.formats.push((name.clone(), dtype));
+        let earlier = self.variant.operands.iter().filter(|operand| operand.name.starts_with("matrix_")).count();
+        let name = format!("matrix_{earlier}");
+        self.variant.formats.extend((dtype != DType::Q8R).then(|| (name.clone(), dtype)));
         self.read(name, Element::Packed, strips)
     }
 

@@ -22,6 +22,8 @@ pub struct Form {
     pub subgroups: Option<Subgroups>,
     /// They need `halves`, `subgroups` and 32 KiB of workgroup memory.
     pub matrices: Option<Matrices>,
+    /// Whether it has an instruction for dot products of four bytes.
+    pub packed_dots: bool,
     pub bounds: Bounds,
 }
 
@@ -70,12 +72,12 @@ impl Bounds {
 impl Form {
     /// What every adapter can run.
     pub fn plain(precision: Precision) -> Self {
-        Self { precision, halves: false, subgroups: None, matrices: None, bounds: Bounds::LEAST }
+        Self { precision, halves: false, subgroups: None, matrices: None, packed_dots: false, bounds: Bounds::LEAST }
     }
 
     /// This form and those with fewer features, each with what it leaves out, in words that follow a verb.
     pub fn fallbacks(self) -> Vec<(Self, &'static str)> {
-        let plain = Self { bounds: self.bounds, ..Self::plain(self.precision) };
+        let plain = Self { packed_dots: self.packed_dots, bounds: self.bounds, ..Self::plain(self.precision) };
         let mut forms = vec![
             (self, ""),
             (Self { matrices: None, ..self }, " without cooperative matrices"),
@@ -116,6 +118,8 @@ impl Form {
                 step_products: Operand::F32,
                 bulk_products: if self.halves { Operand::F16 } else { Operand::F32 },
                 emulates_matrix_units: false,
+                // wgpu has no cooperative matrices of integers.
+                int8_is_faster: self.packed_dots && self.matrices.is_none(),
             },
             accuracy: if self.precision == Precision::Fast { Accuracy::F16 } else { Accuracy::F32 },
         }

@@ -21,8 +21,8 @@ impl Layout {
             }
             Resource::Table { dtype, rows, width } => Self::Weights(weights::Layout::new(form, dtype, rows, width)),
             Resource::Filter { outputs, taps, inputs } => Self::Filter(conv::Layout::new(form, outputs, taps, inputs)),
-            Resource::Cache { cells, heads, head_dim } => {
-                Self::Cache { heads, layout: attention::Layout::new(form, cells, head_dim) }
+            Resource::Cache { cells, heads, head_dim, quantized } => {
+                Self::Cache { heads, layout: attention::Layout::new(form, cells, head_dim, quantized) }
             }
         }
     }

@@ -1,14 +1,14 @@
-//! Plans a [`Linear`] with gemv.wgsl or gemm.wgsl.
+//! Plans a [`Linear`] with gemv.wgsl, gemm.wgsl or gemm_int8.wgsl.
 
 use std::ops::Range;
 
-use m3_quant::DType;
+use m3_quant::{DType, rotated};
 
 use super::dispatch::{Dispatch, Grid, Scratch};
 use super::form::{Form, MOST_GROUPS, WORK_OF_A_BYTE, pieces};
 use super::planner::Planner;
 use super::rowwise::normalizing;
-use super::shader::Element::{Float, Packed, Quad};
+use super::shader::Element::{Float, Integer, Packed, Quad};
 use super::weights::{Layout, STRIP};
 use crate::ops::{Activation, Linear, Norm};
 use crate::{View, Workload};
@@ -19,6 +19,8 @@ const GEMV_ROWS: usize = 16;
 const GEMV_STRIPS: usize = 4;
 /// The rows of a GEMM's tile: for a few rows, and for many.
 const GEMM_ROWS: [usize; 2] = [32, 128];
+/// As in gemm_int8.wgsl.
+const INT8_STRIPS: usize = 32;
 
 /// Some columns of the output, with what they are made from: one part of a matrix, or of a gate and of its partner.
 struct Product {
@@ -67,7 +69,7 @@ fn is_gated(op: &Linear) -> bool {
 }
 
 pub fn plan(planner: &mut Planner, op: &Linear, workload: Workload) {
-    let (form, is_step) = (planner.form, workload == Workload::Step || op.few_rows);
+    let (form, is_step) = (planner.form, (workload == Workload::Step || op.few_rows) && !op.is_int8());
     let products = Product::all_of(form, op);
     let views = [&op.input, &op.output].into_iter().chain(&op.residual);
     let stride = views.map(|view| view.stride).fold(op.input.cols, usize::max);
@@ -75,7 +77,11 @@ pub fn plan(planner: &mut Planner, op: &Linear, workload: Workload) {
     let most = form.most_rows(stride, 2 * (op.input.cols * outputs) as u64).min(MOST_GROUPS);
     for rows in pieces(op.input.rows, most, if is_step { GEMV_ROWS } else { GEMM_ROWS[1] }) {
         let piece = Piece { form, op, rows };
-        if is_step { piece.gemv(planner, &products) } else { piece.gemm(planner, &products) }
+        match is_step {
+            true => piece.gemv(planner, &products),
+            false if op.is_int8() => piece.gemm_int8(planner, &products),
+            false => piece.gemm(planner, &products),
+        }
     }
 }
 
@@ -127,6 +133,29 @@ impl Piece<'_> {
         }
     }
 
+    fn gemm_tile(&self) -> usize {
+        GEMM_ROWS[usize::from(self.rows.len() > 3 * GEMM_ROWS[0])]
+    }
+
+    fn gemm_int8(&self, planner: &mut Planner, products: &[Product]) {
+        let (rows, cols, tile) = (self.rows.len(), self.op.input.cols, self.gemm_tile());
+        let (codes, scales) = (Grid::scratch(Scratch::Values, rows, cols / 4), Grid::scratch(Scratch::Scales, rows, 1));
+        let quantizing = normalizing(self.form, self.input(), self.op.norm.as_ref())
+            .constant("GROUP", rotated::group(cols))
+            .float("rotation_gain", rotated::gain(rotated::group(cols)))
+            .write("output", Integer, codes.clone())
+            .write("row_scale", Float, scales.clone());
+        planner.dispatches.push(quantizing);
+        for product in products.chunks(1) {
+            let dispatch = Dispatch::new("gemm_int8", "gemm_int8", 256)
+                .constant("ROWS", tile)
+                .read("input", Packed, codes.clone())
+                .read("row_scale", Float, scales.clone());
+            let groups = [rows.div_ceil(tile), product[0].groups(INT8_STRIPS), 1];
+            planner.dispatches.push(self.with_products(dispatch, product, groups));
+        }
+    }
+
     fn gemm(&self, planner: &mut Planner, products: &[Product]) {
         let (form, rows) = (self.form, self.rows.len());
         let (element, input, scales) = if form.halves {
@@ -142,7 +171,7 @@ impl Piece<'_> {
         } else {
             (Quad, self.normalized(planner), None)
         };
-        let tile = GEMM_ROWS[usize::from(rows > 3 * GEMM_ROWS[0])];
+        let tile = self.gemm_tile();
         let side = form.matrices.map_or(0, |matrices| matrices.side);
         let most_subgroups = form.matrices.map_or(0, |matrices| matrices.subgroups);
         let may_have_four = most_subgroups < 8 || form.subgroups.is_some_and(|sizes| sizes.largest > 32);

@@ -2,6 +2,9 @@
 // by the power of two that brings its largest value into the top of their range.
 
 #include "reduce.wgsl"
+#if GROUP
+#include "quantize.wgsl"
+#endif
 
 var<private> mean: f32;
 var<private> inverse: f32;
@@ -40,7 +43,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     inverse = inverse_deviation(sum_of(workgroup_sum(squares, thread)), p.input_cols, p.eps);
     #endif
 
-    #if "row_scale" in names
+    #if GROUP
+    quantize(row, thread);
+    #elif "row_scale" in names
     var largest = vec4(0.0);
     for (var quad = thread; quad < quads; quad += THREADS) {
         largest = max(largest, abs(normalized(row, quad)));

@@ -25,6 +25,7 @@ impl Plan {
                 Op::Normalize(op) => rowwise::normalize(&mut planner, op),
                 Op::Activate(op) => rowwise::activate(&mut planner, op),
                 Op::Embed(op) => rowwise::embed(&mut planner, op),
+                Op::Gather(op) => rowwise::gather(&mut planner, op),
                 Op::Blend(op) => rowwise::blend(&mut planner, op),
                 Op::Sample(op) => rowwise::sample(&mut planner, op),
                 Op::Record(op) => rowwise::record(&mut planner, op),

@@ -8,7 +8,7 @@ use super::planner::Planner;
 use super::shader::Element::{Float, Integer, Quad};
 use super::weights::Layout;
 use crate::View;
-use crate::ops::{Activate, Blend, Embed, Function, Increment, Norm, Normalize, Record, Sample, TopK};
+use crate::ops::{Activate, Blend, Embed, Function, Gather, Increment, Norm, Normalize, Record, Sample, TopK};
 
 const THREADS: usize = 256;
 
@@ -97,6 +97,19 @@ pub fn embed(planner: &mut Planner, Embed { lookups, scale, output }: &Embed) {
                     .read(format!("indices_{index}"), Integer, lookup.indices.slice_rows(rows.clone()))
             })
         });
+    }
+}
+
+/// An input that is too large for one binding takes a dispatch for each piece, which copies the rows that it has.
+pub fn gather(planner: &mut Planner, Gather { input, indices, output }: &Gather) {
+    for rows in rows_of(planner.form, [indices, output]) {
+        for piece in pieces(input.rows, planner.form.most_rows(input.stride, 0), 1) {
+            let dispatch = each_place("gather", &rows, input.cols)
+                .number("first_row", piece.start)
+                .read("input", Integer, input.slice_rows(piece))
+                .read("indices", Integer, indices.slice_rows(rows.clone()));
+            planner.dispatches.push(dispatch.write("output", Integer, output.slice_rows(rows.clone())));
+        }
     }
 }
 

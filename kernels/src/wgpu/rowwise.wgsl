@@ -52,6 +52,12 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     #endfor
     set_output(row, at, sum * p.scale);
 
+    #elif kernel == "gather"
+    let source = indices(row, 0) - p.first_row;
+    if source < p.input_rows {
+        set_output(row, at, input(source, at));
+    }
+
     #elif kernel == "record"
     set_output(row, steps(row, 0) % (p.output_cols / p.width) * p.width + at, input(row, at));
 

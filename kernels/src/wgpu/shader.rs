@@ -24,8 +24,9 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     #[rustfmt::skip]
     let files = files![
-        "attend", "cache", "conv", "copy_cache", "finish", "flash", "gemm", "gemm_matrices", "gemm_registers", "gemv",
-        "merge", "normalize", "prelude", "probe", "random", "reduce", "rowwise", "sample", "store", "weights"
+        "attend", "cache", "conv", "copy_cache", "finish", "flash", "gemm", "gemm_int8", "gemm_matrices",
+        "gemm_registers", "gemv", "merge", "normalize", "prelude", "probe", "quantize", "random", "reduce", "rowwise",
+        "sample", "store", "weights"
     ];
     for (name, text) in files {
         templates.add_template(name, text).unwrap_or_else(|error| panic!("{error}"));

@@ -6,8 +6,33 @@
 var<workgroup> squares: array<f32, THREADS>;
 var<workgroup> normalized: array<f32, 8 * THREADS>;
 
-fn put(head: u32, place: vec2<u32>, x: mat2x4<f32>) {
-    #if CACHE_HALVES
+#if CACHE_CODES
+// The bits of each thread's largest magnitude. Compared as bits, NaN is the largest.
+var<workgroup> peaks: array<u32, THREADS>;
+
+fn note_peak(x: mat2x4<f32>, thread: u32) {
+    let bits = max(bitcast<vec4<u32>>(x[0]) & vec4(0x7fffffffu), bitcast<vec4<u32>>(x[1]) & vec4(0x7fffffffu));
+    peaks[thread] = max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+fn peak_of(first: u32) -> f32 {
+    return bitcast<f32>(max(max(peaks[first], peaks[first + 1]), max(peaks[first + 2], peaks[first + 3])));
+}
+#endif
+
+fn put(head: u32, place: Place, x: mat2x4<f32>, thread: u32) {
+    #if CACHE_CODES
+    // Four threads share a scale, and up to eight the word that holds it.
+    let first = thread / min(OCTETS, 8) * min(OCTETS, 8);
+    let both = vec4(peak_of(first), peak_of(first + min(OCTETS, 8) - 4), 0.0, 0.0);
+    let scales = pack_halves(unless_broken(both, both / 127.0)).x;
+    let largest = max(127.0 * unpack2x16float(scales)[place.w], 1e-30);
+    set_cache(head, place.x, pack4x8snorm(x[0] / largest));
+    set_cache(head, place.y, pack4x8snorm(x[1] / largest));
+    if thread == first {
+        set_cache(head, place.z, scales);
+    }
+    #elif CACHE_HALVES
     set_cache(head, place.x, vec4(pack_halves(x[0] / p.headroom), pack_halves(x[1] / p.headroom)));
     #else
     set_cache(head, place.x, bitcast<vec4<u32>>(x[0]));
@@ -71,11 +96,16 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     #endfor
     #endif
 
+    #if CACHE_CODES
+    note_peak(x, thread);
+    workgroupBarrier();
+    #endif
+
     let cell = cell_of(span, position);
     if is_query {
         set_queries(row, quad, x[0]);
         set_queries(row, quad + 1, x[1]);
     } else if is_key || is_value {
-        put(head, select(value_place(cell, octet), key_place(cell, octet), is_key), x);
+        put(head, select(value_place(cell, octet), key_place(cell, octet), is_key), x, thread);
     }
 }

@@ -11,6 +11,8 @@
 //! | headers | 2 or 4 for 256 columns | a K-quant's `d` of each row, then any `dmin` |
 //!
 //! Neighbouring columns lie 16 bits apart in a word, so one mask yields a pair of halves. Padding is zeros.
+//!
+//! A strip of q8_r is simpler: a word of each row for each four columns, and then the rows' scales.
 
 use std::ops::Range;
 
@@ -71,9 +73,14 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(form: &Form, dtype: DType, rows: usize, cols: usize) -> Self {
-        let (format, octets) = (Format::of(dtype), cols.next_multiple_of(RUN) / 8);
-        let scale_words = if dtype.is_quantized() { octets / 2 + octets / 32 * format.header_words } else { 0 };
-        let strip_words = ((4 * format.planes + format.high_bits) * octets + scale_words).next_multiple_of(4);
+        let octets = cols.next_multiple_of(RUN) / 8;
+        let strip_words = if dtype == DType::Q8R {
+            cols + STRIP
+        } else {
+            let format = Format::of(dtype);
+            let scale_words = if dtype.is_quantized() { octets / 2 + octets / 32 * format.header_words } else { 0 };
+            ((4 * format.planes + format.high_bits) * octets + scale_words).next_multiple_of(4)
+        };
         Self { dtype, octets, part_rows: STRIP * form.per_part(strip_words), rows, strip_words }
     }
 
@@ -108,13 +115,19 @@ impl Layout {
             let mut piece = vec![0; self.words(rows.len() / row_bytes)];
             piece.par_chunks_mut(self.strip_words).zip(rows.par_chunks(STRIP * row_bytes)).for_each(|(strip, rows)| {
                 for (lane, row) in rows.chunks(row_bytes).enumerate() {
-                    if source.is_quantized() {
+                    if source == DType::Q8R {
+                        let words = row.as_chunks().0.iter().zip(strip.chunks_mut(STRIP));
+                        words.for_each(|(&codes, words)| words[lane] = u32::from_le_bytes(codes));
+                    } else if source.is_quantized() {
                         with_format!(source, pack_blocks(self, row, lane, strip));
                     } else {
                         self.pack_floats(source, row, lane, strip);
                     }
                 }
             });
+            for (row, scale) in part.scales().skip(index * rows_at_once).take(rows_at_once).enumerate() {
+                piece[self.words(row + 1) - STRIP + row % STRIP] = scale.to_bits();
+            }
             send(self.words(index * rows_at_once), &piece)?;
         }
         Ok(())

@@ -193,7 +193,11 @@ fn parse_gguf(bytes: &Bytes) -> Result<(Format, BTreeMap<String, Raw>)> {
             Some(names) => String::from(*names.get(index).context("audiocpp.tensor_names is too short")?),
             None => record.name,
         };
-        let element = record.dtype.map_or_else(|other| Element::Other(other.into()), Element::Known);
+        let element = match record.dtype {
+            Ok(dtype) => Element::Known(dtype),
+            Err("I8") => Element::I8,
+            Err(other) => Element::Other(other.into()),
+        };
         let mut raw = Raw { element, shape: record.shape, bytes: record.bytes };
         if let Some(ranks) = &ranks {
             let count = raw.count();

@@ -14,7 +14,7 @@ pub fn tag(file_name: &str, component: Component) -> Option<String> {
 
 /// The type that a tag begins with.
 pub fn dtype(tag: &str) -> Option<DType> {
-    DType::ALL.into_iter().find(|dtype| tag.starts_with(&dtype.to_string()))
+    DType::all().find(|dtype| tag.starts_with(dtype.name()))
 }
 
 /// The file that goes with a language model of type `model`: one of that type, or else of the next wider, or else the

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::open::{family, open, open_higgs, variants};
 pub use self::sums::Sums;
 pub use crate::design::TOKENIZER;
-pub use crate::version::VERSION;
+pub use crate::version::{ROTATED_VERSION, VERSION};
 use crate::{Component, Family, files, version};
 
 /// Of a variant file that records adapters.

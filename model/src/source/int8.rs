@@ -1,9 +1,11 @@
-//! ComfyUI's quantized layers: `X.weight` holds codes, `X.weight_scale` their scales and `X.comfy_quant` the format.
+//! Layers of int8: `X.weight` holds codes and `X.weight_scale` their scales. In ComfyUI's files, `X.comfy_quant` gives
+//! the format; in ours, it is q8_r.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use m3_quant::Tensor;
+use m3_quant::gguf::SCALE_SUFFIX;
+use m3_quant::{DType, Tensor, rotated};
 use serde_json::Value;
 
 use crate::container::{Element, Raw};
@@ -20,6 +22,22 @@ pub fn take_quantized(tensors: &mut BTreeMap<String, Raw>) -> Result<BTreeMap<St
         weights.insert(format!("{module}.weight"), layer(take).with_context(|| format!("the layer {module}"))?);
     }
     Ok(weights)
+}
+
+/// Does the same for one of our GGUFs.
+pub fn take_rotated(tensors: &mut BTreeMap<String, Raw>) -> Result<BTreeMap<String, Rows>> {
+    let names = Vec::from_iter(tensors.iter().filter(|(_, raw)| raw.element == Element::I8).map(|it| it.0.clone()));
+    let mut matrix = |name: &str| {
+        let codes = tensors.remove(name).context("it is the scales of another tensor")?;
+        let scales = tensors.remove(&format!("{name}{SCALE_SUFFIX}"));
+        let scales = scales.filter(|it| it.element == Element::Known(DType::F32)).context("it has no f32 scales")?;
+        let &[rows @ (1..), cols] = &codes.shape[..] else { bail!("it is int8, but not a matrix") };
+        Tensor::rotated([rows, cols], codes.bytes, scales.bytes)
+    };
+    names
+        .into_iter()
+        .map(|name| Ok((name.clone(), matrix(&name).context(format!("the tensor {name}"))?.into())))
+        .collect()
 }
 
 fn layer(mut take: impl FnMut(&str) -> Result<Raw>) -> Result<Rows> {
@@ -49,5 +67,9 @@ fn layer(mut take: impl FnMut(&str) -> Result<Raw>) -> Result<Rows> {
         scales if scales.len() == 1 => scales.repeat(rows),
         scales => bail!("it has {} scales for {rows} rows", scales.len()),
     };
-    Ok(Rows::new(&[cols], vec![Run::Int8 { codes: codes.bytes, scales: Tensor::from_f32(&[rows], &scales), group }]))
+    let scales = Tensor::from_f32(&[rows], &scales);
+    if cols % DType::Q8R.block_len() == 0 && group == rotated::group(cols) {
+        return Ok(Tensor::rotated([rows, cols], codes.bytes, scales.bytes().to_vec().into())?.into());
+    }
+    Ok(Rows::new(&[cols], vec![Run::Int8 { codes: codes.bytes, scales, group }]))
 }

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_quant::DType;
 
 use super::{higgs, int8, names};
-use crate::container::{Container, Format, Raw};
+use crate::container::{Container, Element, Format, Raw};
 use crate::inventory::{self, EMBEDDING, Form, HEAD, group_of};
 use crate::rows::Rows;
 use crate::{Component, Family, sidecars, version};
@@ -90,7 +91,8 @@ impl Source {
     /// `only` is the component of a file that has diffusers' names already.
     fn canonicalise(&mut self, only: Option<Component>) -> Result<()> {
         if let (Layout::M3, Format::Gguf(gguf)) = (self.layout, &self.container.format) {
-            version::check(gguf.size("m3.version").unwrap_or(0), version::VERSION)?;
+            let newest = if only == Some(Component::Transformer) { version::ROTATED_VERSION } else { version::VERSION };
+            version::check(gguf.size("m3.version").unwrap_or(0), newest)?;
         }
         let mut raws = self.container.tensors.clone();
         raws.retain(|name, _| name != FREQUENCIES && !UNUSED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
@@ -98,6 +100,9 @@ impl Source {
         raws.remove(TOKENIZER);
 
         let mut tensors = int8::take_quantized(&mut raws)?;
+        if (self.layout, only) == (Layout::M3, Some(Component::Transformer)) {
+            tensors.extend(int8::take_rotated(&mut raws)?);
+        }
         for (name, raw) in raws {
             let tensor = raw.tensor().with_context(|| format!("the tensor {name}"))?;
             tensors.insert(name, tensor.into());
@@ -153,7 +158,9 @@ impl Source {
     pub fn main_type(&self) -> String {
         let mut counts = BTreeMap::new();
         for raw in self.matrices().filter(|raw| raw.shape[1] > 1) {
-            *counts.entry(raw.element.to_string()).or_insert(0) += 1;
+            let is_rotated = self.layout == Layout::M3 && raw.element == Element::I8;
+            let name = if is_rotated { DType::Q8R.to_string() } else { raw.element.to_string() };
+            *counts.entry(name).or_insert(0) += 1;
         }
         counts.into_iter().max_by_key(|(_, count)| *count).map(|(name, _)| name).unwrap_or_default()
     }

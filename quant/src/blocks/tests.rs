@@ -34,7 +34,7 @@ fn relative_error(values: &[f32], decoded: &[f32], weights: &[f32]) -> f64 {
 }
 
 fn quantized_types() -> impl Iterator<Item = DType> {
-    DType::ALL.into_iter().filter(|dtype| dtype.is_quantized())
+    DType::GGML.into_iter().filter(|dtype| dtype.is_quantized())
 }
 
 /// The lower bound catches a type that is secretly stored as a wider one.
@@ -42,7 +42,7 @@ fn quantized_types() -> impl Iterator<Item = DType> {
 fn each_type_has_the_error_of_its_width() {
     let values = sample(1 << 16, 1);
     let expected = [0.0, 0.00021, 0.00166, 0.0047, 0.0161, 0.0335, 0.0386, 0.0680, 0.0788];
-    for (dtype, expected) in DType::ALL.into_iter().zip(expected) {
+    for (dtype, expected) in DType::GGML.into_iter().zip(expected) {
         let error = relative_error(&values, &round_trip(dtype, &values, None), &[1.0]);
         assert!((0.9 * expected..=1.03 * expected).contains(&error), "{dtype}: {error}");
     }

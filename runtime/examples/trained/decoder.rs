@@ -5,7 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 use m3_kernels::ops::{Increment, Linear, Norm, Projection, Span};
 use m3_kernels::{Cache, Device, Program, View, Workload};
-use m3_quant::{DType, Tensor};
+use m3_quant::Tensor;
+use m3_runtime::arithmetic::KvType;
 use m3_runtime::nn::stack::{self, Block, Context, Stack};
 use serde::Deserialize;
 
@@ -19,6 +20,15 @@ pub struct Llama {
     num_attention_heads: usize,
     rms_norm_eps: f32,
     rope_theta: f64,
+}
+
+/// What a decoder does beyond its precision's arithmetic.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Plain,
+    /// Its blocks multiply as the DiT's do under `--dit-arithmetic int8`.
+    Int8,
+    QuantizedCache,
 }
 
 /// The model, with room for one text.
@@ -36,13 +46,13 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn load(device: &Device, checkpoint: &Checkpoint<Llama>, ids: &[u32]) -> Result<Self> {
+    pub fn load(device: &Device, checkpoint: &Checkpoint<Llama>, ids: &[u32], mode: Mode) -> Result<Self> {
         let config = checkpoint.config;
         let Llama { hidden_size: hidden, rms_norm_eps: eps, .. } = config;
         let head_dim = hidden / config.num_attention_heads;
         let model = checkpoint.loader(device).at("model");
         let block = |index: usize| {
-            let layer = model.at("layers").at(index);
+            let layer = model.at("layers").at(index).with_int8(mode == Mode::Int8);
             let attention = layer.at("self_attn");
             let mlp = layer.at("mlp");
             Ok(Block {
@@ -56,7 +66,8 @@ impl Decoder {
             })
         };
         let blocks = (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?;
-        let stack = Stack { blocks, head_dim, causal: true };
+        let kv_type = if mode == Mode::QuantizedCache { KvType::Q8_0 } else { KvType::F16 };
+        let stack = Stack { kv_type, ..Stack::new(blocks, head_dim, true) };
         Ok(Self {
             device: device.clone(),
             config,
@@ -72,10 +83,6 @@ impl Decoder {
 
     pub fn tokens(&self) -> usize {
         self.ids.len()
-    }
-
-    pub fn dtype(&self) -> DType {
-        self.head.matrix.dtype
     }
 
     /// The logits after each token, from one pass through the kernels for prompts.

@@ -17,7 +17,7 @@ use m3_quant::DType;
 use m3_runtime::nn::hubert;
 
 use self::checkpoint::{Checkpoint, Reference};
-use self::decoder::{Decoder, Llama};
+use self::decoder::{Decoder, Llama, Mode};
 use self::measure::{Bound, Table};
 
 /// Only the order of f32 sums differs from the reference's.
@@ -41,6 +41,10 @@ enum Backend {
 enum Arithmetic {
     Exact,
     Fast,
+    /// `fast`, with the blocks in int8
+    Int8,
+    /// `fast`, with a q8_0 KV cache
+    KvQ8,
 }
 
 #[derive(Parser)]
@@ -51,15 +55,15 @@ struct Args {
     #[arg(long, default_value = "cpu")]
     backend: Backend,
     /// The precisions to check
-    #[arg(long, value_delimiter = ',', default_value = "exact,fast")]
+    #[arg(long, value_delimiter = ',', default_value = "exact,fast,int8,kv-q8")]
     precision: Vec<Arithmetic>,
-    /// The types of the decoder's weights, for every precision but exact
+    /// The types of the decoder's weights, for `fast`
     #[arg(long = "type", value_delimiter = ',', default_value = "q8_0,q4_0")]
     types: Vec<DType>,
     /// Take only a few tokens and half a second of speech, as the simulator needs
     #[arg(long)]
     short: bool,
-    /// The tokens at each end of the text that are also decoded one at a time [default: 128, or 2 with --short]
+    /// The tokens at each end of the text that are also decoded one at a time [default: 128; with --short 2, or all for int8]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     decode: Option<u16>,
 }
@@ -81,7 +85,7 @@ impl From<Arithmetic> for Precision {
     fn from(arithmetic: Arithmetic) -> Self {
         match arithmetic {
             Arithmetic::Exact => Self::Exact,
-            Arithmetic::Fast => Self::Fast,
+            Arithmetic::Fast | Arithmetic::Int8 | Arithmetic::KvQ8 => Self::Fast,
         }
     }
 }
@@ -93,21 +97,34 @@ fn main() -> Result<()> {
     let ids = &reference.ids;
     let decoded = args.decode.map_or(if args.short { 2 } else { 128 }, usize::from);
     ensure!(decoded <= ids.len(), "--decode may be at most the text's {} tokens", ids.len());
+    let quantized = args.types.iter().map(|&dtype| llama.with_matrices_as(dtype)).collect::<Result<Vec<_>>>()?;
     let mut table = Table::default();
     for &arithmetic in &args.precision {
         let device = args.backend.open(arithmetic.into())?;
         table.begin(&device);
-        if device.precision() == Precision::Exact {
-            check_decoder(&Decoder::load(&device, &llama, ids)?, decoded, &reference.logits, EXACT, &mut table)?;
-        } else {
-            for &dtype in &args.types {
-                let llama = llama.with_matrices_as(dtype)?;
-                // One yardstick for every back end, which is itself held to transformers.
-                let exact = Decoder::load(&Backend::Cpu.open(Precision::Exact)?, &llama, ids)?.prompt()?;
-                check_decoder(&Decoder::load(&device, &llama, ids)?, decoded, &exact, FAST_DECODER, &mut table)?;
+        // In int8 single tokens range from 0.001 to 0.03 nats, so a mean over two says nothing.
+        let is_noisy = args.short && args.decode.is_none() && matches!(arithmetic, Arithmetic::Int8);
+        let decoded = if is_noisy { ids.len() } else { decoded };
+        let mut check = |name: &str, llama, mode, expected: &[f32], bound| {
+            check_decoder(name, &Decoder::load(&device, llama, ids, mode)?, decoded, expected, bound, &mut table)
+        };
+        match arithmetic {
+            Arithmetic::Exact => check("bf16", &llama, Mode::Plain, &reference.logits, EXACT)?,
+            // From the unquantized weights, so that these figures are all that the option costs.
+            Arithmetic::Int8 => check("int8", &llama, Mode::Int8, &reference.logits, FAST_DECODER)?,
+            Arithmetic::KvQ8 => check("q8_0 cache", &llama, Mode::QuantizedCache, &reference.logits, FAST_DECODER)?,
+            Arithmetic::Fast => {
+                for (dtype, llama) in args.types.iter().zip(&quantized) {
+                    // One yardstick for every back end, which is itself held to transformers.
+                    let exact =
+                        Decoder::load(&Backend::Cpu.open(Precision::Exact)?, llama, ids, Mode::Plain)?.prompt()?;
+                    check(dtype.name(), llama, Mode::Plain, &exact, FAST_DECODER)?;
+                }
             }
         }
-        check_encoder(&device, &args.folder.join("encoder"), &reference, &mut table)?;
+        if matches!(arithmetic, Arithmetic::Exact | Arithmetic::Fast) {
+            check_encoder(&device, &args.folder.join("encoder"), &reference, &mut table)?;
+        }
     }
     println!("\n{} passed, {} failed", table.passed, table.failed);
     ensure!(table.failed == 0, "a figure is outside its bound; docs/trained-weights.md has the usual ones");
@@ -115,10 +132,17 @@ fn main() -> Result<()> {
 }
 
 /// The first tokens have the largest outliers, and the last have the longest context.
-fn check_decoder(decoder: &Decoder, decoded: usize, expected: &[f32], bound: Bound, table: &mut Table) -> Result<()> {
+fn check_decoder(
+    name: &str,
+    decoder: &Decoder,
+    decoded: usize,
+    expected: &[f32],
+    bound: Bound,
+    table: &mut Table,
+) -> Result<()> {
     let tokens = decoder.tokens();
     let width = expected.len() / tokens;
-    let model = format!("SmolLM2 {}", decoder.dtype());
+    let model = format!("SmolLM2 {name}");
     table.row(&format!("{model}, a prompt of {tokens} tokens"), bound, expected, width, || decoder.prompt())?;
     let ends = [("first", 0..decoded), ("last", tokens - decoded..tokens)];
     for (end, range) in ends.into_iter().take(if decoded == tokens { 1 } else { 2 }) {

@@ -16,6 +16,7 @@ use super::prompt::{Token, Tokenizer};
 use super::report::{Event, Piece, Report};
 use super::request::{Request, Voice, is_silent};
 use super::talker::Talker;
+use crate::arithmetic::KvType;
 use crate::memory::{Size, available, off_host};
 use crate::nn::timed;
 
@@ -47,6 +48,7 @@ pub struct Engine {
     tokenizer: Arc<Tokenizer>,
     device: Device,
     memory_limit: Option<u64>,
+    kv_type: KvType,
     networks: Option<(Talker, Decoder)>,
     /// By the hash of the clip, its delayed rows.
     clips: VecDeque<([u8; 32], Vec<Codes>)>,
@@ -55,7 +57,19 @@ pub struct Engine {
 impl Engine {
     pub fn new(weights: Weights, device: Device, memory_limit: Option<u64>) -> Result<Self> {
         let tokenizer = Arc::new(Tokenizer::load(&weights)?);
-        Ok(Self { weights, tokenizer, device, memory_limit, networks: None, clips: VecDeque::new() })
+        Ok(Self {
+            weights,
+            tokenizer,
+            device,
+            memory_limit,
+            kv_type: KvType::F16,
+            networks: None,
+            clips: VecDeque::new(),
+        })
+    }
+
+    pub fn with_kv_type(self, kv_type: KvType) -> Self {
+        Self { kv_type, networks: None, ..self }
     }
 
     pub fn weights(&self) -> &Weights {
@@ -75,7 +89,7 @@ impl Engine {
     }
 
     fn load(&self, device: &Device) -> Result<(Talker, Decoder)> {
-        let networks = (Talker::load(device, &self.weights)?, Decoder::load(device, &self.weights)?);
+        let networks = (Talker::load(device, &self.weights, self.kv_type)?, Decoder::load(device, &self.weights)?);
         device.finish().map(|()| networks)
     }
 
@@ -92,12 +106,12 @@ impl Engine {
     fn ensure_room(&self, bytes: u64) -> Result<()> {
         if let Some(available) = available(&self.device, self.memory_limit)?.filter(|&available| available < bytes) {
             let (variant, needed, available) = (self.weights.name(), Size(bytes), Size(available));
-            bail!(message!(
-                DoesNotFit,
-                format!("not enough memory: variant {variant} needs {needed}, with {available} available; a lower "),
-                Field::MaxRows,
-                " or a shorter clip needs less, and `m3-convert --type q4_k` makes a smaller variant"
-            ));
+            let lack = format!("not enough memory: variant {variant} needs {needed}, with {available} available; ");
+            let mut refusal = message!(DoesNotFit, lack, "a lower ", Field::MaxRows);
+            if self.kv_type != KvType::Q8_0 {
+                refusal = refusal.then(", loading the model with ").then((Field::KvType, KvType::Q8_0));
+            }
+            bail!(refusal.then(" or a shorter clip needs less, and `m3-convert --type q4_k` makes a smaller variant"));
         }
         Ok(())
     }

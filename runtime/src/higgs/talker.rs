@@ -17,6 +17,7 @@ use super::engine::Probe;
 use super::prompt::Token;
 use super::report::Trace;
 use super::request::Request;
+use crate::arithmetic::KvType;
 use crate::nn::qwen3::Qwen3;
 use crate::nn::stack::{Context, rope};
 use crate::nn::{Loader, non_finite};
@@ -48,11 +49,12 @@ pub struct Talker {
 }
 
 impl Talker {
-    pub fn load(device: &Device, weights: &Weights) -> Result<Self> {
+    pub fn load(device: &Device, weights: &Weights, kv_type: KvType) -> Result<Self> {
         let (model, config) =
             (Loader::new(device, weights, Component::LanguageModel), &weights.configs().language_model);
         let code_embedding = model.tensor("audio_table.weight")?;
-        let lm = Qwen3::load(&model.at("model"), config)?;
+        let mut lm = Qwen3::load(&model.at("model"), config)?;
+        lm.stack.kv_type = kv_type;
         Ok(Self {
             device: device.clone(),
             config: config.clone(),

@@ -3,15 +3,15 @@
 use std::sync::{Arc, mpsc};
 use std::{slice, thread};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use m3_kernels::profile::Profile;
 use m3_kernels::{Device, Precision, Queues};
 use m3_message::{Field, Kind, Message, message};
-use m3_model::{FileWatch, Weights};
+use m3_model::{Component, FileWatch, Weights};
 
-use super::compose::{Composer, Update};
+use super::compose::{Composer, Room, Update};
 use super::event::{Event, Listener, Report, timed};
-use super::job::{Job, Probe};
+use super::job::{Arithmetic, Job, Probe};
 use super::plan::{Plan, Residency};
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::{FORMAT, Recipe};
@@ -19,7 +19,10 @@ use super::render::{Renderer, Sessions};
 use super::render_job::RenderJob;
 use super::render_queue::RenderQueue;
 use super::request::Request;
-use crate::memory::{self};
+use crate::arithmetic::{DitArithmetic, KvType};
+use crate::memory;
+use crate::nn::Loader;
+use crate::nn::dit::Dit;
 
 /// The queues that compose and render.
 #[derive(Clone)]
@@ -32,13 +35,24 @@ pub struct Devices {
     pub overlap: bool,
     /// The most memory to use on each.
     pub memory_limit: Option<u64>,
+    /// For the requests that name none.
+    pub dit_arithmetic: DitArithmetic,
+    pub kv_type: KvType,
 }
 
 impl Devices {
     /// Two queues on one processor.
     pub fn on(device: Device) -> Result<Self> {
         let overlap = device.backend().capabilities().queues == Queues::Concurrent;
-        Ok(Self { overlap, render: device.fork()?, compose: device, two_cards: false, memory_limit: None })
+        Ok(Self {
+            overlap,
+            render: device.fork()?,
+            compose: device,
+            two_cards: false,
+            memory_limit: None,
+            dit_arithmetic: DitArithmetic::Auto,
+            kv_type: KvType::F16,
+        })
     }
 
     /// The same queues, with their work tallied in `profile`.
@@ -130,8 +144,33 @@ impl Engine {
         self.tokenizer.prompt(&request.caption, &request.lyrics)
     }
 
+    /// `Auto` never looks at the memory, so that staged and resident songs are the same.
+    fn arithmetic(&self, request: &Request) -> Arithmetic {
+        let Devices { render, dit_arithmetic, kv_type, .. } = &self.devices;
+        let dit = match request.dit_arithmetic.unwrap_or(*dit_arithmetic) {
+            DitArithmetic::Auto => {
+                let model = Loader::new(render, &self.weights, Component::Transformer);
+                let gains = render.precision() == Precision::Fast
+                    && render.backend().capabilities().arithmetic.int8_is_faster
+                    && Dit::suits_int8(&model, &self.weights.configs().transformer);
+                if gains { DitArithmetic::Int8 } else { DitArithmetic::Stored }
+            }
+            chosen => chosen,
+        };
+        Arithmetic { dit, kv_type: request.kv_type.unwrap_or(*kv_type) }
+    }
+
+    /// A batch in groups of the same arithmetic, which run in turn.
+    fn groups<T>(&self, mut batch: Vec<T>, request: impl Fn(&T) -> &Request) -> Vec<Vec<T>> {
+        let mut groups = Vec::new();
+        while let Some(arithmetic) = batch.first().map(|first| self.arithmetic(request(first))) {
+            groups.push(batch.extract_if(.., |item| self.arithmetic(request(item)) == arithmetic).collect());
+        }
+        groups
+    }
+
     fn job<'a>(&self, index: usize, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
-        Job::new(index, request, probe, self.weights.configs(), &self.tokenizer)
+        Job::new(index, request, probe, self.arithmetic(request), self.weights.configs(), &self.tokenizer)
     }
 
     /// Also checks the request.
@@ -139,20 +178,46 @@ impl Engine {
         self.plan_batch([request])
     }
 
+    /// That of the group of the same arithmetic that needs the most.
     pub fn plan_batch<'a>(&self, requests: impl IntoIterator<Item = &'a Request>) -> Result<Plan> {
-        let jobs = requests.into_iter().enumerate().map(|(index, request)| self.job(index, request, Probe::default()));
-        self.plan_jobs(&jobs.collect::<Result<Vec<_>>>()?)
+        let plan = |group: Vec<&Request>| {
+            let jobs = group.into_iter().enumerate().map(|(index, request)| self.job(index, request, Probe::default()));
+            self.plan_jobs(&jobs.collect::<Result<Vec<_>>>()?)
+        };
+        let plans = self.groups(Vec::from_iter(requests), |request| request).into_iter().map(plan);
+        let need =
+            |plan: &Plan| (plan.residency.is_none(), plan.residency != Some(Residency::Resident), plan.peak_bytes());
+        plans.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(need).context("a batch needs a request")
     }
 
     fn plan_jobs(&self, jobs: &[Job]) -> Result<Plan> {
         ensure!(!jobs.is_empty(), "a batch needs a request");
-        let devices = &self.devices;
-        let (compose, render) = (devices.compose.dry_run(), devices.render.dry_run());
-        Composer::load(&compose, &self.weights, &self.tokenizer)?.rehearse(jobs)?;
-        let renderer = Renderer::load(&render, &self.weights)?;
+        let (devices, dependable) = (&self.devices, self.dependable()?);
+        let composing = |room| {
+            let device = devices.compose.dry_run();
+            Composer::load(&device, &self.weights, &self.tokenizer)?.rehearse(jobs, room).map(|()| device.peak_bytes())
+        };
+        let render = devices.render.dry_run();
+        let renderer = Renderer::load(&render, &self.weights, jobs[0].arithmetic.dit)?;
         jobs.iter().try_for_each(|job| renderer.rehearse(job))?;
         let available = [devices.available(&devices.compose)?, devices.available(&devices.render)?];
-        Ok(Plan::new([compose.peak_bytes(), render.peak_bytes()], available, self.dependable()?, devices.two_cards))
+        let plan = |room| {
+            anyhow::Ok(Plan::new(
+                [composing(room)?, render.peak_bytes()],
+                room,
+                available,
+                dependable,
+                devices.two_cards,
+            ))
+        };
+        let ample = plan(Room::Ample)?;
+        let has_room = dependable.is_none_or(|dependable| ample.compose_bytes <= dependable);
+        if has_room && ample.residency == Some(Residency::Resident) {
+            return Ok(ample);
+        }
+        // Being resident saves more time than room does.
+        let tight = plan(Room::Tight)?;
+        Ok(if has_room && tight.residency != Some(Residency::Resident) { ample } else { tight })
     }
 
     fn dependable(&self) -> Result<Option<u64>> {
@@ -181,6 +246,17 @@ impl Engine {
     /// Why a request cannot run, and what would.
     fn refusal(&self, request: &Request, plan: &Plan) -> Result<Message> {
         let mut refusal = message!(DoesNotFit, format!("not enough memory: variant {} {plan}; ", self.weights.name()));
+        let smaller_cache = Request { kv_type: Some(KvType::Q8_0), ..request.clone() };
+        let as_stored = |request: &Request| Request { dit_arithmetic: Some(DitArithmetic::Stored), ..request.clone() };
+        let fits = |request: &Request| self.plan(request).is_ok_and(|plan| plan.residency.is_some());
+        let (kv_type, stored) = ((Field::KvType, KvType::Q8_0), (Field::DitArithmetic, DitArithmetic::Stored));
+        if fits(&smaller_cache) {
+            refusal = refusal.then(kv_type).then(" would fit; ");
+        } else if fits(&as_stored(request)) {
+            refusal = refusal.then(stored).then(" would fit; ");
+        } else if fits(&as_stored(&smaller_cache)) {
+            refusal = refusal.then(kv_type).then(" with ").then(stored).then(" would fit; ");
+        }
         if let Some(seconds) = self.longest_duration(request)? {
             refusal = refusal.then((Field::Duration, seconds)).then(" would fit");
             if request.settings.min_duration.is_some_and(|least| least >= seconds as f64) {
@@ -206,9 +282,11 @@ impl Engine {
     }
 
     pub fn generate_batch(&mut self, batch: &mut [(Request, impl Listener)]) {
-        self.run(batch.iter_mut().map(|(request, listener)| (&*request, Probe::default(), listener as _)).collect());
+        let batch = batch.iter_mut().map(|(request, listener)| (&*request, Probe::default(), listener as _));
+        self.groups(batch.collect(), |(request, ..)| request).into_iter().for_each(|group| self.run(group));
     }
 
+    /// The requests have the same arithmetic.
     fn run(&mut self, batch: Vec<(&Request, Probe, &mut dyn Listener)>) {
         let files = self.weights.watch();
         let (mut jobs, mut listeners) = (Vec::new(), Vec::new());
@@ -223,15 +301,16 @@ impl Engine {
         }
         let plan = self.plan_that_fits(&jobs);
         let queue = jobs.iter().zip(&mut listeners).map(|(job, listener)| {
-            RenderJob::new(job, self.weights.configs(), |take| self.recipe(job.request, take), listener)
+            RenderJob::new(job, self.weights.configs(), |take| self.recipe(job, take), listener)
         });
         let mut queue = RenderQueue::new(queue, self.devices.clone());
         let result = plan.and_then(|plan| {
             queue.each(|rendering| rendering.tell_notices(self.weights.configs()))?;
+            self.renderer.take_if(|renderer| renderer.arithmetic != jobs[0].arithmetic.dit);
             match plan.residency {
-                Some(Residency::Resident) if self.devices.two_cards => self.run_resident(&jobs, &mut queue),
+                Some(Residency::Resident) if self.devices.two_cards => self.run_resident(&jobs, plan.room, &mut queue),
                 Some(Residency::Resident) => self.run_resident_or_staged(&jobs, &plan, &mut queue),
-                _ => self.run_staged(&jobs, &mut queue),
+                _ => self.run_staged(&jobs, plan.room, &mut queue),
             }
         });
         if let Err(error) = result {
@@ -273,21 +352,23 @@ impl Engine {
         slot: &'a mut Option<Renderer>,
         device: &Device,
         weights: &Weights,
+        jobs: &[Job],
         queue: &mut RenderQueue,
     ) -> Result<&'a Renderer> {
-        let load = || Renderer::load(device, weights).and_then(|half| device.finish().map(|()| half));
+        let load =
+            || Renderer::load(device, weights, jobs[0].arithmetic.dit).and_then(|half| device.finish().map(|()| half));
         let renderer = Self::load(queue, 1, slot.take(), load)?;
         Ok(slot.insert(renderer))
     }
 
-    fn run_staged(&mut self, jobs: &[Job], queue: &mut RenderQueue) -> Result<()> {
+    fn run_staged(&mut self, jobs: &[Job], room: Room, queue: &mut RenderQueue) -> Result<()> {
         self.renderer = None;
-        self.composer(queue)?.compose(jobs, &mut |job, update| {
+        self.composer(queue)?.compose(jobs, room, &mut |job, update| {
             queue.accept(job.index, update);
             job.ensure_wanted()
         })?;
         let mut slot = None;
-        let renderer = Self::renderer(&mut slot, &self.devices.render, &self.weights, queue)?;
+        let renderer = Self::renderer(&mut slot, &self.devices.render, &self.weights, jobs, queue)?;
         queue.render(&mut Sessions::new(renderer), None);
         Ok(())
     }
@@ -296,7 +377,7 @@ impl Engine {
     /// each goes on from the window that it had reached.
     fn run_resident_or_staged(&mut self, jobs: &[Job], plan: &Plan, queue: &mut RenderQueue) -> Result<()> {
         queue.pause_on_shortage();
-        let result = self.run_resident(jobs, queue);
+        let result = self.run_resident(jobs, plan.room, queue);
         if !queue.is_paused() && !result.as_ref().is_err_and(|error| Message::kind_of(error) == Some(Kind::OutOfMemory))
         {
             return result;
@@ -304,10 +385,11 @@ impl Engine {
         // Later requests of this size are staged from the start, until more memory is free.
         self.overstated_bytes += self.dependable()?.map_or(0, |bytes| (bytes + 1).saturating_sub(plan.peak_bytes()));
         queue.restart(jobs)?;
-        self.run_staged(jobs, queue)
+        // The same room, so that the codes are the same even where a driver's rounding depends on the rows in a pass.
+        self.run_staged(jobs, plan.room, queue)
     }
 
-    fn run_resident(&mut self, jobs: &[Job], queue: &mut RenderQueue) -> Result<()> {
+    fn run_resident(&mut self, jobs: &[Job], room: Room, queue: &mut RenderQueue) -> Result<()> {
         let mut composer = self.composer(queue)?;
         // The plan counts on this batch's cache, which may be smaller than the last one's.
         composer.shrink()?;
@@ -317,21 +399,21 @@ impl Engine {
         if !self.devices.overlap {
             // The renderer waits for the first window, so that the prompt need not wait for it.
             let (mut slot, mut sessions) = (Some(&mut self.renderer), None);
-            return composer.compose(jobs, &mut |job, update| {
+            return composer.compose(jobs, room, &mut |job, update| {
                 queue.accept(job.index, update);
                 if let Some(slot) = slot.take_if(|_| queue.has_window()) {
-                    sessions = Some(Sessions::new(Self::renderer(slot, device, weights, queue)?));
+                    sessions = Some(Sessions::new(Self::renderer(slot, device, weights, jobs, queue)?));
                 }
                 sessions.iter_mut().for_each(|sessions| queue.render(sessions, None));
                 ensure!(!queue.is_paused(), "stopped");
                 job.ensure_wanted()
             });
         }
-        let mut sessions = Sessions::new(Self::renderer(&mut self.renderer, device, weights, queue)?);
+        let mut sessions = Sessions::new(Self::renderer(&mut self.renderer, device, weights, jobs, queue)?);
         thread::scope(|scope| {
             let (outbox, inbox) = mpsc::channel::<(usize, Update)>();
             let worker = scope.spawn(move || {
-                composer.compose(jobs, &mut |job, update| {
+                composer.compose(jobs, room, &mut |job, update| {
                     // The inbox is gone if memory has run out, or a listener has panicked.
                     outbox.send((job.index, update)).map_err(|_| anyhow!("stopped"))?;
                     job.ensure_wanted()
@@ -349,7 +431,7 @@ impl Engine {
         })
     }
 
-    fn recipe(&self, request: &Request, take: usize) -> Recipe {
+    fn recipe(&self, Job { request, arithmetic, .. }: &Job, take: usize) -> Recipe {
         let backend = self.devices.compose.backend();
         Recipe {
             m3_recipe: FORMAT,
@@ -363,6 +445,8 @@ impl Engine {
             files: self.weights.files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
             backend: backend.name().to_owned(),
             precision: if backend.precision() == Precision::Fast { "fast" } else { "exact" }.to_owned(),
+            dit_arithmetic: Some(arithmetic.dit),
+            kv_type: Some(arithmetic.kv_type),
             stop_reason: None,
             sample_format: None,
             normalize_db: None,

@@ -10,6 +10,7 @@ use m3_model::files::{check_writable, sha256_of_file};
 use m3_quant::atomic;
 
 use super::recipe::Recipe;
+use super::request::Request;
 use crate::audio::{AudioWriter, Container, Format, Signal};
 
 /// One take's audio file and its recipe, while they are written. Hand it the take's events: each recipe to
@@ -193,7 +194,11 @@ impl Drop for SongFiles {
 
 /// Whether two recipes differ in their audio, and in nothing that would explain it.
 fn misses(made: &Recipe, expected: &Recipe) -> bool {
-    let rest = |recipe: &Recipe| Recipe { made_by: String::new(), audio_sha256: None, ..recipe.clone() };
+    let rest = |recipe: &Recipe| {
+        // As a request has them, whatever the recipe's format.
+        let Request { dit_arithmetic, kv_type, .. } = recipe.replay();
+        Recipe { m3_recipe: 0, made_by: String::new(), dit_arithmetic, kv_type, audio_sha256: None, ..recipe.clone() }
+    };
     let hashes = made.audio_sha256.as_ref().zip(expected.audio_sha256.as_ref());
     hashes.is_some_and(|(made, expected)| made != expected) && rest(made) == rest(expected)
 }

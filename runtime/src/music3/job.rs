@@ -12,6 +12,7 @@ use super::recipe::StopReason;
 use super::request::Request;
 use super::trace::Trace;
 use super::windows::{Geometry, MAX_FRAMES};
+use crate::arithmetic::{DitArithmetic, KvType};
 
 /// Ways to look inside a run, for comparing it with the reference.
 #[derive(Clone, Copy, Default)]
@@ -22,11 +23,20 @@ pub struct Probe<'a> {
     pub trace: bool,
 }
 
+/// What a request's arithmetic comes to on its devices. Jobs share the weights' reads only if theirs is the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Arithmetic {
+    /// Never `Auto`.
+    pub dit: DitArithmetic,
+    pub kv_type: KvType,
+}
+
 pub struct Job<'a> {
     /// Its place in its batch.
     pub index: usize,
     pub request: &'a Request,
     pub probe: Probe<'a>,
+    pub arithmetic: Arithmetic,
     pub prompt: Prompt,
     pub geometry: Geometry,
     /// The stop code is held back until the song has this many frames.
@@ -43,6 +53,7 @@ impl<'a> Job<'a> {
         index: usize,
         request: &'a Request,
         probe: Probe<'a>,
+        arithmetic: Arithmetic,
         configs: &Configs,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
@@ -66,7 +77,8 @@ impl<'a> Job<'a> {
             }
         }
         let prompt = tokenizer.prompt(&request.caption, &request.lyrics)?;
-        Ok(Self { index, request, probe, prompt, geometry, min_frames, max_frames, forced, failed: false.into() })
+        let failed = false.into();
+        Ok(Self { index, request, probe, arithmetic, prompt, geometry, min_frames, max_frames, forced, failed })
     }
 
     pub fn fail(&self) {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::recipe::Recipe;
 use super::request::{Preset, Request};
 use super::text::{self, INSTRUMENTAL};
+use crate::arithmetic::{DitArithmetic, KvType};
 use crate::request::draw_seed;
 
 /// What a song starts from.
@@ -57,6 +58,8 @@ pub struct Overrides {
     pub uncond_interval: Option<usize>,
     pub hop_frames: Option<usize>,
     pub noise_seed: Option<u64>,
+    pub dit_arithmetic: Option<DitArithmetic>,
+    pub kv_type: Option<KvType>,
 }
 
 impl Overrides {
@@ -108,6 +111,8 @@ impl Overrides {
         set(&mut request.lyrics, &self.instrumental.then(|| INSTRUMENTAL.to_owned()));
         set(&mut request.takes, &self.takes);
         request.noise_seed = self.noise_seed.or(request.noise_seed);
+        request.dit_arithmetic = self.dit_arithmetic.or(request.dit_arithmetic);
+        request.kv_type = self.kv_type.or(request.kv_type);
 
         let settings = &mut request.settings;
         settings.duration = self.duration.or(settings.duration);

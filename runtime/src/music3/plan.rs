@@ -3,6 +3,7 @@
 
 use std::fmt;
 
+use super::compose::Room;
 use crate::memory::Size;
 
 /// How the model's two halves, the composer and the renderer, share memory.
@@ -28,11 +29,18 @@ pub struct Plan {
     /// What is free, or the limit if that is lower, where either is known. With two cards, for each half.
     available: [Option<u64>; 2],
     two_cards: bool,
+    pub(super) room: Room,
 }
 
 impl Plan {
     /// Both halves share a card only if they fit in what is `dependable`, since staging is always there to turn to.
-    pub(crate) fn new(needs: [u64; 2], available: [Option<u64>; 2], dependable: Option<u64>, two_cards: bool) -> Self {
+    pub(super) fn new(
+        needs: [u64; 2],
+        room: Room,
+        available: [Option<u64>; 2],
+        dependable: Option<u64>,
+        two_cards: bool,
+    ) -> Self {
         let fits = |bytes: u64, half: usize| available[half].is_none_or(|available| bytes <= available);
         let residency = match fits(needs[0], 0) && fits(needs[1], 1) {
             false => None,
@@ -41,7 +49,7 @@ impl Plan {
             }
             true => Some(Residency::Staged),
         };
-        Self { residency, compose_bytes: needs[0], render_bytes: needs[1], available, two_cards }
+        Self { residency, compose_bytes: needs[0], render_bytes: needs[1], available, two_cards, room }
     }
 
     /// The most that is allocated at once.

@@ -13,9 +13,10 @@ use serde_json::Value;
 
 use super::request::{Request, Settings};
 use super::windows::MAX_FRAMES;
+use crate::arithmetic::{DitArithmetic, KvType};
 use crate::audio::{Format, PEAK_LEVELS, SampleFormat};
 
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 
 /// A recipe of 9,000 frames is under 1 MB.
 const MAX_BYTES: u64 = 16 << 20;
@@ -50,6 +51,12 @@ pub struct Recipe {
     pub files: BTreeMap<String, Option<String>>,
     pub backend: String,
     pub precision: String,
+    /// The one that was used, and so never `Auto`. A recipe of format 1 has none, and was made with `Stored`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dit_arithmetic: Option<DitArithmetic>,
+    /// A recipe of format 1 has none, and was made with `F16`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kv_type: Option<KvType>,
     /// None while the song is still being composed.
     pub stop_reason: Option<StopReason>,
     /// The sample format of the audio file, the peak it was normalised to in dBFS, and its SHA-256. The program that
@@ -68,8 +75,8 @@ impl Recipe {
         let value: Value = serde_json::from_str(json).context("it is not valid JSON")?;
         match value["m3_recipe"].as_u64() {
             None => bail!("it is not a recipe; give the .json file that m3-run wrote beside a song"),
-            Some(1) => {}
-            Some(format) => bail!("it has recipe format {format}, and this release reads format {FORMAT}; update m3"),
+            Some(1 | 2) => {}
+            Some(format) => bail!("it has recipe format {format}, and this release reads up to {FORMAT}; update m3"),
         }
         // From the text again, so that an error gives its line.
         let recipe: Self = serde_json::from_str(json)?;
@@ -120,6 +127,8 @@ impl Recipe {
             settings: self.settings.clone(),
             seed: self.seed,
             noise_seed: Some(self.noise_seed),
+            dit_arithmetic: self.dit_arithmetic.or(Some(DitArithmetic::Stored)),
+            kv_type: self.kv_type.or(Some(KvType::F16)),
             known: self.codes.clone(),
             known_to_end: self.stop_reason == Some(StopReason::End),
             ..Request::new(&self.caption, &self.lyrics)

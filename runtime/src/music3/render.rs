@@ -11,6 +11,7 @@ use super::event::non_finite;
 use super::job::Job;
 use super::schedule::{self, Step};
 use super::windows::Window;
+use crate::arithmetic::DitArithmetic;
 use crate::nn::condition::{Encoder, nearest_frame};
 use crate::nn::dit::{self, Dit};
 use crate::nn::{Loader, dac};
@@ -29,6 +30,7 @@ const VOCODER_NAMES: dac::Names = dac::Names {
 pub struct Renderer {
     device: Device,
     configs: Configs,
+    pub arithmetic: DitArithmetic,
     encoder: Encoder,
     dit: Dit,
     vocoder: dac::Decoder,
@@ -110,13 +112,14 @@ impl<Shape: PartialEq> Cached<Shape> {
 }
 
 impl Renderer {
-    pub fn load(device: &Device, weights: &Weights) -> Result<Self> {
+    pub fn load(device: &Device, weights: &Weights, arithmetic: DitArithmetic) -> Result<Self> {
         let (configs, loader) = (weights.configs(), |component| Loader::new(device, weights, component));
         Ok(Self {
             device: device.clone(),
             configs: configs.clone(),
+            arithmetic,
             encoder: Encoder::load(&loader(Component::ConditionEncoder))?,
-            dit: Dit::load(&loader(Component::Transformer), &configs.transformer)?,
+            dit: Dit::load(&loader(Component::Transformer), &configs.transformer, arithmetic == DitArithmetic::Int8)?,
             vocoder: dac::Decoder::load(
                 &loader(Component::Vocoder),
                 &VOCODER_NAMES,

@@ -5,6 +5,7 @@ use m3_message::Field;
 use serde::{Deserialize, Serialize};
 
 use super::windows::{HOP_FRAMES, WINDOW_FRAMES};
+use crate::arithmetic::{DitArithmetic, KvType};
 use crate::request::within;
 
 /// The most takes of one request.
@@ -90,6 +91,10 @@ pub struct Request {
     pub takes: usize,
     /// The opening frames that all takes share with the first.
     pub prefix_frames: usize,
+    /// With none, the one that the model was loaded with. A recipe's request has the recipe's own.
+    pub dit_arithmetic: Option<DitArithmetic>,
+    /// Likewise.
+    pub kv_type: Option<KvType>,
     /// Codes from a recipe, for each step that is already decided.
     pub(crate) known: Vec<Vec<u32>>,
     /// Whether the stop code followed them.
@@ -107,6 +112,8 @@ impl Request {
             noise_seed: None,
             takes: 1,
             prefix_frames: 0,
+            dit_arithmetic: None,
+            kv_type: None,
             known: Vec::new(),
             known_to_end: false,
         }

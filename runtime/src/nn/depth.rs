@@ -3,6 +3,8 @@
 //! Its token 0 is the language model's state and its token `k` is the embedding of code `k - 1`. The output at token
 //! `k`, from 1, predicts code `k`.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use m3_kernels::ops::{Linear, Lookup, Norm, Projection};
 use m3_kernels::{Program, Table, View};
@@ -44,7 +46,7 @@ impl Depth {
         let (residuals, positions) = (config.num_codebooks - 1, config.max_position_embeddings);
         let head = |index: usize| model.linear(&format!("audio_heads.{index}"));
         Ok(Self {
-            stack: Stack { blocks, head_dim: hidden / config.num_attention_heads, causal: true },
+            stack: Stack::new(blocks, hidden / config.num_attention_heads, true),
             norm: model.rms_norm("norm", EPS)?,
             heads: (0..residuals).map(head).collect::<Result<_>>()?,
             projection: model.linear("projection")?,
@@ -59,10 +61,14 @@ impl Depth {
         Lookup { table: self.embeddings.clone(), first_row, indices: codes }
     }
 
+    /// The first block's input, for sequences whose `tokens` are at these `positions`.
+    pub fn project(&self, program: &mut Program, tokens: &View, positions: Range<usize>, x: &View) {
+        program.push(Linear::new(tokens, [&self.projection], x).plus(&self.positions.slice_rows(positions)));
+    }
+
     /// Runs each sequence's tokens from position `first`, leaving the outputs before the final norm in `x`.
     pub fn forward(&self, program: &mut Program, tokens: &View, first: usize, x: &View, context: &Context) {
-        let positions = self.positions.slice_rows(first..first + tokens.rows / context.spans.rows);
-        program.push(Linear::new(tokens, [&self.projection], x).plus(&positions));
+        self.project(program, tokens, first..first + tokens.rows / context.spans.rows, x);
         self.stack.forward(program, x, context);
     }
 }

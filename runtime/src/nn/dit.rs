@@ -7,7 +7,7 @@
 use std::f32::consts::TAU;
 
 use anyhow::Result;
-use m3_kernels::ops::{Activation, Linear, Projection, Span};
+use m3_kernels::ops::{Activation, Linear, MAX_INT8_INPUTS, Projection, Span};
 use m3_kernels::{Cache, Device, Program, View};
 use m3_model::config::Transformer;
 use m3_quant::Tensor;
@@ -54,11 +54,28 @@ pub struct Inputs<'a> {
 }
 
 impl Dit {
-    pub fn load(model: &Loader, config: &Transformer) -> Result<Self> {
+    /// Whether most of the blocks' weights are quantized, and all are narrow enough for int8.
+    pub fn suits_int8(model: &Loader, config: &Transformer) -> bool {
+        let names = ["attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff_in", "ff_out"];
+        let blocks = (0..config.num_layers).map(|index| model.at("transformer_blocks").at(index));
+        let matrices = blocks.flat_map(|block| names.map(|name| block.at(name).tensor("weight"))).flatten();
+        let mut majority = 0;
+        for matrix in matrices {
+            if matrix.shape()[1] > MAX_INT8_INPUTS {
+                return false;
+            }
+            majority +=
+                matrix.shape().iter().product::<usize>() as isize * if matrix.dtype().is_quantized() { 1 } else { -1 };
+        }
+        majority > 0
+    }
+
+    /// With `int8`, the blocks multiply in int8. The layers before and after them never do.
+    pub fn load(model: &Loader, config: &Transformer, int8: bool) -> Result<Self> {
         let Transformer { in_channels: channels, ff_inner_dim: inner, .. } = *config;
         let hidden = config.num_attention_heads * config.attention_head_dim;
         let block = |index: usize| {
-            let block = model.at("transformer_blocks").at(index);
+            let block = model.at("transformer_blocks").at(index).with_int8(int8);
             let attention = |name| block.at("attn").linear(name);
             let ff_in = block.tensor("ff_in.weight")?;
             let ff_bias = block.vector("ff_in.bias")?;
@@ -85,7 +102,7 @@ impl Dit {
         let latents_in =
             model.device.derived_matrix(hidden, channels, || fold_input(&proj_in, &preprocess, channels))?;
         Ok(Self {
-            stack: Stack { blocks, head_dim: config.attention_head_dim, causal: false },
+            stack: Stack::new(blocks, config.attention_head_dim, false),
             rotary_dim: config.rotary_dim,
             frequencies: model.tensor("time_proj.weight")?.to_f32(),
             time_embed: [model.biased_linear("time_embed.linear_1")?, model.biased_linear("time_embed.linear_2")?],

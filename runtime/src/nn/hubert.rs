@@ -49,10 +49,11 @@ pub fn mean_state(model: &Loader, config: &Hubert, samples: &[f32]) -> Result<Vi
         qkv: qkv.clone(),
         qk_norm: None,
         rope: None,
-        cache: device.cache(x.rows, heads, hidden / heads)?,
+        cache: device.cache(x.rows, heads, hidden / heads, false)?,
         spans: device.upload(&[Span::own(0, 0)], Span::WORDS)?,
         causal: false,
         output: attended.clone(),
+        transient: false,
     };
     for layer in (0..config.num_hidden_layers).map(|index| encoder.at("layers").at(index)) {
         once(device, |program| {

@@ -14,11 +14,17 @@ pub struct Loader<'a> {
     weights: &'a Weights<dyn Validate>,
     component: Component,
     prefix: String,
+    int8: bool,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(device: &'a Device, weights: &'a Weights<dyn Validate>, component: Component) -> Self {
-        Self { device, weights, component, prefix: String::new() }
+        Self { device, weights, component, prefix: String::new(), int8: false }
+    }
+
+    /// The same loader, whose linear layers multiply in int8 if `int8`.
+    pub fn with_int8(self, int8: bool) -> Self {
+        Self { int8, ..self }
     }
 
     /// The loader of a submodule.
@@ -53,7 +59,8 @@ impl<'a> Loader<'a> {
     /// A linear layer from some or all of the rows of a module's weight.
     pub fn projection(&self, module: &str, weights: Tensor) -> Result<Projection> {
         let name = Some(format!("{}/{}{module}.weight", self.component, self.prefix).into());
-        Ok(Projection { matrix: Matrix { name, ..self.device.matrix(weights)? }, bias: None })
+        let matrix = if self.int8 { self.device.int8_matrix(weights)? } else { self.device.matrix(weights)? };
+        Ok(Projection { matrix: Matrix { name, ..matrix }, bias: None })
     }
 
     pub fn rms_norm(&self, module: &str, eps: f32) -> Result<Norm> {

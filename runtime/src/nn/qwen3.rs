@@ -29,6 +29,6 @@ impl Qwen3 {
             })
         };
         let blocks = (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?;
-        Ok(Self { stack: Stack { blocks, head_dim, causal: true }, norm: model.rms_norm("norm", eps)? })
+        Ok(Self { stack: Stack::new(blocks, head_dim, true), norm: model.rms_norm("norm", eps)? })
     }
 }

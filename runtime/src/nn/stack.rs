@@ -2,8 +2,10 @@
 //! this, with other norms, names and masks.
 
 use anyhow::Result;
-use m3_kernels::ops::{Activation, Attention, Linear, Norm, Projection};
+use m3_kernels::ops::{Activation, Attention, Linear, Norm, Op, Projection};
 use m3_kernels::{Cache, Device, Program, View};
+
+use crate::arithmetic::KvType;
 
 pub struct Block {
     pub attention_norm: Norm,
@@ -15,10 +17,19 @@ pub struct Block {
     pub down: Projection,
 }
 
+impl Block {
+    /// Its queries, keys and values.
+    pub fn project(&self, x: &View, qkv: &View) -> Linear {
+        Linear::new(x, &self.qkv, qkv).norm(&self.attention_norm)
+    }
+}
+
 pub struct Stack {
     pub blocks: Vec<Block>,
     pub head_dim: usize,
     pub causal: bool,
+    /// Of the caches that it makes.
+    pub kv_type: KvType,
 }
 
 /// The values between a block's ops, for up to some number of rows.
@@ -38,23 +49,28 @@ pub struct Context<'a> {
 }
 
 impl Stack {
+    pub fn new(blocks: Vec<Block>, head_dim: usize, causal: bool) -> Self {
+        Self { blocks, head_dim, causal, kv_type: KvType::F16 }
+    }
+
     /// The widths of the queries, of the keys or values, and of the MLP.
     fn widths(&self) -> [usize; 3] {
         let Block { qkv: [query, key, _], gate_up: [gate, _], .. } = &self.blocks[0];
         [query, key, gate].map(|projection| projection.matrix.outputs)
     }
 
+    pub fn qkv_width(&self) -> usize {
+        self.blocks[0].qkv.iter().map(|projection| projection.matrix.outputs).sum()
+    }
+
     pub fn scratch(&self, device: &Device, rows: usize) -> Result<Scratch> {
-        let [queries, keys, inner] = self.widths();
-        Ok(Scratch {
-            wide: device.buffer(rows, inner.max(queries + 2 * keys))?,
-            attended: device.buffer(rows, queries)?,
-        })
+        let [queries, _, inner] = self.widths();
+        Ok(Scratch { wide: device.buffer(rows, inner.max(self.qkv_width()))?, attended: device.buffer(rows, queries)? })
     }
 
     /// One block's cache.
     pub fn cache(&self, device: &Device, cells: usize) -> Result<Cache> {
-        device.cache(cells, self.widths()[1] / self.head_dim, self.head_dim)
+        device.cache(cells, self.widths()[1] / self.head_dim, self.head_dim, self.kv_type == KvType::Q8_0)
     }
 
     pub fn caches(&self, device: &Device, cells: usize) -> Result<Vec<Cache>> {
@@ -63,12 +79,17 @@ impl Stack {
 
     /// Passes `x`, `[sequences * tokens, hidden]`, through every block, in place.
     pub fn forward(&self, program: &mut Program, x: &View, context: &Context) {
-        let [queries, keys, inner] = self.widths();
-        let qkv = context.scratch.wide.reshape(x.rows, queries + 2 * keys);
+        self.forward_from(program, x, context, |qkv| self.blocks[0].project(x, qkv).into());
+    }
+
+    /// The same, with the op that gives the first block its queries, keys and values.
+    pub fn forward_from(&self, program: &mut Program, x: &View, context: &Context, first: impl Fn(&View) -> Op) {
+        let [queries, _, inner] = self.widths();
+        let qkv = context.scratch.wide.reshape(x.rows, self.qkv_width());
         let inner = context.scratch.wide.reshape(x.rows, inner);
         let attended = context.scratch.attended.reshape(x.rows, queries);
-        for (block, cache) in self.blocks.iter().zip(context.caches.iter().cycle()) {
-            program.push(Linear::new(x, &block.qkv, &qkv).norm(&block.attention_norm));
+        for (index, (block, cache)) in self.blocks.iter().zip(context.caches.iter().cycle()).enumerate() {
+            program.push(if index == 0 { first(&qkv) } else { block.project(x, &qkv).into() });
             program.push(Attention {
                 qkv: qkv.clone(),
                 qk_norm: block.qk_norm.clone(),
@@ -77,9 +98,11 @@ impl Stack {
                 spans: context.spans.clone(),
                 causal: self.causal,
                 output: attended.clone(),
+                transient: true,
             });
             program.push(Linear::new(&attended, [&block.attention_out], x).plus(x));
-            program.push(Linear::new(x, &block.gate_up, &inner).norm(&block.mlp_norm).activation(Activation::SwiGlu));
+            let gated = Linear::new(x, &block.gate_up, &inner).activation(Activation::SwiGlu);
+            program.push(gated.norm(&block.mlp_norm).transient());
             program.push(Linear::new(&inner, [&block.down], x).plus(x));
         }
     }

@@ -52,8 +52,8 @@ pub struct Args {
     #[arg(long, value_name = "T", value_parser = types(), ignore_case = true, hide_possible_values = true)]
     depth_type: Option<DType>,
 
-    /// The DiT's type, whatever the spec says
-    #[arg(long, value_name = "T", value_parser = types(), ignore_case = true, hide_possible_values = true)]
+    /// The DiT's type, whatever the spec says; it can also be q8_r, which int8 arithmetic runs as it is
+    #[arg(long, value_name = "T", value_parser = one_of(DType::all()), ignore_case = true, hide_possible_values = true)]
     dit_type: Option<DType>,
 
     /// Store the tensors whose name, or component/name, matches GLOB as T; repeatable, and the first match wins
@@ -140,8 +140,11 @@ pub enum Command {
 }
 
 fn types() -> impl TypedValueParser<Value = DType> {
-    let names = m3_convert::shipped_specs().filter(|name| name.parse::<DType>().is_ok());
-    PossibleValuesParser::new(names).try_map(|name| name.parse::<DType>())
+    one_of(DType::GGML)
+}
+
+fn one_of(types: impl IntoIterator<Item = DType>) -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(types.into_iter().map(DType::name)).try_map(|name| name.parse::<DType>())
 }
 
 fn spec_help() -> String {

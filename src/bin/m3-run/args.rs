@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, Parser, Subcommand};
 use m3::audio::{Container, SampleFormat};
 use m3::internal::bench::Part;
-use m3::{Backend, Options, Precision, Preset};
+use m3::{Backend, DitArithmetic, KvType, Options, Precision, Preset};
 use m3_model::Family;
 use tempfile::TempDir;
 
@@ -20,6 +20,11 @@ const EXAMPLES: &str = "Examples:
 
 pub const PRESETS: [(&str, Preset); 3] =
     [("reference", Preset::Reference), ("fast", Preset::Fast), ("draft", Preset::Draft)];
+
+pub const DIT_ARITHMETICS: [(&str, DitArithmetic); 3] =
+    [("auto", DitArithmetic::Auto), ("int8", DitArithmetic::Int8), ("stored", DitArithmetic::Stored)];
+
+pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType::Q8_0)];
 
 /// Turns a caption and lyrics into a song with MiniMax-Music3.
 #[derive(Parser)]
@@ -237,6 +242,13 @@ pub struct Hardware {
     /// exact is the reference's f32 arithmetic, and much slower [default: fast]
     #[arg(long, value_parser = choice([("fast", Precision::Fast), ("exact", Precision::Exact)]))]
     pub precision: Option<Precision>,
+    /// int8 rotates the DiT's weights and activations and rounds them to 8 bits; auto takes it for a quantized DiT,
+    /// where it is faster [default: auto]
+    #[arg(long, value_name = "KIND", value_parser = choice(DIT_ARITHMETICS))]
+    pub dit_arithmetic: Option<DitArithmetic>,
+    /// The language model's KV cache; q8_0 takes half the memory [default: f16]
+    #[arg(long, value_name = "T", value_parser = choice(KV_TYPES))]
+    pub kv_type: Option<KvType>,
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     pub threads: Option<usize>,
@@ -289,6 +301,8 @@ impl Hardware {
         options.variant = variant.clone();
         options.backend = self.backend;
         options.precision = self.precision.unwrap_or_default();
+        options.dit_arithmetic = self.dit_arithmetic.unwrap_or_default();
+        options.kv_type = self.kv_type.unwrap_or_default();
         options.threads = self.threads;
         options.device = self.device;
         options.flow_device = self.flow_device;

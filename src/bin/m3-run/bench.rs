@@ -65,7 +65,10 @@ pub fn run(args: &Bench) -> Result<()> {
     let limits @ [bandwidth, arithmetic] = [results.limit_gb_per_s, results.limit_gflop_per_s];
     print(format_args!("{device}: reads {bandwidth:.1} GB/s, multiplies at {arithmetic:.0} GFLOP/s"))?;
     let work = match args.family {
-        Family::Music3 => format!(", slim head: {takes} x {duration_s} s at {steps} steps"),
+        Family::Music3 => format!(
+            ", slim head, {} DiT: {takes} x {duration_s} s at {steps} steps",
+            results.dit_arithmetic.unwrap_or_default()
+        ),
         Family::Higgs => format!(": {duration_s} s of cloned speech"),
     };
     print(format_args!("synthetic {variant}{work} in {wall_s:.1} s\n"))?;

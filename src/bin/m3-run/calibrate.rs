@@ -42,7 +42,10 @@ pub fn run(args: &Args) -> Result<()> {
 
     let moments = Arc::new(Moments::default());
     let fits = |devices| Song::check_all(&songs, &Engine::new(weights.clone(), devices)?);
-    let devices = args.hardware.options(&None).open_devices_for(fits, note)?;
+    let mut options = args.hardware.options(&None);
+    // So that what is measured does not depend on what `auto` takes on this device.
+    options.dit_arithmetic = args.hardware.dit_arithmetic.unwrap_or(m3::DitArithmetic::Stored);
+    let devices = options.open_devices_for(fits, note)?;
     let [compose, render] = [&devices.compose, &devices.render].map(|device| device.observed(&moments));
     let mut engine = Engine::new(weights, Devices { compose, render, overlap: false, ..devices })?;
     Song::check_all(&songs, &engine)?;

@@ -1,15 +1,15 @@
 //! `m3-run eval`: runs the reference, then the variant on the reference's codes, and judges the difference.
 
 use anyhow::{Context, Result, ensure};
-use m3::Preset;
 use m3::internal::eval::{Comparison, Results};
 use m3::internal::prompts;
 use m3::internal::terminal::note;
-use m3_model::{Configs, Weights};
+use m3::{DitArithmetic, KvType, Preset};
+use m3_model::Configs;
 use m3_runtime::music3::{Devices, Engine, Trace};
 use serde_json::json;
 
-use crate::args::{Hardware, PRESETS, choice};
+use crate::args::{DIT_ARITHMETICS, Hardware, KV_TYPES, PRESETS, choice};
 use crate::material::{self, Song};
 use crate::{print, usage};
 
@@ -30,6 +30,12 @@ pub struct Args {
     /// The preset that the variant renders with [default: as the reference]
     #[arg(long, value_parser = choice(PRESETS), conflicts_with = "steps")]
     preset: Option<Preset>,
+    /// The reference's arithmetic [default: stored if --dit-arithmetic, which is the variant's, is given; else auto]
+    #[arg(long, value_name = "KIND", value_parser = choice(DIT_ARITHMETICS))]
+    reference_dit_arithmetic: Option<DitArithmetic>,
+    /// The reference's KV cache; --kv-type is the variant's alone
+    #[arg(long, value_name = "T", value_parser = choice(KV_TYPES), default_value = "f16")]
+    reference_kv_type: KvType,
     /// Fail if any head's mean KL is above this, in nats
     #[arg(long, value_name = "X", value_parser = finite)]
     max_kl: Option<f64>,
@@ -67,22 +73,27 @@ pub fn run(args: &Args) -> Result<()> {
         songs.iter_mut().for_each(|song| preset.into_iter().for_each(|preset| song.request.settings.apply(preset)));
         Vec::from_iter(songs.iter().map(|song| song.request.settings.hop_frames))
     };
+    let dit_arithmetic =
+        args.reference_dit_arithmetic.or(args.hardware.dit_arithmetic.and(Some(DitArithmetic::Stored)));
+    let for_reference = |devices| Devices {
+        dit_arithmetic: dit_arithmetic.unwrap_or_default(),
+        kv_type: args.reference_kv_type,
+        ..devices
+    };
     let fits = |devices: Devices| {
-        [&reference, &variant]
-            .into_iter()
-            .try_for_each(|weights| Song::check_all(&songs, &Engine::new(weights.clone(), devices.clone())?))
+        Song::check_all(&songs, &Engine::new(reference.clone(), for_reference(devices.clone()))?)?;
+        Song::check_all(&songs, &Engine::new(variant.clone(), devices)?)
     };
     let devices = args.hardware.options(&None).open_devices_for(fits, note)?;
-    let load = |weights: Weights| Engine::new(weights, devices.clone());
 
     let hops = apply(&mut songs, args.reference_preset);
-    let mut engine = load(reference)?;
+    let mut engine = Engine::new(reference, for_reference(devices.clone()))?;
     Song::check_all(&songs, &engine)?;
     let traces = songs.iter_mut().map(|song| record(song, &mut engine)).collect::<Result<Vec<_>>>()?;
     drop(engine);
 
     let mut comparison = Comparison::new(&configs, hops == apply(&mut songs, args.preset));
-    let mut engine = load(variant)?;
+    let mut engine = Engine::new(variant, devices)?;
     for (song, trace) in songs.iter_mut().zip(traces) {
         comparison.add(&trace, &record(song, &mut engine)?);
     }

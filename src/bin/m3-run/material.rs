@@ -52,11 +52,17 @@ impl Args {
         let from_recipe = |path: &PathBuf| {
             let (recipe, name) = (Recipe::read(path)?, path.display().to_string());
             ensure!(recipe.frames() > 0, "cannot use {name}: it has no frames; give the recipe of a finished song");
-            let replay = Some(recipe.replay());
+            let mut replay = recipe.replay();
+            (replay.dit_arithmetic, replay.kv_type) = (None, None);
             let mut request = Request::new(&recipe.caption, &recipe.lyrics);
             (request.settings, request.noise_seed) = (recipe.settings, Some(recipe.noise_seed));
             let codes = Trace::of_codes(&recipe.codes[..recipe.codes.len().min(frames.saturating_add(1))]);
-            Ok(Song { request, codes: Some(codes.with_context(|| format!("cannot use {name}"))?), name, replay })
+            Ok(Song {
+                request,
+                codes: Some(codes.with_context(|| format!("cannot use {name}"))?),
+                name,
+                replay: Some(replay),
+            })
         };
         let from_prompt =
             |request: Request| Song { name: format!("\"{}\"", request.caption), request, codes: None, replay: None };

@@ -6,7 +6,9 @@ use std::time::Instant;
 use anyhow::Result;
 use m3::internal::demo;
 use m3::internal::terminal::{note, say, show_loading};
-use m3::{Backend, Event, Field, Kind, Model, Overrides, Recipe, Report, Request, SongFiles, Start, StopReason};
+use m3::{
+    Backend, DitArithmetic, Event, Field, Kind, Model, Overrides, Recipe, Report, Request, SongFiles, Start, StopReason,
+};
 use serde_json::json;
 
 use crate::args::Song;
@@ -48,6 +50,10 @@ pub fn run(args: &Song) -> Result<()> {
     } else if let Some(other) = recipe.as_ref().map(|recipe| &recipe.backend).filter(|it| *it != model.backend()) {
         say(format_args!("note: the recipe was made with --backend {other}, so the samples will differ slightly"));
     }
+    let keeps_int8 = args.hardware.dit_arithmetic.is_none() && request.dit_arithmetic == Some(DitArithmetic::Int8);
+    if keeps_int8 && recipe.as_ref().is_some_and(|it| it.arithmetic() != options.precision || !model.made(it)) {
+        say("note: the DiT multiplies in int8, as the recipe says; --dit-arithmetic stored is more accurate");
+    }
     say(format_args!("variant {} on {}", model.variant(), model.device()));
     if args.inspect.dry_run {
         return print(model.plan(&request)?).and_then(|()| model.ensure_fits(&request));
@@ -69,9 +75,12 @@ pub fn run(args: &Song) -> Result<()> {
     let report = report.inspect_err(|_| files.iter().flat_map(SongFiles::remains).for_each(|notice| note(&notice)))?;
     if let Some(path) = &args.inspect.metrics {
         let describe = |m3::Song { recipe, samples, .. }: &m3::Song| json!({"seed": recipe.seed, "frames": recipe.frames(), "samples": samples, "stop_reason": recipe.stop_reason});
-        let Recipe { backend, variant, precision, .. } = &report.songs[0].recipe;
+        let Recipe { backend, variant, precision, dit_arithmetic, kv_type, .. } = &report.songs[0].recipe;
         let takes = Vec::from_iter(report.songs.iter().map(describe));
-        let run = json!({"backend": backend, "variant": variant, "precision": precision, "takes": takes});
+        let run = json!({
+            "backend": backend, "variant": variant, "precision": precision, "dit_arithmetic": dit_arithmetic,
+            "kv_type": kv_type, "takes": takes
+        });
         // The top level describes the first take.
         metrics::write(
             path,
@@ -108,6 +117,8 @@ fn request(args: &Song, recipe: Option<&Recipe>) -> Result<Request> {
     overrides.uncond_interval = rendering.uncond_interval;
     overrides.hop_frames = rendering.hop_frames;
     overrides.noise_seed = rendering.noise_seed;
+    overrides.dit_arithmetic = args.hardware.dit_arithmetic;
+    overrides.kv_type = args.hardware.kv_type;
 
     let has_text = overrides.caption.is_some() || overrides.lyrics.is_some() || overrides.instrumental;
     let start = match recipe {

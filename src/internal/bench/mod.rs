@@ -9,11 +9,11 @@ use m3_convert::{PlannedTensor, synthetic};
 use m3_kernels::profile::{Kind, Profile, Tally};
 use m3_kernels::{Workload, random};
 use m3_model::{Configs, Weights};
-use m3_quant::Tensor;
+use m3_quant::{DType, Tensor};
 use m3_runtime::music3::{Engine, Probe};
 use serde::Serialize;
 
-use crate::{Event, Options, Request, Stage};
+use crate::{DitArithmetic, Event, KvType, Options, Request, Stage};
 
 /// About the length of a structured caption and a song's lyrics; on the CPU, a part of that.
 const PROMPT_TOKENS: [usize; 2] = [64, 512];
@@ -44,6 +44,9 @@ pub struct Results {
     pub m3_bench: u32,
     pub device: String,
     pub variant: String,
+    /// None for speech.
+    pub dit_arithmetic: Option<DitArithmetic>,
+    pub kv_type: KvType,
     pub duration_s: f64,
     pub steps: usize,
     pub takes: usize,
@@ -109,6 +112,9 @@ fn fill<C>(mut weights: Weights<C>, tensors: Vec<PlannedTensor>) -> Weights<C> {
                 if inputs == 1 || name.ends_with("alpha") { (0.5, 0.01) } else { (0.0, (inputs as f32).powf(-0.5)) };
             let values =
                 Vec::from_iter((0..len.min(251 * 256)).map(|index| centre + scale * random::normal(0, 0, index)));
+            if dtype == DType::Q8R {
+                return Tensor::encode(dtype, &shape, &Vec::from_iter(values.into_iter().cycle().take(len)));
+            }
             let mut bytes = Tensor::encode(dtype, &[values.len()], &values).bytes().repeat(len.div_ceil(values.len()));
             bytes.truncate(dtype.row_bytes(len));
             Tensor::from_bytes(dtype, &shape, bytes).expect("as many bytes as the shape needs")
@@ -196,6 +202,8 @@ pub fn run(
         m3_bench: 1,
         device,
         variant: engine.weights().name().to_owned(),
+        dit_arithmetic: report.songs[0].recipe.dit_arithmetic,
+        kv_type: options.kv_type,
         duration_s,
         steps,
         takes,

@@ -30,12 +30,17 @@ pub fn run(
     duration: Option<f64>,
     notify: impl FnMut(&crate::Message),
 ) -> Result<Results> {
-    let fits = |it: Devices| Engine::new(weights.clone(), it.compose, it.memory_limit)?.ensure_fits(&Request::new("a"));
+    let fits = |it: Devices| {
+        Engine::new(weights.clone(), it.compose, it.memory_limit)?
+            .with_kv_type(it.kv_type)
+            .ensure_fits(&Request::new("a"))
+    };
     let device = options.open_devices_for(fits, notify)?.compose;
     let limits = device.backend().measure_limits()?;
     let (codec, gpu) = (weights.configs().codec.clone(), device.backend().is_asynchronous());
     let profile = if gpu { Profile::counting() } else { Profile::timing() };
-    let mut engine = Engine::new(weights, device.profiled(&profile), options.memory_limit)?;
+    let mut engine =
+        Engine::new(weights, device.profiled(&profile), options.memory_limit)?.with_kv_type(options.kv_type);
 
     let (duration_s, clip_s) = (duration.unwrap_or(if gpu { 60.0 } else { 1.0 }), if gpu { 10 } else { 1 });
     // The end is held back.
@@ -71,6 +76,8 @@ pub fn run(
         m3_bench: 1,
         device: device.backend().description(),
         variant: engine.weights().name().to_owned(),
+        dit_arithmetic: None,
+        kv_type: options.kv_type,
         duration_s: piece.frames as f64 / codec.frame_rate() as f64,
         steps: 0,
         takes: 1,

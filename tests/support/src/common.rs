@@ -9,7 +9,7 @@ use m3::{Backend, Event, Options, Report, Request};
 use m3_convert::synthetic;
 use m3_model::{Component, Configs, Weights};
 use m3_quant::Tensor;
-use m3_runtime::music3::{Engine, Probe, Trace};
+use m3_runtime::music3::{Devices, Engine, Probe, Trace};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -75,6 +75,13 @@ pub fn request(frames: usize) -> Request {
     let mut request = Request::new("folk", "[verse]\nla");
     (request.settings.duration, request.settings.steps) = (Some((frames as f64 + 0.5) / 25.0), 1);
     request
+}
+
+/// The highest memory limit at which a request is not resident.
+pub fn limit_that_stages(engine: &Engine, request: &Request) -> u64 {
+    let devices = Devices { memory_limit: Some(0), ..engine.devices().clone() };
+    let tightest = Engine::new(engine.weights().clone(), devices).unwrap().plan(request).unwrap();
+    tightest.compose_bytes + tightest.render_bytes - 1
 }
 
 /// Each take's audio, and the report.

@@ -1,12 +1,13 @@
 //! Checks that every GPU back end passes. Each takes the way to put weights on the GPU.
 
 use m3::internal::bench::{self, Part};
-use m3::{Precision, StopReason};
+use m3::{Precision, Residency, StopReason};
+use m3_kernels::profile::Profile;
 use m3_kernels::suite::snr_db;
 use m3_model::{Component, Weights};
-use m3_runtime::music3::Engine;
+use m3_runtime::music3::{Devices, Engine};
 
-use crate::common::{configs, edit, engine_on, generate, request, traced, weights};
+use crate::common::{configs, edit, engine_on, generate, request, stopping_weights, traced, weights};
 
 pub fn takes_stop_by_themselves(on_gpu: fn(Weights) -> Engine) {
     let mut weights = weights("q4_0-slim");
@@ -34,6 +35,23 @@ pub fn openings_and_replays_are_exact(on_gpu: fn(Weights) -> Engine) {
     let (audio, report) = generate(&mut engine, &request);
     assert!(audio[0] == alone[0] && audio[1] != alone[0]);
     assert!(generate(&mut engine, &report.songs[1].recipe.replay()).0[0] == audio[1]);
+}
+
+/// The depth decoder's tables and the longer passes over the prompt give way before the renderer has to.
+pub fn tight_memory_changes_no_bit(on_gpu: fn(Weights) -> Engine) {
+    // Planned for long enough to have the tables. It stops much sooner.
+    let mut request = request(300);
+    (request.caption, request.settings.min_duration) = ("a".repeat(80), Some(0.1));
+    let engine = on_gpu(stopping_weights());
+    let song = |memory_limit| {
+        let devices = Devices { memory_limit, ..engine.devices().clone() };
+        let (mut engine, profile) = (Engine::new(stopping_weights(), devices).unwrap(), Profile::counting());
+        engine.profile(&profile);
+        assert_eq!(engine.plan(&request).unwrap().residency, Some(Residency::Resident));
+        (generate(&mut engine, &request).0, profile.take().keys().any(|kind| kind.section == "tables"))
+    };
+    let (ample, tight) = (song(None), song(Some(engine.plan(&request).unwrap().peak_bytes() - 1)));
+    assert!(ample.1 && !tight.1 && ample.0 == tight.0);
 }
 
 pub fn activations_beyond_f16_agree_with_the_cpu(on_gpu: fn(Weights) -> Engine) {

@@ -49,6 +49,8 @@ pub struct Config {
     pub fail_launch: Option<u64>,
     /// Validate and record launches, but run nothing, and move only small copies.
     pub dry: bool,
+    /// On a dry device, run a few blocks of each launch, only to count what the whole grid would do.
+    pub sampled: bool,
     /// The driver's CUDA version, as 12000 for 12.0. This and the fields below hold for a whole process.
     pub driver: u32,
     /// The status of a failed launch, in place of 719.
@@ -76,6 +78,7 @@ impl Default for Config {
             fail_load: None,
             fail_launch: None,
             dry: false,
+            sampled: false,
             driver: 12030,
             fault_status: None,
             devices: 1,
@@ -104,6 +107,7 @@ impl Config {
             fail_load: number("M3_SIM_FAIL_LOAD")?,
             fail_launch: number("M3_SIM_FAIL_LAUNCH")?,
             dry: number("M3_SIM_DRY")?.is_some_and(|flag: u32| flag != 0),
+            sampled: number("M3_SIM_SAMPLED")?.is_some_and(|flag: u32| flag != 0),
             driver: number("M3_SIM_DRIVER")?.unwrap_or(default.driver),
             fault_status: number("M3_SIM_FAULT_STATUS")?,
             devices: number("M3_SIM_DEVICES")?.unwrap_or(default.devices),
@@ -124,6 +128,7 @@ impl Config {
             ("M3_SIM_FAIL_LOAD", self.fail_load),
             ("M3_SIM_FAIL_LAUNCH", self.fail_launch),
             ("M3_SIM_DRY", Some(self.dry.into())),
+            ("M3_SIM_SAMPLED", Some(self.sampled.into())),
             ("M3_SIM_DRIVER", Some(self.driver.into())),
             ("M3_SIM_DEVICES", Some(self.devices.into())),
             ("M3_SIM_STUB", Some(self.stub.into())),

@@ -30,10 +30,10 @@ pub fn skips_on_a_card() -> bool {
     uses_real_driver()
 }
 
-/// Cargo builds our shared library into the folder that holds the test executables.
+/// Cargo builds our shared library into the folder that holds the test executables, beside that of the examples.
 fn library_path() -> PathBuf {
     let executable = std::env::current_exe().expect("the test's own path");
-    executable.with_file_name(libloading::library_filename("m3_cuda_sim"))
+    executable.with_file_name("../deps").join(libloading::library_filename("m3_cuda_sim"))
 }
 
 static LIBRARY: LazyLock<Library> = LazyLock::new(|| {

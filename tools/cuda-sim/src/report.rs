@@ -45,6 +45,10 @@ pub struct KernelCounters {
     pub launches: u64,
     /// Instructions, counted once a warp.
     pub instructions: u64,
+    /// Multiply-adds on the tensor cores, of halves.
+    pub f16_products: u64,
+    /// The same, of bytes.
+    pub int8_products: u64,
     /// The share of the kernel's instructions that some thread has run.
     pub coverage: f64,
     #[serde(skip)]
@@ -59,6 +63,26 @@ pub struct KernelCounters {
     pub shared_requests: u64,
     /// Extra passes that those requests took because lanes met in a bank.
     pub bank_conflicts: u64,
+}
+
+impl KernelCounters {
+    /// Adds the work of `other`, times `factor`.
+    pub fn add(&mut self, other: &Self, factor: f64) {
+        let pairs = [
+            (&mut self.launches, other.launches),
+            (&mut self.instructions, other.instructions),
+            (&mut self.f16_products, other.f16_products),
+            (&mut self.int8_products, other.int8_products),
+            (&mut self.bytes_read, other.bytes_read),
+            (&mut self.weight_bytes_read, other.weight_bytes_read),
+            (&mut self.bytes_written, other.bytes_written),
+            (&mut self.shared_requests, other.shared_requests),
+            (&mut self.bank_conflicts, other.bank_conflicts),
+        ];
+        for (count, more) in pairs {
+            *count = count.saturating_add_signed((more as f64 * factor).round() as i64);
+        }
+    }
 }
 
 /// The shape of a launch.

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: Intel from Haswell, AMD from Zen.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Simd, intrinsics, quad};
@@ -24,11 +25,38 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+/// Has `sums` computed by here. Otherwise the compiler regroups and delays the sums of an unrolled loop, until they no
+/// longer fit the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn pinned(mut sums: __m256i) -> __m256i {
+    // SAFETY: it has no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sums, options(readonly, nostack, preserves_flags)) };
+    sums
+}
+
+/// The products of each two bytes, added in 16 bits.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pairs(bits: usize, weights: __m256i, activations: __m256i) -> __m256i {
+    match bits {
+        // The instruction wants one unsigned operand, so the sign moves to the other.
+        8 => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights)),
+        _ => _mm256_maddubs_epi16(weights, activations),
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_widened(total: __m256i, narrow: __m256i) -> __m256i {
+    _mm256_add_epi32(total, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)))
+}
+
 impl Simd for Avx2 {
-    const NAME: &str = "avx2";
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
     const STRIPS: usize = 1;
+    const PAIRS_ROWS: bool = true;
     const Q8_OFFSET: i32 = 0;
 
     type Floats = __m256;
@@ -38,6 +66,41 @@ impl Simd for Avx2 {
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` exists only if the processor has these features.
         unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+    fn dot_pair<const VECTORS: usize>(
+        self,
+        bits: usize,
+        starts: [i32; 2],
+        weights: impl Fn(usize, usize) -> __m256i,
+        activations: [&[i8; 32]; 2],
+    ) -> [[__m256i; VECTORS]; 2] {
+        let starts = [self.splat_int(starts[0]), self.splat_int(starts[1])];
+        let mut sums =
+            if bits == 8 { [[starts[0]; VECTORS], [starts[1]; VECTORS]] } else { [[self.splat_int(0); VECTORS]; 2] };
+        // SAFETY: `self` exists only if the processor has AVX2.
+        unsafe {
+            macro_rules! quads {
+                ($($i:literal)*) => {$(
+                    let quads = [self.splat_int(quad(activations[0], $i)), self.splat_int(quad(activations[1], $i))];
+                    for vector in 0..VECTORS {
+                        let weights = weights($i, vector);
+                        for row in 0..2 {
+                            let (sums, pairs) = (&mut sums[row][vector], pairs(bits, weights, quads[row]));
+                            *sums = pinned(if bits == 8 { add_widened(*sums, pairs) } else { _mm256_add_epi16(*sums, pairs) });
+                        }
+                    }
+                )*};
+            }
+            // Written out, as the loop is too long for the compiler to unroll. Nibbles of one word come together.
+            quads!(0 4 1 5 2 6 3 7);
+            for i in 0..if bits == 8 { 0 } else { 2 * VECTORS } {
+                sums[i / VECTORS][i % VECTORS] = add_widened(starts[i / VECTORS], sums[i / VECTORS][i % VECTORS]);
+            }
+        }
+        sums
     }
 
     intrinsics! {
@@ -81,6 +144,10 @@ impl Simd for Avx2 {
             _mm256_fmadd_ps(a, b, c)
         }
 
+        fn pin(self, sums: __m256) -> __m256 {
+            _mm256_castsi256_ps(pinned(_mm256_castps_si256(sums)))
+        }
+
         fn sum(self, vector: __m256) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -117,15 +184,9 @@ impl Simd for Avx2 {
                 let mut narrow = _mm256_setzero_si256();
                 for (index, &weight) in (first..).zip(&weights[first..first + run]) {
                     let activation = _mm256_set1_epi32(quad(activations, index));
-                    let pairs = if bits == 8 {
-                        // The instruction wants one unsigned operand, so the sign moves to the other.
-                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), _mm256_sign_epi8(activation, weight))
-                    } else {
-                        _mm256_maddubs_epi16(weight, activation)
-                    };
-                    narrow = _mm256_add_epi16(narrow, pairs);
+                    narrow = _mm256_add_epi16(narrow, pairs(bits, weight, activation));
                 }
-                total = _mm256_add_epi32(total, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+                total = add_widened(total, narrow);
             }
             total
         }

@@ -24,7 +24,6 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
 }
 
 impl Simd for Avx512 {
-    const NAME: &str = "avx512";
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
     const STRIPS: usize = 2;

@@ -10,16 +10,20 @@ mod avx512;
 mod neon;
 mod portable;
 
+use std::array::from_fn;
+
 use bytemuck::Pod;
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub use {avx2::Avx2, avx512::Avx512};
+pub use {
+    avx2::{Avx2, pinned},
+    avx512::Avx512,
+};
 
 /// Loads and stores take the leading elements of their slice, and panic if it is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
-    const NAME: &str;
     /// The 32-bit lanes of a vector.
     const LANES: usize;
     /// The vectors across a tile of the float GEMM, at most 4: as many as the registers hold beside six rows.
@@ -27,6 +31,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TILE_COLS: usize = Self::LANES * Self::TILE_VECTORS;
     /// The vectors of unpacked weights that the integer GEMM holds at once, 1 or 2.
     const STRIPS: usize;
+    /// Whether [`dot_pair`](Self::dot_pair) is faster than holding unpacked weights, as it is with few registers.
+    const PAIRS_ROWS: bool = false;
     /// What [`dot`](Self::dot) wants added to 8-bit weights: 128 if it takes them unsigned, otherwise 0.
     const Q8_OFFSET: i32;
 
@@ -56,6 +62,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     fn sum(self, vector: Self::Floats) -> f32;
 
+    /// The same sums. Where registers are few, the compiler may not put off computing them.
+    #[inline(always)]
+    fn pin(self, sums: Self::Floats) -> Self::Floats {
+        sums
+    }
+
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Floats {
         self.load_f32(bytemuck::cast_slice(&values[..Self::LANES]))
@@ -74,6 +86,20 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Weights of fewer than 8 `bits` are unsigned; for 8, see [`Q8_OFFSET`](Self::Q8_OFFSET). No activation is -128.
     /// There are 4 or 8 vectors of weights.
     fn dot(self, bits: usize, start: Self::Ints, weights: &[Self::Ints], activations: &[i8]) -> Self::Ints;
+
+    /// [`dot`](Self::dot) for two rows of 32 activations and `VECTORS` vectors of outputs, whose weights have 4 or 8
+    /// bits. `weights` gives them by their index `i` and their vector, and is called once for each.
+    #[inline(always)]
+    fn dot_pair<const VECTORS: usize>(
+        self,
+        bits: usize,
+        starts: [i32; 2],
+        weights: impl Fn(usize, usize) -> Self::Ints,
+        activations: [&[i8; 32]; 2],
+    ) -> [[Self::Ints; VECTORS]; 2] {
+        let weights: [[_; 8]; VECTORS] = from_fn(|vector| from_fn(|i| weights(i, vector)));
+        from_fn(|row| weights.map(|weights| self.dot(bits, self.splat_int(starts[row]), &weights, activations[row])))
+    }
 }
 
 /// A type in which a kernel's operand is stored.

@@ -36,7 +36,6 @@ fn sdot<const QUAD: usize>(mut sums: int32x4_t, weights: int32x4_t, activations:
 }
 
 impl Simd for Neon {
-    const NAME: &str = "neon";
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
     const STRIPS: usize = 2;

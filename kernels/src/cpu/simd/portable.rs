@@ -18,7 +18,6 @@ fn lanes<const BYTES: usize, T>(bytes: &[u8], decode: impl Fn([u8; BYTES]) -> T)
 }
 
 impl Simd for Portable {
-    const NAME: &str = "portable";
     const LANES: usize = LANES;
     const TILE_VECTORS: usize = 2;
     const STRIPS: usize = 1;

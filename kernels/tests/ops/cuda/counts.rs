@@ -33,7 +33,7 @@ pub fn product(device: &Device, workload: Workload, dtype: DType, [rows, outputs
 fn a_step_reads_its_weights_once() {
     for rows in [2, 16, 32] {
         simulated(&Config::default(), Precision::Fast, |device, gpu| {
-            for (dtype, inputs) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, 4096), (dtype, 12288)]) {
+            for (dtype, inputs) in DType::GGML.into_iter().flat_map(|dtype| [(dtype, 4096), (dtype, 12288)]) {
                 let read = count(device, gpu, product(device, Workload::Step, dtype, [rows, 16, inputs]));
                 let held = if dtype == DType::F32 { DType::F16 } else { dtype };
                 let ratio = read.weight_bytes_read() as f64 / (16 * held.row_bytes(inputs)) as f64;
@@ -50,17 +50,54 @@ fn products_and_attention_have_no_bank_conflicts() {
         let layers = heads.iter().flat_map(|layer| [(layer, Workload::Step, 1), (layer, Workload::Bulk, 48)]);
         let layers = layers.map(|(layer, workload, tokens)| layer.record(device, workload, tokens, tokens).0);
         let shapes = [72, 88, 600].map(|rows| product(device, Workload::Bulk, DType::Q6K, [rows, 32, 256]));
+        let int8 = [88, 96, 120].map(|rows| product(device, Workload::Bulk, DType::Q8R, [rows, 32, 512]));
         let mut seen = Vec::new();
-        for (name, counters) in layers.chain(shapes).flat_map(|program| count(device, gpu, program).kernels) {
-            if ["gemm", "flash", "attend"].iter().any(|family| name.starts_with(family)) {
+        for (name, counters) in layers.chain(shapes).chain(int8).flat_map(|program| count(device, gpu, program).kernels)
+        {
+            if ["gemm", "int8", "flash", "attend"].iter().any(|family| name.starts_with(family)) {
                 assert!(counters.shared_requests > 0 && counters.bank_conflicts == 0, "{name}: {counters:?}");
                 seen.push(name);
             }
         }
         seen.sort();
         seen.dedup();
-        assert_eq!(seen, ["attend_f16", "flash_128", "flash_64", "gemm_72", "gemm_8", "gemm_88", "gemm_96"]);
+        assert_eq!(
+            seen.join(" "),
+            "attend_f16 flash_128 flash_64 gemm_72 gemm_8 gemm_88 gemm_96 int8_120 int8_88 int8_96"
+        );
     });
+}
+
+#[test]
+fn a_result_that_is_only_handed_over_is_not_stored_as_floats() {
+    simulated(&Config::default(), Precision::Fast, |device, gpu| {
+        let rows = 48;
+        let report = count(device, gpu, SMALL.record(device, Workload::Bulk, rows / 2, rows).0);
+        let written =
+            |family| report.kernels.iter().filter(move |it| it.0.starts_with(family)).map(|it| it.1.bytes_written);
+        // Each store has a sector of 32 bytes to itself: two halves of each of four lanes, or eight floats.
+        assert_eq!(written("flash").sum::<u64>(), (rows * SMALL.hidden * 4) as u64);
+        let floats = 3 * SMALL.hidden + 2 * SMALL.head_dim;
+        assert_eq!(written("gemm").sum::<u64>(), (rows * (floats + SMALL.inner) * 4) as u64);
+    });
+}
+
+#[test]
+fn sampling_a_few_blocks_counts_what_running_them_all_does() {
+    let [whole, sampled] = [Config::default(), Config { sampled: true, ..dry() }].map(|config| {
+        let mut counts = Vec::new();
+        simulated(&config, Precision::Fast, |device, gpu| {
+            for (workload, dtype, rows) in [(Workload::Step, DType::Q4_0, 2), (Workload::Bulk, DType::Q8R, 192)] {
+                let kernels =
+                    count(device, gpu, product(device, workload, dtype, [rows, 2304, 256])).kernels.into_values();
+                counts.extend(
+                    kernels.map(|it| [it.weight_bytes_read, it.bytes_written, it.f16_products, it.int8_products]),
+                );
+            }
+        });
+        counts
+    });
+    assert_eq!(whole, sampled);
 }
 
 /// The launches with fewer blocks than an H100 has multiprocessors.
@@ -142,7 +179,7 @@ fn no_quantized_type_decodes_much_slower_than_q8_0() {
         let instructions = |dtype| {
             count(device, gpu, product(device, Workload::Step, dtype, [2, 16, 12288])).kernels["gemv_8"].instructions
         };
-        for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized()) {
+        for dtype in DType::GGML.into_iter().filter(|dtype| dtype.is_quantized()) {
             let ratio = instructions(dtype) as f64 / instructions(DType::Q8_0) as f64;
             assert!(ratio < 1.5, "{dtype} takes {ratio} times the instructions");
         }

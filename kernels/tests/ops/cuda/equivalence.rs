@@ -1,8 +1,9 @@
 //! Ways of running the same work that must give the same bits.
 
 use m3_cuda_sim::{Config, Gpu};
+use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::cuda::{self, Options};
-use m3_kernels::ops::{Attention, Blend, Conv, Embed, Increment, Linear, Lookup, Span};
+use m3_kernels::ops::{Attention, Blend, Conv, Embed, Increment, Linear, Lookup, Projection, Span};
 use m3_kernels::{Device, Precision, Program, View, Workload};
 use m3_quant::{DType, Tensor};
 
@@ -41,7 +42,7 @@ fn graphs_overlap_and_a_second_thread_change_nothing() {
 fn every_tile_shape_sums_in_the_same_order() {
     let (device, gpu) = open(&Config::default(), Precision::Fast);
     let input = device.upload(&noise(0, 600 * 512, 1.0), 512).unwrap();
-    for dtype in DType::ALL {
+    for dtype in DType::GGML {
         let projection = projection(&device, dtype, 40, 512);
         let [first, rest @ ..] = [72, 88, 96, 600].map(|rows| {
             let (mut program, output) = (Program::new(Workload::Bulk), device.buffer(rows, 40).unwrap());
@@ -54,6 +55,30 @@ fn every_tile_shape_sums_in_the_same_order() {
     assert!(
         gpu.iter().all(|gpu| gpu.take_report().kernels.keys().filter(|name| name.starts_with("gemm")).count() == 4)
     );
+}
+
+/// The rotation adds in one order, and the sums are exact.
+#[test]
+fn int8_products_have_the_bits_of_the_cpu() {
+    let bits = |device: &Device, rows: usize, inputs: usize| {
+        let bias = Some(device.upload(&noise(2, 70, 1.0), 70).unwrap());
+        let projection = Projection { bias, ..projection(device, DType::Q8R, 70, inputs) };
+        let input = device.upload(&noise(0, rows * inputs, 3.0), inputs).unwrap();
+        let output = device.upload(&noise(1, rows * 70, 1.0), 70).unwrap();
+        let mut program = Program::new(Workload::Bulk);
+        program.push(Linear::new(&input, [&projection], &output).plus(&output));
+        device.run_once(program).unwrap();
+        device.read::<u32>(&output).unwrap()
+    };
+    let cards = [75, 80].map(|arch| open(&Config { arch, ..Config::default() }, Precision::Fast).0);
+    let cpus = InstructionSet::available().into_iter().map(|set| cpu::open(set, Precision::Fast, Some(2)).unwrap());
+    let devices = Vec::from_iter(cards.into_iter().chain(cpus));
+    for (rows, inputs) in [(88, 96), (96, 576), (120, 2048)] {
+        let expected = bits(&devices[0], rows, inputs);
+        for device in &devices[1..] {
+            assert!(bits(device, rows, inputs) == expected, "{inputs} inputs on {}", device.backend().description());
+        }
+    }
 }
 
 /// Passes two rows through each kind of op, in buffers whose rows lie `stride` words apart and with tokens `first`
@@ -70,10 +95,11 @@ fn chain(device: &Device, (workload, causal): (Workload, bool), stride: usize, f
         qkv,
         qk_norm: None,
         rope: None,
-        cache: device.cache(first + 2, 1, 32).unwrap(),
+        cache: device.cache(first + 2, 1, 32, false).unwrap(),
         spans: device.upload(&[Span::own(first, 0)], Span::WORDS).unwrap(),
         causal,
         output: attended.clone(),
+        transient: false,
     });
     let filter = device.filter([20, 2, 32], || noise(2, 20 * 2 * 32, 1.0)).unwrap();
     let (bias, residual) = (device.buffer(1, 20).unwrap(), Some(output.clone()));

@@ -15,9 +15,10 @@ pub fn projection(device: &Device, dtype: DType, outputs: usize, inputs: usize) 
         count @ ..=0x10_0000 => {
             Tensor::encode(dtype, &shape, &noise(outputs as u32, count, (inputs as f32).powf(-0.5)))
         }
-        _ => Tensor::from_bytes(dtype, &shape, vec![0; outputs * dtype.row_bytes(inputs)]).unwrap(),
+        _ => Tensor::from_bytes(dtype, &shape, vec![0; Tensor::size_of(dtype, &shape).unwrap()]).unwrap(),
     };
-    Projection { matrix: device.matrix(tensor).unwrap(), bias: None }
+    let matrix = if dtype == DType::Q8R { device.int8_matrix(tensor) } else { device.matrix(tensor) };
+    Projection { matrix: matrix.unwrap(), bias: None }
 }
 
 #[derive(Clone, Copy)]
@@ -47,15 +48,24 @@ impl Layer {
         let norm = Norm::Rms { weight: device.upload(&vec![1.0_f32; hidden], hidden).unwrap(), eps: 1e-6 };
         let spans = device.upload(&[Span::own(0, 0), Span::own(cells, 0)], Span::WORDS).unwrap();
         let (square, key, gate) = (matrix(hidden, hidden), matrix(keys, hidden), matrix(inner, hidden));
-        let cache = device.cache(2 * cells, cache_heads, head_dim).unwrap();
+        let cache = device.cache(2 * cells, cache_heads, head_dim, false).unwrap();
         let rope = rope.then(|| device.upload(&noise(1, cells * head_dim, 0.7), head_dim).unwrap());
 
         let mut program = Program::new(workload);
         program.push(Linear::new(&x, [&square, &key, &key], &qkv).norm(&norm));
         let output = attended.clone();
-        program.push(Attention { qkv, qk_norm: None, rope, cache, spans: spans.clone(), causal, output });
+        program.push(Attention {
+            qkv,
+            qk_norm: None,
+            rope,
+            cache,
+            spans: spans.clone(),
+            causal,
+            output,
+            transient: true,
+        });
         program.push(Linear::new(&attended, [&square], &x).plus(&x));
-        program.push(Linear::new(&x, [&gate, &gate], &gated).norm(&norm).activation(Activation::SwiGlu));
+        program.push(Linear::new(&x, [&gate, &gate], &gated).norm(&norm).activation(Activation::SwiGlu).transient());
         program.push(Linear::new(&gated, [&matrix(hidden, inner)], &x).plus(&x));
         (program, x, spans)
     }

@@ -11,7 +11,7 @@ use super::simulated;
 /// Allocates every kind of resource and prepares programs, on a device and its fork. Calls `note` while each is alive.
 fn load(device: &Device, mut note: impl FnMut()) {
     let fork = device.fork().unwrap();
-    for dtype in DType::ALL {
+    for dtype in DType::GGML {
         let _matrix = projection(device, dtype, 35, 256);
         let _table = fork.table(Tensor::encode(dtype, &[19, 256], &[0.0; 19 * 256])).unwrap();
         note();

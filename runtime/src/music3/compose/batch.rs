@@ -12,6 +12,7 @@ use m3_kernels::{Prepared, Program, View, Workload};
 use m3_message::{Field, message};
 
 use super::kv_cache::KvCache;
+use super::shortcuts::Shortcuts;
 use super::{Networks, Outbox, Update, fail};
 use crate::music3::event::{Times, non_finite, timed};
 use crate::music3::job::Job;
@@ -121,7 +122,7 @@ impl State {
         });
     }
 
-    fn record(&self, networks: &Networks, cache: &KvCache) -> Result<Program> {
+    fn record(&self, networks: &Networks, cache: &KvCache, shortcuts: Option<&Shortcuts>) -> Result<Program> {
         let Networks { device, lm, depth, .. } = networks;
         let (rows, hidden, codebooks) = (self.x.rows, networks.hidden(), networks.codebooks());
         let mut program = Program::new(Workload::Step);
@@ -141,8 +142,13 @@ impl State {
             let spans: Vec<Span> = (0..rows).map(|row| Span::own(row * codebooks, first)).collect();
             let context =
                 Context { caches: &caches, spans: &device.upload(&spans, Span::WORDS)?, rope: None, scratch: &scratch };
-            program.push(networks.embed_code(&self.codes, codebook - 1, self.token(&self.tokens, codebook)));
-            depth.forward(&mut program, &pass(&self.tokens), first, &pass(&outputs), &context);
+            if let Some(shortcuts) = shortcuts.filter(|_| codebook > 1) {
+                let codes = self.codes.col(codebook - 1);
+                shortcuts.forward(networks, &mut program, &codes, codebook, &pass(&outputs), &context);
+            } else {
+                program.push(networks.embed_code(&self.codes, codebook - 1, self.token(&self.tokens, codebook)));
+                depth.forward(&mut program, &pass(&self.tokens), first, &pass(&outputs), &context);
+            }
             let head = &depth.heads[codebook - 1..codebook];
             self.draw(&mut program, codebook, &self.token(&outputs, codebook), &depth.norm, head);
         }
@@ -161,7 +167,12 @@ impl State {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(networks: &'a Networks, cache: &KvCache, lanes: Vec<Lane<'a>>) -> Result<Self> {
+    pub fn new(
+        networks: &'a Networks,
+        cache: &KvCache,
+        shortcuts: Option<&Shortcuts>,
+        lanes: Vec<Lane<'a>>,
+    ) -> Result<Self> {
         let (device, hidden, codebooks) = (&networks.device, networks.hidden(), networks.codebooks());
         let watched = lanes.iter().any(|lane| lane.job.probe.trace || lane.job.probe.force.is_some());
         let slots = if device.backend().is_asynchronous() && !watched { RUN_AHEAD } else { 1 };
@@ -185,7 +196,7 @@ impl<'a> Batch<'a> {
         for (index, lane) in lanes.iter().enumerate() {
             networks.start(lane.job, lane.previous.as_deref(), &state.x.slice_rows(2 * index..2 * index + 2))?;
         }
-        let step = device.prepare(state.record(networks, cache)?)?;
+        let step = device.prepare(state.record(networks, cache, shortcuts)?)?;
         Ok(Self { networks, lanes, slots, state, step })
     }
 

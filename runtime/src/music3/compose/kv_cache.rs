@@ -10,19 +10,21 @@ use anyhow::Result;
 use m3_kernels::ops::{CopyCache, Span};
 use m3_kernels::{Cache, Prepared, Program, View, Workload};
 
-use super::{Networks, Outbox, Update};
+use super::{Networks, Outbox, Room, Update};
 use crate::music3::event::{Stage, timed};
 use crate::music3::job::Job;
 use crate::nn::stack::{Context, Scratch, rope};
 
 /// The tokens of one pass over the weights.
 const CHUNK: usize = 512;
+const TIGHT_CHUNK: usize = 64;
 
 pub struct KvCache {
     caches: Vec<Cache>,
     rope: View,
     /// By job.
     regions: Vec<Region>,
+    chunk: usize,
 }
 
 #[derive(Default)]
@@ -51,7 +53,7 @@ pub struct PromptPass {
 impl KvCache {
     /// Makes room for some jobs, and copies what their prompts have in common with an `earlier` job's. The
     /// unconditional prompt is one token repeated, so that is always all of the shorter one but its end.
-    pub fn new(networks: &Networks, jobs: &[Job], earlier: Option<KvCache>) -> Result<Self> {
+    pub fn new(networks: &Networks, jobs: &[Job], earlier: Option<KvCache>, room: Room) -> Result<Self> {
         let (mut regions, mut cells) = (Vec::new(), 0);
         for job in jobs {
             let mut region = Region {
@@ -70,9 +72,10 @@ impl KvCache {
         let (config, positions) =
             (&networks.configs.language_model, jobs.iter().map(Job::positions).fold(1, usize::max));
         let rope = rope(&networks.device, positions, config.head_dim, config.rope_theta)?;
+        let chunk = if room == Room::Ample { CHUNK } else { TIGHT_CHUNK };
         match earlier {
-            Some(earlier) => Self { caches: Vec::new(), rope, regions }.take_over(networks, earlier, cells),
-            None => Ok(Self { caches: networks.lm.stack.caches(&networks.device, cells)?, rope, regions }),
+            Some(earlier) => Self { caches: Vec::new(), rope, regions, chunk }.take_over(networks, earlier, cells),
+            None => Ok(Self { caches: networks.lm.stack.caches(&networks.device, cells)?, rope, regions, chunk }),
         }
     }
 
@@ -85,7 +88,11 @@ impl KvCache {
         let prompts = self.fullest().prompts.clone();
         let cells = prompts.iter().map(Vec::len).fold(1, usize::max);
         let regions = vec![Region { prompts, shared_cells: cells, ..Region::default() }];
-        Self { caches: Vec::new(), rope: self.rope.clone(), regions }.take_over(networks, self, 2 * cells)
+        Self { caches: Vec::new(), rope: self.rope.clone(), regions, chunk: self.chunk }.take_over(
+            networks,
+            self,
+            2 * cells,
+        )
     }
 
     /// Allocates the caches and copies the cells of each region's `prompts`. Each earlier layer is freed as it is left.
@@ -127,7 +134,7 @@ impl KvCache {
     }
 
     pub fn prompt_pass(&self, networks: &Networks, tokens: usize) -> Result<PromptPass> {
-        let (device, stack, tokens) = (&networks.device, &networks.lm.stack, tokens.min(CHUNK));
+        let (device, stack, tokens) = (&networks.device, &networks.lm.stack, tokens.min(self.chunk));
         let (x, span) = (device.buffer(tokens, networks.hidden())?, device.buffer(1, Span::WORDS)?);
         let mut program = Program::new(Workload::Bulk);
         program.enter("prompt");
@@ -142,7 +149,7 @@ impl KvCache {
         let (mut done, mut last_pass) = (0, None);
         outbox(job, Update::Progress { stage: Stage::Prompt, done, total })?;
         for (row, held) in held.into_iter().enumerate() {
-            for ids in job.prompt.ids[row][held..job.prompt_len()].chunks(CHUNK) {
+            for ids in job.prompt.ids[row][held..job.prompt_len()].chunks(self.chunk) {
                 timed(seconds, || {
                     let reusable = last_pass.take().filter(|pass: &PromptPass| pass.x.rows == ids.len());
                     let pass = last_pass.insert(reusable.map_or_else(|| self.prompt_pass(networks, ids.len()), Ok)?);

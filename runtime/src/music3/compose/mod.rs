@@ -3,6 +3,7 @@
 mod batch;
 mod follow;
 mod kv_cache;
+mod shortcuts;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +17,8 @@ use m3_quant::Tensor;
 use self::batch::{Batch, Lane};
 use self::follow::Follower;
 use self::kv_cache::KvCache;
-use super::event::{Stage, Times};
+use self::shortcuts::Shortcuts;
+use super::event::{Stage, Times, timed};
 use super::job::Job;
 use super::prompt::Tokenizer;
 use super::recipe::StopReason;
@@ -55,6 +57,14 @@ pub enum Update {
 
 /// Where updates go. An error means that the job is over, and the composer goes on without it.
 pub type Outbox<'a> = dyn FnMut(&Job, Update) -> Result<()> + 'a;
+
+/// Whether composing spends memory on speed. The samples are the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Ample,
+    /// No [`Shortcuts`], and short passes over the prompt.
+    Tight,
+}
 
 struct Networks {
     device: Device,
@@ -157,11 +167,20 @@ impl Composer {
         Ok(())
     }
 
+    /// What the jobs, whose arithmetic is the same, need beside the weights. It leaves their KV cache in `self`.
+    fn prepare(&mut self, jobs: &[Job], room: Room) -> Result<(&Networks, &mut KvCache, Option<Shortcuts>)> {
+        let (stack, kv_type) = (&mut self.networks.lm.stack, jobs[0].arithmetic.kv_type);
+        let earlier = self.cache.take().filter(|_| stack.kv_type == kv_type);
+        stack.kv_type = kv_type;
+        let shortcuts = if room == Room::Ample { Shortcuts::for_jobs(&self.networks, jobs)? } else { None };
+        let cache = self.cache.insert(KvCache::new(&self.networks, jobs, earlier, room)?);
+        Ok((&self.networks, cache, shortcuts))
+    }
+
     /// Sends each take's steps and then its ending, or else its job's failure. An error is one that all jobs share.
-    pub fn compose(&mut self, jobs: &[Job], outbox: &mut Outbox) -> Result<()> {
-        let (networks, mut times, mut lanes) = (&self.networks, Times::default(), Vec::new());
-        let earlier = self.cache.take();
-        let cache = self.cache.insert(KvCache::new(networks, jobs, earlier)?);
+    pub fn compose(&mut self, jobs: &[Job], room: Room, outbox: &mut Outbox) -> Result<()> {
+        let (mut times, mut lanes) = (Times::default(), Vec::new());
+        let (networks, cache, shortcuts) = timed(&mut times.ar_s, || self.prepare(jobs, room))?;
         for job in jobs {
             let mut begin = || {
                 cache.prefill(networks, job, outbox, &mut times.prefill_s)?;
@@ -177,25 +196,25 @@ impl Composer {
             begin().unwrap_or_else(|error| fail(job, error, outbox));
         }
         while !lanes.is_empty() {
-            lanes = Batch::new(networks, cache, lanes)?.run(outbox, &mut times)?;
+            lanes = Batch::new(networks, cache, shortcuts.as_ref(), lanes)?.run(outbox, &mut times)?;
         }
         Ok(())
     }
 
     /// Allocates and prepares the most that [`compose`](Self::compose) does, for a dry run to count.
-    pub fn rehearse(&self, jobs: &[Job]) -> Result<()> {
-        let (networks, cache, mut lanes) = (&self.networks, KvCache::new(&self.networks, jobs, None)?, Vec::new());
+    pub fn rehearse(mut self, jobs: &[Job], room: Room) -> Result<()> {
+        let ((networks, cache, shortcuts), mut lanes) = (self.prepare(jobs, room)?, Vec::new());
         for job in jobs {
             cache.prompt_pass(networks, job.prompt_len())?;
             if !job.known().is_empty() {
-                Follower::new(networks, job, &cache)?.rehearse()?;
+                Follower::new(networks, job, cache)?.rehearse()?;
             }
             if job.known_ending().is_none() {
                 lanes.extend(Lane::all_at(job, job.steps() - 1, None));
             }
         }
         if !lanes.is_empty() {
-            Batch::new(networks, &cache, lanes)?;
+            Batch::new(networks, cache, shortcuts.as_ref(), lanes)?;
         }
         Ok(())
     }

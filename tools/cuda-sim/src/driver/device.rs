@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Instant;
 
 use super::heap::Heap;
 use super::stream::{Event, Stream};
@@ -11,7 +12,7 @@ use super::{DRIVER, lock};
 use crate::fault::{Fault, Result, fail};
 use crate::machine::{Clock, Kernel, Launch, Memory};
 use crate::ptx::Module;
-use crate::{Config, Report};
+use crate::{Config, KernelCounters, Report};
 
 /// The shared memory that a block gets without opting in to more.
 const DEFAULT_SHARED_LIMIT: u32 = 48 * 1024;
@@ -68,6 +69,10 @@ pub struct Device {
     /// Blocks of page-locked host memory, by address.
     pub pinned: HashMap<usize, Vec<u8>>,
     pub transfers: Vec<Transfer>,
+    /// By kernel, grid and arguments. Stores are dropped, so a launch that comes again does the same.
+    pub samples: HashMap<(String, [u32; 3], Vec<u8>), KernelCounters>,
+    /// The clock of a sampled device. An instruction takes a nanosecond, so that timings choose alike in every run.
+    pub sampled_time: Instant,
 }
 
 impl Device {
@@ -86,6 +91,8 @@ impl Device {
             heap: Heap::default(),
             pinned: HashMap::new(),
             transfers: Vec::new(),
+            samples: HashMap::new(),
+            sampled_time: Instant::now(),
         }
     }
 

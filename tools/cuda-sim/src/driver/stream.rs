@@ -1,7 +1,8 @@
 //! Streams, events and graphs. Work runs as it is submitted; vector clocks say whether its order was assured.
 
+use std::collections::hash_map::Entry;
 use std::thread::ThreadId;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::DRIVER;
 use super::device::Device;
@@ -103,6 +104,13 @@ impl Device {
             self.broken = Some(Fault::new(Status::LaunchFailed, "unspecified launch failure".into()));
         } else if !self.config.dry && defect != Some(Defect::Overlap) {
             self.broken = launch.run(&mut self.memory, &order, counters).err().map(|f| f.at(&launch.kernel.name));
+        } else if self.config.sampled {
+            let sample = match self.samples.entry((launch.kernel.name.clone(), launch.grid, launch.arguments.clone())) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(launch.sample(&mut self.memory, &order)?),
+            };
+            counters.add(sample, 1.0);
+            self.sampled_time += Duration::from_nanos(sample.instructions);
         }
         self.broken.clone().map_or(Ok(()), Err)
     }
@@ -124,7 +132,8 @@ impl Device {
 
     pub fn record(&mut self, event: u64, stream: u64) -> Result {
         let order = self.enqueue(stream, "an event")?;
-        *self.events.get(event)? = Some((Instant::now(), order.clock));
+        let now = if self.config.sampled { self.sampled_time } else { Instant::now() };
+        *self.events.get(event)? = Some((now, order.clock));
         Ok(())
     }
 

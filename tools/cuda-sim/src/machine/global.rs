@@ -171,7 +171,7 @@ impl<'a> Global<'a> {
                 // The assembler is free to move an `ld.global.nc` above `griddepcontrol.wait`.
                 fail!(LaunchFailed, "a read-only load is from memory that changes while the kernel runs");
             }
-            if *written || !allocation.defined {
+            if !self.memory.dry && (*written || !allocation.defined) {
                 for at in request.offsets {
                     let writers = &allocation.writers[words::<N>(at)];
                     if !allocation.defined && writers.iter().fold(false, |any, writer| any | (*writer == 0)) {
@@ -180,7 +180,7 @@ impl<'a> Global<'a> {
                     self.stamps.check(writers, "written")?;
                 }
             }
-            if !read_only {
+            if !read_only && !self.memory.dry {
                 // The launch's first reader stays: it is the one that a later writer can miss.
                 let (readers, launch, now) = (&mut allocation.readers[..], self.stamps.launch, self.stamps.now);
                 for at in request.offsets {
@@ -209,9 +209,9 @@ impl<'a> Global<'a> {
             let request = self.request::<N>(addresses, mask, early, true)?;
             let Allocation { bytes, writers, readers, .. } = &mut self.open[request.index].allocation;
             let (items, writers, readers) = (bytes.as_chunks_mut::<N>().0, &mut writers[..], &readers[..]);
-            for lane in lanes_in(request.lanes) {
+            for lane in lanes_in(if self.memory.dry { 0 } else { request.lanes }) {
                 let at = request.offsets[lane];
-                // Two halves of a word may have different writers.
+                // The parts of a word may have different writers.
                 if N >= 4 {
                     self.stamps.check(&writers[words::<N>(at)], "written")?;
                 }
@@ -228,6 +228,9 @@ impl<'a> Global<'a> {
     /// After a fence, an atomic publishes what the block did before its last barrier.
     pub fn atomic(&mut self, address: u64, early: bool, update: impl Fn(u32) -> u32) -> Result<u32> {
         let Request { index, offsets, .. } = self.request::<4>(&[address; 32], 1, early, true)?;
+        if self.memory.dry {
+            return Ok(0);
+        }
         let (allocation, stamps) = (&mut self.open[index].allocation, &mut self.stamps);
         let (at, words) = (offsets[0] as usize, words::<4>(offsets[0]));
         if !allocation.defined && allocation.writers[words.start] == 0 {

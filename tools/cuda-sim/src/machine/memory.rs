@@ -103,8 +103,8 @@ pub struct Memory {
     pub(super) allocations: HashMap<u64, Allocation>,
     /// The last stamp given to a stretch of a warp's work.
     pub(super) stamp: u32,
-    /// Check transfers, but move only small ones.
-    dry: bool,
+    /// Check transfers, but move only small ones. A kernel then finds nothing undefined, and its stores are dropped.
+    pub(super) dry: bool,
 }
 
 impl Memory {

@@ -34,6 +34,8 @@ pub const SPECIAL_REGISTERS: [&str; 13] = [
     "%ctaid.z",
 ];
 
+const SAMPLED_BLOCKS: u64 = 8;
+
 /// The 4-byte words that an access of `N` bytes covers. Checks keep their records by the word.
 #[inline(always)]
 fn words<const N: usize>(offset: u64) -> Range<usize> {
@@ -90,6 +92,8 @@ pub struct Block<'a> {
     pub global: Global<'a>,
     /// Whether any thread of the grid has run `griddepcontrol.wait`.
     pub waited: bool,
+    pub f16_products: u64,
+    pub int8_products: u64,
     instructions: u64,
     reached: &'a mut [bool],
 }
@@ -104,6 +108,32 @@ impl Launch {
     }
 
     pub fn run(&self, memory: &mut Memory, order: &Order, counters: &mut KernelCounters) -> Result {
+        self.run_blocks(0..self.blocks(), memory, order, counters)
+    }
+
+    /// What the whole grid would do, going by a few blocks that are spread over it.
+    pub fn sample(&self, memory: &mut Memory, order: &Order) -> Result<KernelCounters> {
+        let count = self.blocks().min(SAMPLED_BLOCKS);
+        // Steps of the golden ratio, so that the blocks do not all fall on one edge of the grid.
+        let place = |index: u64| (index as f64 + (index as f64 * 0.618).fract()) / count as f64;
+        let (mut some, mut all) = (KernelCounters::default(), KernelCounters::default());
+        self.run_blocks(
+            (0..count).map(|index| (place(index) * self.blocks() as f64) as u64),
+            memory,
+            order,
+            &mut some,
+        )?;
+        all.add(&some, self.blocks() as f64 / count as f64);
+        Ok(all)
+    }
+
+    fn run_blocks(
+        &self,
+        indices: impl Iterator<Item = u64>,
+        memory: &mut Memory,
+        order: &Order,
+        counters: &mut KernelCounters,
+    ) -> Result {
         let mut warps: Vec<Warp> = (0..self.threads().div_ceil(32)).map(|index| Warp::new(self, index)).collect();
         let mut reached = std::mem::take(&mut counters.reached);
         reached.resize(self.kernel.steps.len(), false);
@@ -112,11 +142,13 @@ impl Launch {
             shared: Shared::new(self.shared_bytes),
             global: Global::new(memory, order),
             waited: false,
+            f16_products: 0,
+            int8_products: 0,
             instructions: 0,
             reached: &mut reached,
         };
         let [width, height, _] = self.grid.map(u64::from);
-        for index in 0..self.blocks() {
+        for index in indices {
             let id = [index % width, index / width % height, index / width / height].map(|part| part as u32);
             self.run_block(id, &mut warps, &mut block).map_err(|fault| fault.at(format_args!("block {id:?}")))?;
         }
@@ -124,6 +156,8 @@ impl Launch {
             fail!(LaunchFailed, "an overlapped launch never ran griddepcontrol.wait, so it orders nothing after it");
         }
         counters.instructions += block.instructions;
+        counters.f16_products += block.f16_products;
+        counters.int8_products += block.int8_products;
         block.global.add_counts(counters);
         block.shared.add_counts(counters);
         drop(block);

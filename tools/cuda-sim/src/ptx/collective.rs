@@ -1,6 +1,7 @@
 //! Instructions that a whole warp runs together: tensor-core products, matrix loads, shuffles and votes.
 //!
-//! A register of packed halves is an 8x8 matrix: lane `4r + c` holds elements `2c` and `2c + 1` of row `r`.
+//! A register of packed halves is an 8x8 matrix: lane `4r + c` holds elements `2c` and `2c + 1` of row `r`. One of
+//! bytes is an 8x16 matrix, in the same way.
 
 use std::array::from_fn;
 
@@ -13,6 +14,8 @@ pub fn decode(form: &Form) -> Result<Operation> {
     match form.words[..] {
         ["mma", "sync", "aligned", "m16n8k8", "row", "col", "f32", "f16", "f16", "f32"] => multiply::<1>(form),
         ["mma", "sync", "aligned", "m16n8k16", "row", "col", "f32", "f16", "f16", "f32"] => multiply::<2>(form),
+        ["mma", "sync", "aligned", "m8n8k16", "row", "col", "s32", "s8", "s8", "s32"] => multiply_bytes(form, 1),
+        ["mma", "sync", "aligned", "m16n8k32", "row", "col", "s32", "s8", "s8", "s32"] => multiply_bytes(form, 2),
         ["ldmatrix", "sync", "aligned", ref rest @ .., "shared", "b16"] => {
             let known = rest.iter().all(|word| ["m8n8", "x1", "x2", "x4", "trans"].contains(word));
             if known { load_matrices(form, rest.contains(&"trans")) } else { form.unsupported() }
@@ -41,9 +44,10 @@ fn multiply<const K: usize>(form: &Form) -> Result<Operation> {
         return form.unsupported();
     };
     let Ok(a) = <[[Slot; 2]; K]>::try_from(a.slots().as_chunks::<2>().0) else { return form.unsupported() };
-    Ok(on_registers(
+    Ok(operation(
         #[inline(always)]
-        move |warp, _| {
+        move |warp, block, _| {
+            block.f16_products += 16 * 8 * 8 * K as u64;
             let mut sums = [accumulator(warp, c[0], c[1]), accumulator(warp, c[2], c[3])];
             for step in 0..K {
                 // Rows of B, with their columns in the order of the sums'.
@@ -58,6 +62,36 @@ fn multiply<const K: usize>(form: &Form) -> Result<Operation> {
                 let lanes = from_fn(|lane| sums[index / 2][lane / 4][index % 2 * 4 + lane % 4].to_bits());
                 warp.set(slot, &lanes, ALL_LANES);
             }
+            Ok(())
+        },
+    ))
+}
+
+/// The same in integers, for an A that is `size` registers down and as many across.
+fn multiply_bytes(form: &Form, size: usize) -> Result<Operation> {
+    let [d, a, b, c] = &form.places[..] else { return form.unsupported() };
+    let [d, a, b, c] = [d, a, b, c].map(|place| place.slots().to_vec());
+    if [&d, &a, &b, &c].map(Vec::len) != [2 * size, size * size, size, 2 * size] {
+        return form.unsupported();
+    }
+    Ok(operation(
+        #[inline(always)]
+        move |warp, block, _| {
+            block.int8_products += (8 * 8 * 16 * size * size) as u64;
+            let mut sums = [[0; 32]; 4];
+            sums.iter_mut().zip(&c).for_each(|(sums, slot)| *sums = *warp.get(*slot));
+            for (index, slot) in a.iter().enumerate() {
+                let [rows, columns]: [[[i8; 16]; 8]; 2] =
+                    bytemuck::cast([*warp.get(*slot), *warp.get(b[index / size])]);
+                for (odd, sums) in sums[index % size * 2..][..2].iter_mut().enumerate() {
+                    for (lane, sum) in sums.iter_mut().enumerate() {
+                        let pairs = rows[lane / 4].iter().zip(&columns[lane % 4 * 2 + odd]);
+                        *sum = sum.wrapping_add_signed(pairs.map(|(&a, &b)| i32::from(a) * i32::from(b)).sum());
+                    }
+                }
+            }
+            d.iter().zip(&sums).for_each(|(slot, sums)| warp.set(*slot, sums, ALL_LANES));
+            Ok(())
         },
     ))
 }

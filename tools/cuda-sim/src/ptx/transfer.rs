@@ -96,7 +96,7 @@ fn load_or_store(form: &Form) -> Result<Operation> {
     let registers = if bits == 64 { data.slots().iter().flat_map(halves).collect() } else { data.slots().to_vec() };
     let (element_bytes, signed) = (bits.min(32) as usize / 8, kind.starts_with('s'));
     let transfer = Transfer { space, base: *base, offset: *offset, registers, signed };
-    // Of what is narrower than a word, our kernels move only single unsigned halves.
+    // Of what is narrower than a word, our kernels move only single unsigned values.
     if element_bytes < 4 && (signed || transfer.registers.len() > 1) {
         return form.unsupported();
     }
@@ -107,6 +107,7 @@ fn load_or_store(form: &Form) -> Result<Operation> {
         ("ld", 4) => transfer.load::<4>(),
         ("ld", 8) => transfer.load::<8>(),
         ("ld", 16) => transfer.load::<16>(),
+        ("st", 1) if space == Space::Global => transfer.store::<1>(),
         ("st", 2) => transfer.store::<2>(),
         ("st", 4) => transfer.store::<4>(),
         ("st", 8) => transfer.store::<8>(),

@@ -41,3 +41,21 @@ fn triton() {
     let shape = Shape { grid: [1, 1], threads: 128, shared_bytes: 16384, ..SHAPE };
     multiplies(TRITON, c"matmul", shape, [64, 64, 128], |k, n| 64 * k + n);
 }
+
+#[test]
+fn cute_with_bytes() {
+    let ([m, n, k], byte) = ([32, 16, 32], |index| (8.0 * value(index)) as i8 + (index % 7) as i8);
+    for name in [c"m16n8k32", c"m8n8k16"] {
+        let gpu = Gpu::new(&Config::default());
+        let rig = Rig::new(gpu.as_ref());
+        let upload = |range: std::ops::Range<usize>| rig.upload(&Vec::from_iter(range.map(|index| byte(index) as u8)));
+        let arguments = [upload(0..m * k), upload(m * k..(m + n) * k), rig.allocate(4 * m * n).unwrap()];
+        rig.launch(rig.load(CUTE, name).unwrap(), Shape { grid: [1, 1], threads: 32, ..SHAPE }, &arguments).unwrap();
+        let product = |at: usize, i: usize| i32::from(byte(at / n * k + i)) * i32::from(byte((m + at % n) * k + i));
+        let expected = Vec::from_iter((0..m * n).map(|at| (0..k).map(|i| product(at, i)).sum::<i32>() as u32));
+        assert_eq!(rig.read(arguments[2], m * n).unwrap(), expected, "{name:?}");
+        if let Some(gpu) = &gpu {
+            assert_eq!(gpu.take_report().kernels[name.to_str().unwrap()].int8_products, (m * n * k) as u64);
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Estimates a song's time on some NVIDIA cards, from what the simulator counts at the released model's widths and from
+//! the cards' data sheets. `docs/cuda.md` describes the method.
+//!
+//! ```sh
+//! cargo run --example estimate -- [--spec SPEC] [--stored] [--kv-q8] [--no-tables] [--kernels]
+//! ```
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use m3::internal::bench::{Part, configs, synthetic_weights};
+use m3::{DitArithmetic, Event, KvType, Precision, Request, Stage};
+use m3_cuda_sim::{Config, Gpu, KernelCounters};
+use m3_kernels::cuda;
+use m3_runtime::music3::{Devices, Engine, Probe};
+
+// The song: 60 s at 30 steps, after a prompt of 1,000 tokens.
+const SECONDS: f64 = 60.0;
+const FRAMES: f64 = 1501.0;
+const DIT_STEPS: f64 = 14.0 * 30.0;
+const PROMPT_TOKENS: usize = 1000;
+const LAYERS: f64 = 36.0;
+
+// What a kernel is assumed to reach of the limit that bounds it, and what a launch adds.
+const OF_BANDWIDTH: f64 = 0.85;
+const OF_ARITHMETIC: f64 = 0.65;
+const LAUNCH_SECONDS: f64 = 3e-6;
+const OVERLAPPED_LAUNCH_SECONDS: f64 = 1e-6;
+
+/// The rates are dense ones, at the boost clock; that of f16 is with f32 sums.
+struct Card {
+    name: &'static str,
+    gb_per_s: f64,
+    f32_tflops: f64,
+    f16_tflops: f64,
+    int8_tops: f64,
+    overlaps: bool,
+}
+
+/// What `mma.sync` reaches of an H100's published rates, which need `wgmma`.
+const WITHOUT_WGMMA: f64 = 0.62;
+
+#[rustfmt::skip]
+const CARDS: [Card; 4] = [
+    Card { name: "RTX 3060", gb_per_s: 360.0, f32_tflops: 12.7, f16_tflops: 25.5, int8_tops: 101.9, overlaps: false },
+    Card { name: "RTX 4090", gb_per_s: 1008.0, f32_tflops: 82.6, f16_tflops: 165.2, int8_tops: 660.6, overlaps: false },
+    Card { name: "RTX 5090", gb_per_s: 1792.0, f32_tflops: 104.8, f16_tflops: 209.5, int8_tops: 838.0, overlaps: true },
+    Card { name: "H100", gb_per_s: 3350.0, f32_tflops: 66.9, f16_tflops: 989.0 * WITHOUT_WGMMA, int8_tops: 1979.0 * WITHOUT_WGMMA, overlaps: true },
+];
+
+#[derive(Parser)]
+struct Args {
+    /// A type, or any spec that m3-convert knows
+    #[arg(long, default_value = "q4_0")]
+    spec: String,
+    /// As --dit-arithmetic stored
+    #[arg(long)]
+    stored: bool,
+    /// As --kv-type q8_0
+    #[arg(long)]
+    kv_q8: bool,
+    /// Without the depth decoder's tables, as when memory is tight
+    #[arg(long)]
+    no_tables: bool,
+    /// Also print each kernel's line
+    #[arg(long)]
+    kernels: bool,
+}
+
+/// Counters by kernel.
+#[derive(Clone, Default)]
+struct Work(BTreeMap<String, KernelCounters>);
+
+impl Work {
+    fn plus(mut self, other: &Work, factor: f64) -> Self {
+        other.0.iter().for_each(|(name, counters)| self.0.entry(name.clone()).or_default().add(counters, factor));
+        self
+    }
+
+    fn times(&self, factor: f64) -> Self {
+        Self::default().plus(self, factor)
+    }
+
+    fn sum(&self, term: impl Fn(&str, &KernelCounters) -> f64) -> f64 {
+        self.0.iter().map(|(name, counters)| term(name, counters)).sum()
+    }
+}
+
+/// The bytes that pass the L2 cache. Tiled kernels and the depth decoder's attention read what is in the cache.
+fn traffic(kernel: &str, counters: &KernelCounters) -> f64 {
+    let is = |families: &[&str]| families.iter().any(|family| kernel.starts_with(family));
+    let read = match () {
+        () if is(&["gemv"]) => counters.weight_bytes_read,
+        () if is(&["gemm", "int8", "flash", "conv", "attend_short"]) => 0,
+        () => counters.bytes_read,
+    };
+    (read + counters.bytes_written) as f64
+}
+
+fn tensor_operations(_: &str, counters: &KernelCounters) -> f64 {
+    2.0 * (counters.f16_products + counters.int8_products) as f64
+}
+
+impl Card {
+    /// The longest of a kernel's traffic, its tensor-core products and the issue of its instructions, and its launches.
+    fn seconds(&self, kernel: &str, counters: &KernelCounters, is_decoding: bool) -> f64 {
+        let memory = traffic(kernel, counters) / (1e9 * self.gb_per_s * OF_BANDWIDTH);
+        let products =
+            2e-12 * (counters.f16_products as f64 / self.f16_tflops + counters.int8_products as f64 / self.int8_tops);
+        // At its f32 rate, a card issues an instruction for each 64 operations.
+        let issue = 64e-12 * counters.instructions as f64 / self.f32_tflops;
+        let launch = if self.overlaps && is_decoding { OVERLAPPED_LAUNCH_SECONDS } else { LAUNCH_SECONDS };
+        memory.max(products.max(issue) / OF_ARITHMETIC) + launch * counters.launches as f64
+    }
+}
+
+/// Makes a song in one step, with only one part of the model at its real widths, and returns the work of some stages.
+fn count<const N: usize>(
+    args: &Args,
+    part: Part,
+    layers: usize,
+    request: &Request,
+    stages: [Stage; N],
+) -> Result<[Work; N]> {
+    let config = Config { arch: 89, sms: 128, dry: true, sampled: true, ..Config::default() };
+    let gpu = Gpu::new(&config).context("the simulator needs Linux, and M3_REAL_CUDA unset")?;
+    let mut devices = Devices::on(cuda::open(cuda::Options::new(gpu.ordinal(), Precision::Fast))?)?;
+    devices.overlap = false;
+    devices.dit_arithmetic = if args.stored { DitArithmetic::Stored } else { DitArithmetic::Auto };
+    devices.kv_type = if args.kv_q8 { KvType::Q8_0 } else { KvType::F16 };
+    let mut engine = Engine::new(synthetic_weights(&configs(Some(part), Some(layers)), &args.spec)?, devices)?;
+    let mut works = stages.map(|_| Work::default());
+    // The first run also times the tile shapes.
+    for run in 0..2 {
+        // Another caption, so that the last one's keys are not kept.
+        let mut request = request.clone();
+        request.caption = request.caption.replace('a', ["b", "c"][run]);
+        works = stages.map(|_| Work::default());
+        engine.generate(&request, Probe::default(), &mut |event| {
+            let Event::Progress { stage, .. } = event else { return Ok(()) };
+            let report = gpu.take_report();
+            ensure!(report.faults.is_empty(), "{:?}", report.faults);
+            if let Some(index) = stages.iter().position(|wanted| *wanted == stage) {
+                works[index] = std::mem::take(&mut works[index]).plus(&Work(report.kernels), 1.0);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(works)
+}
+
+/// The same with all the layers, from the work with one and with two.
+fn count_all<const N: usize>(args: &Args, part: Part, request: &Request, stages: [Stage; N]) -> Result<[Work; N]> {
+    let [one, two] = [count(args, part, 1, request, stages)?, count(args, part, 2, request, stages)?];
+    Ok(std::array::from_fn(|stage| two[stage].times(LAYERS - 1.0).plus(&one[stage], 2.0 - LAYERS)))
+}
+
+fn request(tokens: usize, frames: usize) -> Request {
+    // The stand-in tokenizer has a token for each byte.
+    let mut request = Request::new("a".repeat(tokens), "a");
+    (request.settings.duration, request.settings.steps) = (Some((frames as f64 + 0.5) / 25.0), 1);
+    request
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    // A sampled kernel stores nothing, so decoding stays at its first position. That is made the song's mean one.
+    let (position, frames) = (PROMPT_TOKENS + FRAMES as usize / 2, if args.no_tables { 199 } else { 299 });
+    let [decoding] = count_all(&args, Part::Ar, &request(position, frames), [Stage::Compose])?;
+    let [prompt] = count_all(&args, Part::Ar, &request(PROMPT_TOKENS, 1), [Stage::Prompt])?;
+    let [dit] = count_all(&args, Part::Dit, &request(1, 200), [Stage::Flow])?;
+    let [vocoder] = count(&args, Part::Vocoder, 1, &request(1, 100), [Stage::Vocoder])?;
+    let decoding = decoding.times(FRAMES / (frames + 1) as f64);
+    let weights = decoding.sum(|_, counters| counters.weight_bytes_read as f64) / FRAMES;
+    let frame = format!("{:.3} GB of weights and {:.3} GB in all", weights / 1e9, decoding.sum(traffic) / FRAMES / 1e9);
+    let launches = decoding.sum(|_, counters| counters.launches as f64) / FRAMES;
+    let stages = [
+        ("Prompt", prompt),
+        ("Decoding", decoding),
+        ("DiT", dit.times(DIT_STEPS)),
+        ("Vocoder", vocoder.times(SECONDS / 4.0)),
+    ];
+
+    println!(
+        "Estimates, not measurements, for {SECONDS} s in {}. A frame reads {frame}, in {launches:.0} launches.\n",
+        args.spec
+    );
+    println!(
+        "| Stage | Traffic | On tensor cores | {} |\n|{}",
+        CARDS.map(|card| card.name).join(" | "),
+        "---|".repeat(7)
+    );
+    let seconds =
+        |card: &Card, stage: &str, work: &Work| work.sum(|name, it| card.seconds(name, it, stage == "Decoding"));
+    let line = |name: &str, stage: &str, work: &Work| {
+        let times = CARDS.each_ref().map(|card| format!("{:.1} s", seconds(card, stage, work))).join(" | ");
+        println!(
+            "| {name} | {:.0} GB | {:.0} TOP | {times} |",
+            work.sum(traffic) / 1e9,
+            work.sum(tensor_operations) / 1e12
+        );
+    };
+    for (stage, work) in &stages {
+        line(stage, stage, work);
+        for (kernel, counters) in work.0.iter().filter(|_| args.kernels) {
+            line(&format!("- {kernel}"), stage, &Work([(kernel.clone(), counters.clone())].into()));
+        }
+    }
+    let all = |card: &Card| stages.iter().map(|(stage, work)| seconds(card, stage, work)).sum::<f64>();
+    println!("| **All** | | | {} |", CARDS.each_ref().map(|card| format!("**{:.0} s**", all(card))).join(" | "));
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! Choices of arithmetic that go beyond the precision.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// How the DiT's blocks multiply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DitArithmetic {
+    /// `Int8` for a quantized DiT in the fast precision, on a device where that is faster. Otherwise `Stored`.
+    #[default]
+    Auto,
+    /// Weights and activations are rotated, and have 8 bits with one scale for each row. Weights of another type than
+    /// q8_r are converted as they load.
+    Int8,
+    /// The weights' own values, in the precision's usual arithmetic.
+    Stored,
+}
+
+/// How the language model keeps its keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum KvType {
+    /// Floats of 16 bits, or of 32 in the exact precision.
+    #[default]
+    F16,
+    /// Codes of 8 bits with a scale for each 32, which take about half the memory of `F16`.
+    Q8_0,
+}
+
+impl fmt::Display for DitArithmetic {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+impl fmt::Display for KvType {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
