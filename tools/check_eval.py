@@ -45,8 +45,12 @@ def mel_distance(reference: np.ndarray, variant: np.ndarray) -> float:
     return float(np.abs(10 * np.log10(np.maximum(first, floor) / np.maximum(second, floor))).mean())
 
 
+def snr(reference: np.ndarray, variant: np.ndarray) -> float:
+    return float(10 * np.log10(np.sum(reference**2) / np.sum((reference - variant) ** 2)))
+
+
 def first_layer_importance(trace: dict[str, np.ndarray]) -> np.ndarray:
-    """The mean square of what the first layer's norm gives, over both prompts and both rows of each fed-back step."""
+    """The second moments of what the first layer's norm gives, over both prompts and both rows of each fed-back step."""
     demo = Path(__file__).parent.parent / "demo"
     lm = read_safetensors(demo / "language_model/model.safetensors")
     residual = read_safetensors(demo / "rvq_depth_decoder/diffusion_pytorch_model.safetensors")[
@@ -58,7 +62,8 @@ def first_layer_importance(trace: dict[str, np.ndarray]) -> np.ndarray:
     fed_back = (semantic + sum(table[column] for table, column in zip(tables, codes.T[1:], strict=True))) / 2
     x = np.concatenate([*embedding[trace["prompt_ids"]], fed_back, fed_back])
     normed = x / np.sqrt(np.mean(x**2, 1, keepdims=True) + 1e-6) * lm["model.layers.0.input_layernorm.weight"]
-    return np.mean(normed**2, 0)
+    moments: np.ndarray = (normed.T @ normed / len(normed))[np.tril_indices(normed.shape[1])]
+    return moments
 
 
 def main() -> None:
@@ -87,15 +92,16 @@ def main() -> None:
     for name, (figures, first, second) in heads.items():
         pairs |= {f"{name} {key}": (figures[key], value) for key, value in head_figures(first, second).items()}
     first, second = (np.concatenate([t[k].ravel() for k in sorted(t) if k.startswith("latents")]) for t in (a, b))
-    pairs["latent SNR"] = (ours["latent_snr_db"], 10 * np.log10(np.sum(first**2) / np.sum((first - second) ** 2)))
+    pairs["latent SNR"] = (ours["latent_snr_db"], snr(first, second))
     pairs["log-mel"] = (
         ours["log_mel_db"],
         np.mean([mel_distance(*x) for x in zip(a["audio"], b["audio"], strict=True)]),
     )
-    pairs["importance"] = (
-        importance["language_model/model.layers.0.self_attn.k_proj.weight"],
-        first_layer_importance(a),
-    )
+    pairs["waveform SNR"] = (ours["waveform_snr_db"], snr(a["audio"], b["audio"]))
+    inputs = ",".join(f"language_model/model.layers.0.self_attn.{part}_proj.weight" for part in "qkv")
+    # Some products nearly cancel, so all are compared on the scale of a square.
+    expected = first_layer_importance(a)
+    pairs["importance"] = (importance[inputs] + expected.max(), expected + expected.max())
 
     wrong = [f"{name}: {pair}" for name, pair in pairs.items() if not np.allclose(*pair, rtol=1e-3, atol=1e-12)]
     print(f"{len(pairs) - len(wrong)} of {len(pairs)} figures agree with NumPy")

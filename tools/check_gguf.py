@@ -77,7 +77,9 @@ def check(path: Path, source: Path | None) -> list[str]:
             if tensor.name == "lm_head.weight" and len(values) != len(original):
                 original = original[slim_rows(keys["m3.tokenizer"], len(values))]
             error = np.linalg.norm(values - original) / np.linalg.norm(original)
-            if not error <= BUDGETS[tensor.tensor_type.name]:
+            # Calibration lets the weights stray where the inputs are small, for less error in the output.
+            is_calibrated = "m3.calibration" in keys and tensor.tensor_type.name.startswith("Q")
+            if not error <= BUDGETS[tensor.tensor_type.name] * (1.5 if is_calibrated else 1):
                 faults.append(f"{tensor.name} ({tensor.tensor_type.name}) is {error:.2%} off the source")
     print(f"{path.name}: {len(reader.tensors)} tensors, {'FAILED' if faults else 'ok'}")
     return faults

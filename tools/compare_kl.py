@@ -1,14 +1,21 @@
 #!/usr/bin/env python3
-"""Compare our q4_0 with ggml's on a trained language model, by KL from the unquantized one on held-out text.
+"""Compare our calibrated quantizers with ggml's on a trained language model, by KL from the unquantized one.
 
-It needs what compare_ggml.py needs. Both quantize every matrix of every layer. The text is Python's reference manual
-(`pydoc_data`): importance is measured on its even topics and KL on its odd ones. Exits with 1 if a target is missed.
+Both quantize every matrix of every layer, after the same calibration: ggml takes the inputs' mean squares, and m3 their
+second moments. Calibration is on the even topics of Python's reference manual (`pydoc_data`) and, as in `m3-run
+calibrate`, on what the model itself makes of some prompts. KL is measured on the odd topics, or on a text of yours.
+Exits with 1 if a target is missed: on the manual, a KL of at most 0.085 for q4_0, and at most 0.75 of ggml's for each
+type; on your text, 0.75 of ggml's for q4_0.
+
+It needs tools/requirements.txt, cargo, and ggml's `ggml-base` as a shared library.
 """
 
 import argparse
+import json
+import os
+import subprocess
 import sys
-import tempfile
-from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -16,68 +23,162 @@ from typing import Any
 
 import numpy as np
 import torch
-from compare_ggml import Ggml, ours
+from compare_ggml import Ggml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+ROOT = Path(__file__).resolve().parent.parent
 TOKENS, PASSAGES = 512, 8
+RUN = 256
+TYPES = ["q4_0", "q4_k", "q5_k", "q6_k"]
+MOST_KL, MOST_OF_GGML = 0.085, 0.75
+
+# The model writes on from the first tokens of each. Feedback gains little on kinds of text that it has not seen.
+OPENINGS = [
+    *(
+        "It was late in the",
+        "Once upon a time there",
+        '"You cannot mean it,"',
+        "O gentle night, thy",
+        "My dear sister, I",
+    ),
+    *(
+        "WASHINGTON (AP) --",
+        "In 1848, the king",
+        "Manchester United won the",
+        "Preheat the oven to",
+        "lol i cant believe",
+    ),
+    *(
+        "The patient was given",
+        "We prove that every",
+        "The court held that",
+        "Shares of the company",
+        "Blessed are they who",
+    ),
+    *("def parse(line):", "#include <stdio.h>", "<div class=", "Q: Why does the", "1. Remove the cover"),
+    *("La ciudad de los", "Der alte Mann ging", "This album is a", "Day three of our", "The species is found"),
+    *("Man is born free", "ACT I. SCENE", "She had never liked", "Thanks for your email", "Smith, J. (1998)"),
+]
+OPENING_TOKENS, EACH = 4, 2
+WRITTEN = 128
 
 
-def passages(tokenizer: Any, parity: int) -> torch.Tensor:
+def manual(tokenizer: Any, parity: int) -> torch.Tensor:
     """The openings of some topics. A few repeat others, so those are left out."""
     texts = [" ".join(text.split()) for _, text in sorted(topics.items())]
     texts = [text for text in dict.fromkeys(texts) if not any(text[:300] in other[1:] for other in texts)]
-    long = [ids[:TOKENS] for ids in tokenizer(texts).input_ids if len(ids) >= TOKENS]
-    return torch.tensor(long[parity::2][:PASSAGES])
+    long = [ids[:TOKENS] for ids in tokenizer(texts, verbose=False).input_ids if len(ids) >= TOKENS]
+    return torch.tensor(long[parity::2])
+
+
+def passages_of(path: Path, tokenizer: Any) -> list[torch.Tensor]:
+    try:
+        ids = tokenizer(" ".join(path.read_text("utf-8-sig").split()), verbose=False).input_ids
+    except (OSError, UnicodeError) as error:
+        sys.exit(f"cannot read --held-out {path} as UTF-8 text: {error}")
+    if len(ids) < 64:
+        sys.exit(f"--held-out {path} has {len(ids)} tokens; give at least 64, and better {TOKENS * PASSAGES}")
+    return list(torch.tensor(ids).split(TOKENS)[:PASSAGES])
+
+
+def written(model: Any, tokenizer: Any) -> torch.Tensor:
+    torch.manual_seed(0)
+    ids = torch.tensor([tokenizer(opening).input_ids[:OPENING_TOKENS] for opening in OPENINGS * EACH])
+    lengths = {"min_length": WRITTEN, "max_length": WRITTEN}
+    texts: torch.Tensor = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, **lengths)
+    return texts
+
+
+def calibrate(model: Any, layers: list[Any], batches: list[torch.Tensor]) -> list[np.ndarray]:
+    """For each layer, `[runs, RUN, RUN]`: the mean products of its inputs, padded with zeros to whole runs."""
+    sums: list[Any] = [0.0] * len(layers)
+
+    def observe(index: int, _layer: Any, inputs: tuple[torch.Tensor]) -> None:
+        rows = inputs[0].flatten(0, 1)
+        runs = torch.nn.functional.pad(rows, (0, -rows.shape[1] % RUN)).unflatten(1, (-1, RUN)).transpose(0, 1)
+        sums[index] += (runs.mT @ runs).numpy()
+
+    hooks = [layer.register_forward_pre_hook(partial(observe, index)) for index, layer in enumerate(layers)]
+    for batch in batches:
+        model.model(batch)
+    for hook in hooks:
+        hook.remove()
+    return [total / sum(batch.numel() for batch in batches) for total in sums]
+
+
+class Quantizers:
+    def __init__(self, library: Path, samples: int) -> None:
+        self.ggml, self.samples = Ggml(library), samples
+        example = ["--package", "m3-quant", "--features", "feedback", "--example", "feedback"]
+        command = ["cargo", "build", "--release", "--locked", "--message-format", "json-render-diagnostics", *example]
+        messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+        self.program = next(message["executable"] for message in messages if message.get("executable"))
+
+    def round_trip(self, who: str, name: str, values: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        """ggml decodes both. Rows that are not whole blocks of a K type are padded with zeros for both."""
+        width = values.shape[1]
+        values = np.pad(values, ((0, 0), (0, -width % RUN if name.endswith("_k") else 0)))
+        cols = values.shape[1]
+        if who == "ggml":
+            squares = moments.diagonal(0, 1, 2).reshape(-1)[:cols]
+            decoded = self.ggml.quantize(name, values, np.maximum(squares / squares[:width].mean(), 1e-3), runs=1)[0]
+        else:
+            triangles = [run[np.tril_indices(min(RUN, cols - RUN * index))] for index, run in enumerate(moments)]
+            given = np.concatenate([*triangles, values.reshape(-1)]).tobytes()
+            blocks = subprocess.check_output([self.program, name, str(cols), str(self.samples)], input=given)
+            decoded = self.ggml.decode(name, np.frombuffer(blocks, np.uint8), values.size)
+        return decoded.reshape(values.shape)[:, :width]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", type=Path, help="libggml-base.so")
+    parser.add_argument("--held-out", type=Path, metavar="TEXT_FILE", help="measure on the start of this text")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--types", nargs="+", choices=[*TYPES, "q5_0", "q8_0"], default=TYPES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--ours", type=Path, default=Path("target/release/examples/quantize"))
+    parser.add_argument("--ours", help=argparse.SUPPRESS)  # No longer needed, as the script builds our side.
     args = parser.parse_args()
+    if not args.library.is_file():
+        parser.error(f"{args.library} is not a file; build ggml with -DBUILD_SHARED_LIBS=ON")
     torch.set_grad_enabled(False)
-    tokenizer, ggml = AutoTokenizer.from_pretrained(args.model), Ggml(args.library)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    held_out = passages_of(args.held_out, tokenizer) if args.held_out else list(manual(tokenizer, 1)[:PASSAGES])
     model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     layers = [layer for layer in model.model.layers.modules() if isinstance(layer, torch.nn.Linear)]
     originals = [layer.weight.numpy().copy() for layer in layers]
 
-    squares: dict[int, Any] = defaultdict(float)
-
-    def observe(index: int, _layer: Any, inputs: tuple[torch.Tensor]) -> None:
-        squares[index] += inputs[0].square().sum((0, 1)).numpy()
-
-    hooks = [layer.register_forward_pre_hook(partial(observe, index)) for index, layer in enumerate(layers)]
-    model.model(passages(tokenizer, 0))
-    for hook in hooks:
-        hook.remove()
-    held_out = passages(tokenizer, 1)
+    batches = [*manual(tokenizer, 0).split(4), *written(model, tokenizer).split(8)]
+    quantizers = Quantizers(args.library.resolve(), sum(batch.numel() for batch in batches))
+    moments = calibrate(model, layers, batches)
     reference = [model(ids[None]).logits[0].log_softmax(1) for ids in held_out]
+    tokens = sum(map(len, held_out))
 
-    def quantize(who: str, values: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
-        if who == "ggml":
-            return ggml.quantize("q4_0", values, importance, runs=1)[0]
-        with tempfile.TemporaryDirectory() as folder:
-            values.tofile(Path(folder, "values"))
-            if importance is not None:
-                importance.tofile(Path(folder, "importance"))
-            return ours(args.ours, "q4_0", Path(folder), importance is not None)[1]
+    def divergence(who: str, name: str) -> float:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            rounded = pool.map(partial(quantizers.round_trip, who, name), originals, moments)
+            for layer, values in zip(layers, rounded, strict=True):
+                layer.weight.copy_(torch.from_numpy(values))
+        logs = (model(ids[None]).logits[0].log_softmax(1) for ids in held_out)
+        return sum(float((p.exp() * (p - q)).sum()) for p, q in zip(reference, logs, strict=True)) / tokens
 
-    kl = {}
-    print(f"{held_out.numel():,} tokens\n| q4_0 | Importance | KL, nats | Standard error |\n|---|---|---|---|")
-    for weighed in (False, True):
-        for who in ("ggml", "ours"):
-            for index, (layer, values) in enumerate(zip(layers, originals, strict=True)):
-                # Scaled and floored as m3-convert does it.
-                importance = np.maximum(squares[index] / squares[index].mean(), 1e-3) if weighed else None
-                layer.weight.copy_(torch.from_numpy(quantize(who, values, importance)).view(values.shape))
-            logs = (model(ids[None]).logits[0].log_softmax(1) for ids in held_out)
-            means = np.array([(p.exp() * (p - q)).sum(1).mean() for p, q in zip(reference, logs, strict=True)])
-            kl[who, weighed], error = means.mean(), means.std(ddof=1) / np.sqrt(len(means))
-            print(f"| {who} | {'yes' if weighed else 'no'} | {means.mean():.3f} | {error:.3f} |", flush=True)
-    plain = kl["ggml", False]
-    if kl["ours", False] > 0.9 * plain or kl["ours", True] > min(0.7 * plain, kl["ggml", True]):
-        sys.exit("a target was missed")
+    results = {name: {who: divergence(who, name) for who in ("ours", "ggml")} for name in args.types}
+    if args.json:
+        print(json.dumps(results))
+    else:
+        print(f"KL in nats, over {tokens:,} tokens\n| Type | m3 | ggml | Ratio |\n|---|---|---|---|")
+        for name, kl in results.items():
+            print(f"| {name} | {kl['ours']:.4f} | {kl['ggml']:.4f} | {kl['ours'] / kl['ggml']:.2f} |")
+    judged = {name: kl for name, kl in results.items() if name in (["q4_0"] if args.held_out else TYPES)}
+    missed = [
+        f"{name} is above {MOST_OF_GGML} of ggml's"
+        for name, kl in judged.items()
+        if not kl["ours"] <= MOST_OF_GGML * kl["ggml"]
+    ]
+    if not args.held_out and "q4_0" in results and not results["q4_0"]["ours"] <= MOST_KL:
+        missed.append(f"q4_0 is above {MOST_KL}")
+    if missed:
+        sys.exit("missed: " + ", ".join(missed))
 
 
 if __name__ == "__main__":

@@ -1,27 +1,30 @@
 //! A conversion from start to finish: read and check everything, write each file aside, then publish them together.
 
-use std::fmt;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::slice;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 use m3_model::design::Design;
 use m3_model::hub::{self, Local, Missing};
-use m3_model::lora::Adapter;
+use m3_model::lora::{Adapter, Lora};
 use m3_model::rows::{Rows, Run};
 use m3_model::source::{Found, Model};
 use m3_model::{Event, Family, Listener, files};
 use m3_quant::atomic::AtomicFile;
 
 use crate::audiocpp;
-use crate::encode::{self, Receipt};
+use crate::encode;
 use crate::fit::{self, Fit};
 use crate::importance::Importance;
 use crate::options::Options;
 use crate::origin::Origin;
 use crate::plan::{Plan, PlannedFile, PlannedTensor};
-use crate::publish::{Outcome, Publisher};
+use crate::provenance;
+use crate::publish::Publisher;
+use crate::report::{Merged, Report, Written};
 use crate::spec::Spec;
 use crate::staging::Staging;
 
@@ -45,30 +48,46 @@ pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Pla
 }
 
 /// Adds a variant to the package in `options.out`. A failure leaves the package as it was.
-pub fn convert(options: &Options, mut listener: impl FnMut(Event)) -> Result<Report> {
-    let listener: Listener = &mut listener;
-    let spec = Spec::load(options)?;
-    let importance = read_importance(options)?;
-    let spec_file = options.fit.as_ref().map(|fit| AtomicFile::create(&fit.spec_file)).transpose()?;
-    if hub::names_a_repository(&options.sources)? {
-        preflight(options, &spec)?;
+pub fn convert(options: &Options, listener: impl FnMut(Event)) -> Result<Report> {
+    Ok(convert_all(slice::from_ref(options), listener)?.remove(0))
+}
+
+/// Adds several variants in turn, after checking them all. A failure leaves those that were finished.
+pub fn convert_all(variants: &[Options], mut listener: impl FnMut(Event)) -> Result<Vec<Report>> {
+    // Most of what there is to say about a source would be said for each variant.
+    let mut said = BTreeSet::new();
+    let listener: Listener = &mut |event| {
+        let is_progress = matches!(event, Event::Begin { .. } | Event::Advance { .. });
+        if is_progress || said.insert(format!("{event:?}")) {
+            listener(event);
+        }
+    };
+    let mut checked = Vec::new();
+    for options in variants {
+        let (spec, importance) = (Spec::load(options)?, read_importance(options)?);
+        let spec_file = options.fit.as_ref().map(|fit| AtomicFile::create(&fit.spec_file)).transpose()?;
+        if hub::names_a_repository(&options.sources)? {
+            preflight(options, &spec)?;
+        }
+        checked.push((options, spec, importance, spec_file));
     }
-    let sources = localise(options, Missing::Fetch, listener)?.context("the sources were not fetched")?;
-    let conversion = Conversion::prepare(options, spec, importance, &sources, listener)?;
-    let keys: Result<Vec<_>> = conversion.plan.files.iter().map(|file| conversion.key(file)).collect();
-    let keys = keys?;
-    let staging = Staging::open(&options.out, &keys)?;
-    let report = conversion.run(&staging, &keys, listener);
-    // After a full disk the finished files are worth keeping; after bad input they are not.
-    let is_disk_fault = report.as_ref().is_err_and(|error| error.is::<std::io::Error>());
-    if !(is_disk_fault && keys.iter().any(|key| staging.path(key).exists())) {
-        staging.discard();
+    let mut conversions = Vec::new();
+    for (options, spec, importance, spec_file) in checked {
+        let sources = localise(options, Missing::Fetch, listener)?.context("the sources were not fetched")?;
+        conversions.push((Conversion::prepare(options, spec, importance, &sources, listener)?, spec_file));
     }
-    if let (Ok(_), Some(mut file), Some(text)) = (&report, spec_file, &conversion.fitted_spec) {
-        file.write_all(text.as_bytes()).context("cannot write the spec")?;
-        file.commit()?;
+    if let [first, _, ..] = variants {
+        let files = conversions.iter().flat_map(|(conversion, _)| &conversion.plan.files);
+        let new = files.filter(|file| !first.out.join(&file.name).exists());
+        let distinct = BTreeMap::from_iter(new.map(|file| (&file.header, file.len)));
+        files::ensure_space(&first.out, distinct.values().sum(), "give another --out, or fewer types")?;
     }
-    report
+    // What an interrupted run left for a later variant must outlast the earlier ones.
+    let keys = conversions.iter().map(|(conversion, _)| conversion.keys()).collect::<Result<Vec<_>>>()?;
+    let finish = |(index, (conversion, spec_file)): (usize, (Conversion, _))| {
+        conversion.finish(&keys[index], &keys[index + 1..].concat(), spec_file, listener)
+    };
+    conversions.into_iter().enumerate().map(finish).collect()
 }
 
 fn localise(options: &Options, missing: Missing, listener: Listener) -> Result<Option<Vec<Local>>> {
@@ -82,7 +101,9 @@ fn read_importance(options: &Options) -> Result<Importance> {
 fn released_plan(options: &Options, spec: &Spec, listener: Listener) -> Result<Plan> {
     let family = hub::first_address(&options.sources).map_or(Family::Music3, |address| address.likely_family());
     check_options_suit(family, options)?;
-    Plan::new(options, spec, &Design::released(family, options.slim_head), Vec::new(), listener)
+    let adapters = options.loras.iter().map(Lora::record).collect::<Result<_>>()?;
+    let design = Design::released(family, options.slim_head);
+    Plan::new(options, spec, &design, adapters, &|_| Ok(provenance::general(family)), listener)
 }
 
 fn check_options_suit(family: Family, options: &Options) -> Result<()> {
@@ -141,7 +162,7 @@ impl<'a> Conversion<'a> {
             ));
         }
         model.reform(slim_head)?;
-        let adapters: Result<Vec<_>> = options.loras.iter().map(|lora| Adapter::load(lora, &model)).collect();
+        let adapters = options.loras.iter().map(|lora| Adapter::load(lora, &model)).collect::<Result<Vec<_>>>()?;
         let mut fitted_spec = None;
         if let Some(budget @ Fit { spec_file, .. }) = &options.fit {
             let text = fitted_spec.insert(fit::choose(budget, options, &model, &importance)?);
@@ -151,10 +172,20 @@ impl<'a> Conversion<'a> {
         }
         let plan = match &copied {
             Some(name) => Plan::as_stored(options, name, &model, inherited)?,
-            None => Plan::new(options, &spec, &model.design, inherited, listener)?,
+            None => {
+                let records = options.loras.iter().map(Lora::record).collect::<Result<Vec<_>>>()?;
+                let merged = Vec::from_iter(adapters.iter().zip(records.clone()));
+                let keys = |tensors: &[_]| provenance::of_conversion(&model, tensors, &merged, &importance);
+                Plan::new(options, &spec, &model.design, [inherited, records].concat(), &keys, listener)?
+            }
         };
-        importance.check(&Vec::from_iter(plan.tensors()), listener)?;
-        let conversion = Self { options, adapters: adapters?, importance, fitted_spec, model, plan };
+        importance.check(&model, &Vec::from_iter(plan.tensors()), listener)?;
+        if importance.sha256.is_some() && plan.files.iter().all(|file| file.calibration != importance.sha256) {
+            let unused =
+                format!("--imatrix changes nothing in {}, as it guides no tensor that is quantized here", plan.variant);
+            listener(Event::notice(unused));
+        }
+        let conversion = Self { options, adapters, importance, fitted_spec, model, plan };
         conversion.warn_of_requantizing(listener);
         Ok(conversion)
     }
@@ -192,6 +223,31 @@ impl<'a> Conversion<'a> {
         Ok(files::sha256(inputs))
     }
 
+    fn keys(&self) -> Result<Vec<String>> {
+        self.plan.files.iter().map(|file| self.key(file)).collect()
+    }
+
+    fn finish(
+        self,
+        keys: &[String],
+        later: &[String],
+        spec_file: Option<AtomicFile>,
+        listener: Listener,
+    ) -> Result<Report> {
+        let staging = Staging::open(&self.options.out, &[keys, later].concat())?;
+        let report = self.run(&staging, keys, listener);
+        // After a full disk the finished files are worth keeping; after bad input they are not.
+        let is_disk_fault = report.as_ref().is_err_and(|error| error.is::<std::io::Error>());
+        if !(is_disk_fault && keys.iter().any(|key| staging.path(key).exists())) {
+            staging.discard(if report.is_ok() { later } else { &[] });
+        }
+        if let (Ok(_), Some(mut file), Some(text)) = (&report, spec_file, &self.fitted_spec) {
+            file.write_all(text.as_bytes()).context("cannot write the spec")?;
+            file.commit()?;
+        }
+        report
+    }
+
     fn run(&self, staging: &Staging, keys: &[String], listener: Listener) -> Result<Report> {
         let out = &self.options.out;
         let publisher = Publisher::new(out, &self.plan.variant, &self.model, listener)?;
@@ -224,15 +280,28 @@ impl<'a> Conversion<'a> {
             true => Some("audio.cpp does not read q8_r, so this variant is for m3 alone".into()),
             false => audiocpp::advice(&Vec::from_iter(names)),
         };
-        let files = staged.into_iter().zip(outcomes).map(|((file, _, receipt), outcome)| (file.len, receipt, outcome));
-        let adapters = self.adapters.iter().map(|adapter| (adapter.path.clone(), adapter.tensors_changed())).collect();
-        let spec_file = self.options.fit.as_ref().map(|fit| fit.spec_file.clone());
+        let merged = |(index, adapter): (usize, &Adapter)| Merged {
+            path: adapter.path.display().to_string(),
+            tensors: adapter.tensors_changed(),
+            delta_norm: staged.iter().map(|(.., receipt)| receipt.energy.deltas[index]).sum::<f64>().sqrt(),
+        };
+        let bytes = outcomes.iter().map(|outcome| outcome.bytes).sum();
+        let files = staged.iter().zip(outcomes).map(|((file, _, receipt), outcome)| Written {
+            component: file.component.name(),
+            name: outcome.name,
+            bytes: outcome.bytes,
+            sha256: outcome.sha256,
+            reused: outcome.is_reused,
+            rms_error: receipt.energy.rms_errors(),
+        });
         Ok(Report {
-            variant: self.plan.variant.to_string(),
-            out: out.clone(),
+            name: self.plan.variant.to_string(),
+            path: out.clone(),
+            bytes,
             files: files.collect(),
-            adapters,
-            spec_file,
+            adapters: self.adapters.iter().enumerate().map(merged).collect(),
+            calibration: self.plan.files.iter().find_map(|file| file.calibration.clone()),
+            spec_file: self.options.fit.as_ref().map(|fit| fit.spec_file.display().to_string()),
             for_audiocpp,
         })
     }
@@ -249,47 +318,4 @@ fn refuse_overlap(out: &Path, sources: &[Local], model: &Model) -> Result<()> {
         .any(|folder| folder.canonicalize().is_ok_and(|real| real == real_out));
     ensure!(!overlaps, "--out {} holds the source; give another folder, so that nothing is overwritten", out.display());
     Ok(())
-}
-
-/// What a conversion wrote. Displays as the summary that `m3-convert` prints.
-#[derive(Debug)]
-pub struct Report {
-    variant: String,
-    out: PathBuf,
-    files: Vec<(u64, Receipt, Outcome)>,
-    /// Each with the number of tensors that it changed.
-    adapters: Vec<(PathBuf, usize)>,
-    spec_file: Option<PathBuf>,
-    for_audiocpp: Option<String>,
-}
-
-impl Report {
-    /// The name under which `m3-run` finds the variant.
-    pub fn variant(&self) -> &str {
-        &self.variant
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (len, Receipt { energy, .. }, outcome) in &self.files {
-            let lossy = energy.by_type.iter().filter(|(_, [_, error])| *error > 0.0);
-            let errors: Vec<_> = lossy
-                .map(|(dtype, [signal, error])| format!("{dtype} {:.3}%", 100.0 * (error / signal).sqrt()))
-                .collect();
-            let error = if errors.is_empty() { "exact".into() } else { format!("RMS error: {}", errors.join(", ")) };
-            let reused = if outcome.is_reused { "; reused" } else { "" };
-            writeln!(f, "{:<34} {:>9}  {error}{reused}", outcome.name, files::size(*len))?;
-        }
-        for (index, (path, tensors)) in self.adapters.iter().enumerate() {
-            let norm = self.files.iter().map(|(_, receipt, _)| receipt.energy.deltas[index]).sum::<f64>().sqrt();
-            writeln!(f, "LoRA {}: merged into {tensors} tensor(s), delta norm {norm:.6}", path.display())?;
-        }
-        if let Some(path) = &self.spec_file {
-            writeln!(f, "The types that --fit chose are in {}", path.display())?;
-        }
-        self.for_audiocpp.iter().try_for_each(|advice| writeln!(f, "{advice}"))?;
-        let total = files::size(self.files.iter().map(|(len, ..)| len).sum());
-        writeln!(f, "Variant {} ({total}) is in {}", self.variant, self.out.display())
-    }
 }

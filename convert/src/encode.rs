@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use m3_model::lora::Adapter;
@@ -11,12 +12,12 @@ use m3_model::source::Tensors;
 use m3_model::{Event, Listener};
 use m3_quant::atomic::AtomicFile;
 use m3_quant::gguf::ALIGNMENT;
-use m3_quant::{DType, Tensor};
+use m3_quant::{DType, Tensor, feedback};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::importance::Importance;
+use crate::importance::{Guide, Importance};
 use crate::plan::{PlannedFile, PlannedTensor};
 
 /// Values in a piece: few enough to stay in a core's cache through decoding, merging, encoding and measuring.
@@ -35,6 +36,12 @@ pub struct Energy {
 }
 
 impl Energy {
+    /// For each type that lost anything, as a share of its values' RMS.
+    pub fn rms_errors(&self) -> BTreeMap<String, f64> {
+        let lossy = self.by_type.iter().filter(|(_, [_, error])| *error > 0.0);
+        lossy.map(|(dtype, [signal, error])| (dtype.clone(), (error / signal).sqrt())).collect()
+    }
+
     fn add(&mut self, other: &Self) {
         for (dtype, [signal, error]) in &other.by_type {
             let sums = self.by_type.entry(dtype.clone()).or_default();
@@ -55,6 +62,7 @@ pub struct Receipt {
 /// Some rows of one tensor.
 struct Piece<'a> {
     tensor: &'a PlannedTensor,
+    guide: Arc<Guide>,
     first_row: usize,
     run: Run,
 }
@@ -77,24 +85,23 @@ pub fn write_file(
     let cannot_write = || format!("cannot write {}", plan.name);
     let mut file = BufWriter::with_capacity(1 << 20, AtomicFile::create(path)?);
     let (mut hasher, mut energy) = (Sha256::new(), Energy::default());
-    let mut pieces = plan.tensors.iter().flat_map(|tensor| pieces(tensor, tensors[&tensor.name].runs()));
+    let mut pieces = plan.tensors.iter().flat_map(|tensor| match importance.guide(tensor) {
+        Ok(guide) => Vec::from_iter(pieces(tensor, guide.into(), tensors[&tensor.name].runs()).map(Ok)),
+        Err(error) => vec![Err(error)],
+    });
     let mut ready = vec![plan.header.clone()];
     // Of the tensor under way: the bytes so far, and any scales, which follow all its codes.
     let (mut len, mut scales) = (0, Vec::new());
     while !ready.is_empty() {
-        let batch: Vec<Piece> = pieces.by_ref().take(BATCH).collect();
+        let batch = pieces.by_ref().take(BATCH).collect::<Result<Vec<_>>>()?;
         let write = || {
             ready.iter().try_for_each(|bytes| {
                 hasher.update(bytes);
                 file.write_all(bytes)
             })
         };
-        let encode = || {
-            batch
-                .par_iter()
-                .map_init(Scratch::default, |scratch, piece| piece.encode(adapters, importance, scratch))
-                .collect()
-        };
+        let encode =
+            || batch.par_iter().map_init(Scratch::default, |scratch, piece| piece.encode(adapters, scratch)).collect();
         let (written, encoded): (_, Vec<_>) = rayon::join(write, encode);
         written.with_context(cannot_write)?;
         listener(Event::Advance {
@@ -121,24 +128,20 @@ pub fn write_file(
     Ok(Receipt { sha256: hex::encode(hasher.finalize()), energy })
 }
 
-fn pieces<'a>(tensor: &'a PlannedTensor, runs: &'a [Run]) -> impl Iterator<Item = Piece<'a>> {
+fn pieces<'a>(tensor: &'a PlannedTensor, guide: Arc<Guide>, runs: &'a [Run]) -> impl Iterator<Item = Piece<'a>> {
     let step = PIECE.div_ceil(tensor.shape[1..].iter().product());
+    let step = if let Guide::Feedback(_) = *guide { step.next_multiple_of(feedback::ROWS) } else { step };
     let runs = runs
         .iter()
         .flat_map(move |run| (0..run.rows()).step_by(step).map(move |row| run.slice(row..run.rows().min(row + step))));
     runs.scan(0, move |next_row, run| {
         let first_row = std::mem::replace(next_row, *next_row + run.rows());
-        Some(Piece { tensor, first_row, run })
+        Some(Piece { tensor, guide: guide.clone(), first_row, run })
     })
 }
 
 impl Piece<'_> {
-    fn encode(
-        &self,
-        adapters: &[Adapter],
-        importance: &Importance,
-        Scratch { values, other }: &mut Scratch,
-    ) -> Result<(Tensor, Energy)> {
+    fn encode(&self, adapters: &[Adapter], Scratch { values, other }: &mut Scratch) -> Result<(Tensor, Energy)> {
         let PlannedTensor { component, name, shape, dtype, .. } = self.tensor;
         let (rows, width) = (self.first_row..self.first_row + self.run.rows(), shape[1..].iter().product::<usize>());
         values.resize(rows.len() * width, 0.0);
@@ -161,7 +164,7 @@ impl Piece<'_> {
             Run::Stored(stored) if stored.dtype() == *dtype && energy.deltas.iter().all(|&sum| sum == 0.0) => {
                 stored.clone()
             }
-            _ => Tensor::encode_weighted(*dtype, &[rows.len(), width], values, importance.of(*component, name)),
+            _ => self.guide.encode(*dtype, &[rows.len(), width], values),
         };
         if *dtype != DType::F32 {
             stored.decode(other);

@@ -1,7 +1,7 @@
 //! `--fit`: the types with the least error that a memory budget allows, written as a spec.
 //!
-//! A matrix's error is the noise that quantizing adds to its output, as a share of that output, with its columns
-//! weighed by their importance. A network's error is the mean over its matrices, and the three networks count alike.
+//! A matrix's error is the noise that quantizing adds to its output, as a share of that output, for the inputs that
+//! calibration saw. A network's error is the mean over its matrices, and the three networks count alike.
 //! So a matrix of the shallow depth decoder counts for more than one of the language model.
 
 use std::collections::BTreeMap;
@@ -21,7 +21,7 @@ use m3_runtime::estimate;
 use rayon::prelude::*;
 
 use crate::Options;
-use crate::importance::Importance;
+use crate::importance::{Guide, Importance};
 use crate::plan::{PlannedTensor, assign_types, device_bytes};
 use crate::spec::Spec;
 
@@ -52,7 +52,7 @@ struct Offer {
 pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importance) -> Result<String> {
     let narrowest = Spec::load(&Options { spec: "q4_0".into(), depth_type: Some(DType::Q4_0), ..options.clone() })?;
     let mut tensors = assign_types(model.design.inventory(), &narrowest, &mut |_| {})?;
-    importance.check(&Vec::from_iter(&tensors), &mut |_| {})?;
+    importance.check(model, &Vec::from_iter(&tensors), &mut |_| {})?;
     let seconds = fit.seconds;
     let mut usage = estimate::Usage { seconds, ..Default::default() };
     // In int8, as a card runs it by default, the DiT takes more than its narrowest types do.
@@ -77,7 +77,8 @@ pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importan
     let offers_for = |tensor: &&PlannedTensor| {
         let siblings = free.iter().filter(|other| other.component == tensor.component).count();
         let sample = sample_rows(model.tensors[&tensor.component][&tensor.name].runs(), &tensor.shape);
-        let columns = importance.of(tensor.component, &tensor.name);
+        let guide = importance.guide(tensor)?;
+        let signal = guide.energy(&sample).max(f64::MIN_POSITIVE);
         let [outputs, inputs] = [tensor.shape[0], tensor.shape[1]];
         // Only the DiT has tensors of this name. In int8 their quantized types all cost the same, so the best is taken.
         let in_int8 = int8 && tensor.name.starts_with("transformer_blocks.");
@@ -85,11 +86,11 @@ pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importan
         let offer = |dtype| Offer {
             dtype,
             bytes: card.backend().footprint(&Resource::Matrix { dtype: held(dtype), outputs, inputs }) as usize,
-            error: relative_error(dtype, &sample, columns) / siblings as f64,
+            error: error(dtype, &sample, &guide) / signal / siblings as f64,
         };
-        CANDIDATES.into_iter().filter(|dtype| tensor.shape[1].is_multiple_of(dtype.block_len())).map(offer).collect()
+        Ok(CANDIDATES.into_iter().filter(|dtype| inputs.is_multiple_of(dtype.block_len())).map(offer).collect())
     };
-    let offers: Vec<Vec<Offer>> = free.par_iter().map(offers_for).collect();
+    let offers = free.par_iter().map(offers_for).collect::<Result<Vec<Vec<Offer>>>>()?;
     // Working memory depends a little on the types too, so a choice may have to be made again with less.
     let mut spare = fit.bytes - least;
     let used = loop {
@@ -122,16 +123,10 @@ fn sample_rows(runs: &[Run], shape: &[usize]) -> Vec<f32> {
     values
 }
 
-fn relative_error(dtype: DType, values: &[f32], columns: Option<&[f32]>) -> f64 {
-    let (mut bytes, mut decoded) = (vec![0; dtype.row_bytes(values.len())], vec![0.0; values.len()]);
-    dtype.quantize(values, columns, &mut bytes);
-    dtype.dequantize(&bytes, &mut decoded);
-    let (mut signal, mut error) = (f64::MIN_POSITIVE, 0.0);
-    for ((&value, &decoded), &weight) in values.iter().zip(&decoded).zip(columns.unwrap_or(&[1.0]).iter().cycle()) {
-        signal += f64::from(weight) * f64::from(value).powi(2);
-        error += f64::from(weight) * f64::from(value - decoded).powi(2);
-    }
-    error / signal
+fn error(dtype: DType, values: &[f32], guide: &Guide) -> f64 {
+    let mut errors = guide.encode(dtype, &[values.len()], values).to_f32();
+    errors.iter_mut().zip(values).for_each(|(decoded, value)| *decoded -= value);
+    guide.energy(&errors)
 }
 
 /// Starts from each tensor's first offer, and keeps taking the one that removes the most error for each byte.

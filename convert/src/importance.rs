@@ -1,96 +1,276 @@
-//! Importance files: the mean square of each input of each matrix, as `m3-run calibrate` measured it.
+//! Importance files: what `m3-run calibrate` measured of the inputs of each matrix.
 //!
-//! An error in a weight reaches the layer's output multiplied by its input, so these weigh a quantizer's errors.
+//! An error in a weight reaches the layer's output multiplied by its input. Version 1 has the inputs' mean squares, which
+//! weigh a quantizer's errors. Version 2 has their [second moments](m3_quant::moments), which also let one error make up
+//! for another. `docs/quantization.md` describes both.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use m3_model::{Component, Event, Listener, files};
-use m3_quant::{Bytes, DType, Tensor};
+use m3_kernels::moments::{Names, Total};
+use m3_model::container::Container;
+use m3_model::source::Model;
+use m3_model::{Component, Event, Listener, Weights, files};
+use m3_quant::feedback::Factor;
+use m3_quant::{Bytes, DType, Tensor, moments};
+use rayon::prelude::*;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::plan::PlannedTensor;
 
 const VERSION_KEY: &str = "m3_importance";
-const VERSION: &str = "1";
+const CURE: &str = "make one with `m3-run calibrate`";
+
+/// The endings of the two tensors that go with each input's moments.
+const SAMPLES: &str = ":samples";
+const FIRST_ROW: &str = ":first_row";
 
 /// No column counts for less than this share of the mean. An input that calibration never woke may wake in a song.
 const FLOOR: f32 = 1e-3;
 
-/// The bytes of an importance file, from mean squares by `component/tensor`.
+/// The bytes of an importance file of version 1, from mean squares by `component/tensor`.
 pub fn importance_file(mean_squares: &BTreeMap<String, Vec<f32>>) -> Result<Vec<u8>> {
-    let mut tensors = Vec::new();
-    for (name, values) in mean_squares {
-        ensure!(values.iter().all(|value| value.is_finite()), "the inputs of {name} are not finite");
-        tensors.push((name, Tensor::from_f32(&[values.len()], values)));
-    }
-    let view = |tensor| TensorView::new(Dtype::F32, Tensor::shape(tensor).to_vec(), Tensor::bytes(tensor));
-    let views = tensors.iter().map(|(name, tensor)| Ok((name, view(tensor)?))).collect::<Result<Vec<_>>>()?;
-    Ok(safetensors::serialize(views, Some([(VERSION_KEY.into(), VERSION.into())].into()))?)
+    serialize("1", mean_squares)
 }
 
-/// Each matrix's column weights, with a mean of about 1. The default has none.
+/// The bytes of an importance file of version 2, from what was summed while `weights` ran.
+#[doc(hidden)]
+pub fn moments_file(totals: BTreeMap<Names, Total>, weights: &Weights) -> Result<Vec<u8>> {
+    let mut vectors = BTreeMap::new();
+    for (names, Total { samples, mut sums, .. }) in totals {
+        let (component, tensor) = split(&names[0]).context("a matrix of no component")?;
+        let name = names.join(",");
+        sums.iter_mut().for_each(|sum| *sum /= samples as f32);
+        vectors.insert(name.clone() + FIRST_ROW, weights.tensor(component, tensor)?.slice_rows(0..1).to_f32());
+        vectors.insert(name.clone() + SAMPLES, vec![samples as f32]);
+        vectors.insert(name, sums);
+    }
+    serialize("2", &vectors)
+}
+
+fn serialize(version: &str, vectors: &BTreeMap<String, Vec<f32>>) -> Result<Vec<u8>> {
+    let mut views = Vec::new();
+    for (name, values) in vectors {
+        ensure!(values.iter().all(|value| value.is_finite()), "the inputs of {name} are not finite");
+        views.push((name, TensorView::new(Dtype::F32, vec![values.len()], bytemuck::cast_slice(values))?));
+    }
+    Ok(safetensors::serialize(views, Some([(VERSION_KEY.into(), version.into())].into()))?)
+}
+
+fn split(name: &str) -> Option<(Component, &str)> {
+    name.split_once('/').and_then(|(component, tensor)| Some((Component::from_name(component)?, tensor)))
+}
+
+/// What a file has for one matrix.
+#[derive(Clone)]
+enum Entry {
+    /// With a mean of about 1.
+    Columns(Vec<f32>),
+    Moments {
+        /// They stay in their file until they are needed.
+        means: Tensor,
+        samples: f64,
+        columns: usize,
+    },
+}
+
+/// How to round one matrix.
+pub enum Guide {
+    Plain,
+    Weighted(Vec<f32>),
+    Feedback(Vec<Factor>),
+}
+
+impl Guide {
+    pub fn encode(&self, dtype: DType, shape: &[usize], values: &[f32]) -> Tensor {
+        match self {
+            Self::Plain => Tensor::encode(dtype, shape, values),
+            Self::Weighted(columns) => Tensor::encode_weighted(dtype, shape, values, Some(columns)),
+            Self::Feedback(factors) => {
+                let mut bytes = vec![0; dtype.row_bytes(values.len())];
+                dtype.quantize_with_feedback(values, factors, &mut bytes);
+                Tensor::from_bytes(dtype, shape, bytes).expect("as many bytes as the shape needs")
+            }
+        }
+    }
+
+    /// The mean square of the outputs that some `rows` would give, up to a factor that is the same for all rows.
+    pub fn energy(&self, rows: &[f32]) -> f64 {
+        let weighted = |columns: &[f32]| {
+            let terms = rows.iter().zip(columns.iter().cycle());
+            terms.map(|(&value, &weight)| f64::from(weight) * f64::from(value).powi(2)).sum()
+        };
+        match self {
+            Self::Plain => weighted(&[1.0]),
+            Self::Weighted(columns) => weighted(columns),
+            Self::Feedback(factors) => {
+                let rows = rows.chunks(factors.iter().map(Factor::columns).sum());
+                rows.flat_map(|row| row.chunks(moments::RUN).zip(factors)).map(|(run, factor)| factor.energy(run)).sum()
+            }
+        }
+    }
+}
+
+/// A file's entries, by `component/tensor`. The default has none.
 #[derive(Default)]
 pub struct Importance {
-    columns: BTreeMap<String, Vec<f32>>,
+    entries: BTreeMap<String, Entry>,
+    /// Of some of the matrices that were measured, to tell their model by.
+    first_rows: BTreeMap<String, Vec<f32>>,
     /// Of the file.
     pub sha256: Option<String>,
 }
 
 impl Importance {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&Bytes::map(path)?).with_context(|| format!("cannot use --imatrix {}", path.display()))
+        let bytes = Bytes::map(path)?;
+        let importance = Self::parse(path, &bytes);
+        bytes.release();
+        importance.with_context(|| format!("cannot use --imatrix {}", path.display()))
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        const CURE: &str = "make one with `m3-run calibrate`";
+    fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         ensure!(!bytes.is_empty(), "it is empty; {CURE}");
         files::refuse_placeholder(bytes)?;
         ensure!(!bytes.starts_with(b"GGUF"), "it is a GGUF, as llama.cpp's importance files are; {CURE}");
         let not_whole = || format!("it is not a whole importance file; {CURE}");
         let (_, header) = SafeTensors::read_metadata(bytes).with_context(not_whole)?;
-        match header.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY)) {
+        let has_moments = match header.metadata().as_ref().and_then(|keys| keys.get(VERSION_KEY)).map(String::as_str) {
             None => bail!("it is not an importance file; {CURE}"),
-            Some(version) => ensure!(version == VERSION, "its version is {version}, and this m3 reads 1; update m3"),
-        }
-        let mut columns = BTreeMap::new();
-        for (name, view) in SafeTensors::deserialize(bytes).with_context(not_whole)?.iter() {
-            ensure!(view.dtype() == Dtype::F32 && view.shape().len() == 1, "{name} is not a vector of F32; {CURE}");
-            let values = Tensor::from_bytes(DType::F32, view.shape(), view.data().to_vec())?.to_f32();
-            let is_valid = values.iter().all(|value| (0.0..f32::INFINITY).contains(value));
+            Some("1") => false,
+            Some("2") => true,
+            Some(version) => bail!("its version is {version}, and this m3 reads 1 and 2; update m3"),
+        };
+        let tensors = Container::open(path)?.tensors;
+        let vector = |name: &str| {
+            let tensor = tensors.get(name).with_context(|| format!("it has no {name}; {CURE}"))?.tensor().ok();
+            let tensor = tensor.filter(|tensor| tensor.dtype() == DType::F32 && tensor.shape().len() == 1);
+            tensor.with_context(|| format!("{name} is not a vector of F32; {CURE}"))
+        };
+        let mut importance = Self { sha256: Some(files::sha256(bytes)), ..Self::default() };
+        for name in tensors.keys().filter(|name| !name.ends_with(SAMPLES) && !name.ends_with(FIRST_ROW)) {
+            let tensor = vector(name)?;
+            let values = tensor.to_f32();
+            tensor.release();
+            let squares = if has_moments { moments::diagonal(&values).collect() } else { values.clone() };
+            let is_valid = values.iter().all(|value| value.is_finite()) && squares.iter().all(|&square| square >= 0.0);
             ensure!(is_valid, "{name} has a value that is negative or not finite; {CURE}");
-            let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64;
-            let relative = |value: f32| if mean > 0.0 { (f64::from(value) / mean) as f32 } else { 1.0 };
-            columns.insert(name.to_owned(), values.into_iter().map(|value| relative(value).max(FLOOR)).collect());
+            let entry = if has_moments {
+                let (columns, samples) = (squares.len(), vector(&format!("{name}{SAMPLES}"))?.to_f32()[0].into());
+                ensure!(values.len() == moments::len(columns), "{name} is not the moments of any width; {CURE}");
+                ensure!(
+                    moments::runs(&values).all(is_possible),
+                    "it is damaged: no inputs have the moments of {name}; {CURE}"
+                );
+                let first = name.split(',').next().unwrap_or(name);
+                importance.first_rows.insert(first.into(), vector(&format!("{name}{FIRST_ROW}"))?.to_f32());
+                Entry::Moments { means: tensor, samples, columns }
+            } else {
+                let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64;
+                let relative = |value: f32| if mean > 0.0 { (f64::from(value) / mean) as f32 } else { 1.0 };
+                Entry::Columns(values.into_iter().map(|value| relative(value).max(FLOOR)).collect())
+            };
+            importance.entries.extend(name.split(',').map(|name| (name.into(), entry.clone())));
         }
-        Ok(Self { columns, sha256: Some(files::sha256(bytes)) })
+        Ok(importance)
     }
 
-    pub fn of(&self, component: Component, name: &str) -> Option<&[f32]> {
-        self.columns.get(&format!("{component}/{name}")).map(Vec::as_slice)
+    fn entry(&self, tensor: &PlannedTensor) -> Option<&Entry> {
+        self.entries.get(&key(tensor)).filter(|_| tensor.dtype.is_quantized() && tensor.dtype != DType::Q8R)
+    }
+
+    pub fn guides(&self, tensor: &PlannedTensor) -> bool {
+        self.entry(tensor).is_some()
+    }
+
+    /// For a tensor in its planned type, or in any other of ggml's if that is quantized.
+    pub fn guide(&self, tensor: &PlannedTensor) -> Result<Guide> {
+        Ok(match self.entry(tensor) {
+            None => Guide::Plain,
+            Some(Entry::Columns(columns)) => Guide::Weighted(columns.clone()),
+            Some(Entry::Moments { means, samples, .. }) => {
+                let values = means.to_f32();
+                means.check()?;
+                means.release();
+                let runs = Vec::from_iter(moments::runs(&values));
+                let factors: Option<_> = runs.into_par_iter().map(|run| Factor::new(run, *samples)).collect();
+                let damaged =
+                    || format!("--imatrix is damaged: no inputs have its moments for {}; {CURE}", key(tensor));
+                Guide::Feedback(factors.with_context(damaged)?)
+            }
+        })
     }
 
     /// Fails unless every entry is of a matrix of this model.
-    pub fn check(&self, tensors: &[&PlannedTensor], listener: Listener) -> Result<()> {
-        let key = |tensor: &PlannedTensor| format!("{}/{}", tensor.component, tensor.name);
+    pub fn check(&self, model: &Model, tensors: &[&PlannedTensor], listener: Listener) -> Result<()> {
         let shapes: BTreeMap<_, _> = tensors.iter().map(|tensor| (key(tensor), &tensor.shape)).collect();
-        for (name, columns) in &self.columns {
+        for (name, entry) in &self.entries {
+            let columns = match entry {
+                Entry::Columns(columns) => columns.len(),
+                Entry::Moments { columns, .. } => *columns,
+            };
             ensure!(
-                shapes.get(name).is_some_and(|shape| shape.get(1) == Some(&columns.len())),
-                "--imatrix was measured on another model: this one has no {name} with {} inputs; calibrate on this one",
-                columns.len()
+                shapes.get(name).is_some_and(|shape| shape.get(1) == Some(&columns)),
+                "--imatrix was measured on another model: this one has no {name} with {columns} inputs; calibrate on this one"
             );
         }
-        let is_missing =
-            |tensor: &&&PlannedTensor| tensor.dtype.is_quantized() && !self.columns.contains_key(&key(tensor));
-        let missing = tensors.iter().filter(is_missing).count();
-        if self.sha256.is_some() && missing > 0 {
+        self.check_weights(model)?;
+
+        let (mut missing, mut scant) = (0, 0);
+        for tensor in tensors.iter().filter(|tensor| self.sha256.is_some() && tensor.dtype.is_quantized()) {
+            match self.entries.get(&key(tensor)) {
+                None => missing += 1,
+                Some(Entry::Moments { samples, .. }) if *samples < moments::RUN as f64 => scant += 1,
+                Some(_) => {}
+            }
+        }
+        if missing > 0 {
             listener(Event::notice(format!(
                 "--imatrix has nothing for {missing} tensor(s), whose columns count alike"
             )));
         }
+        if scant > 0 {
+            listener(Event::notice(format!(
+                "--imatrix saw under {} inputs of {scant} tensor(s), so they gain little; calibrate on more",
+                moments::RUN
+            )));
+        }
         Ok(())
     }
+
+    /// Quantizing, an adapter or a fine-tune leaves a row pointing much the same way, and other training does not.
+    fn check_weights(&self, model: &Model) -> Result<()> {
+        let mut votes = BTreeMap::new();
+        for ((component, tensor), measured) in self.first_rows.iter().filter_map(|it| Some((split(it.0)?, it.1))) {
+            let rows = &model.tensors[&component][tensor];
+            let mut own = vec![0.0; rows.width()];
+            rows.runs()[0].slice(0..1).decode(&mut own);
+            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+            let differs = dot(&own, measured) < 0.5 * (dot(&own, &own) * dot(measured, measured)).sqrt();
+            *votes.entry(component).or_insert(0) += if differs { -1 } else { 1 };
+        }
+        match votes.into_iter().find(|&(_, votes)| votes < 0) {
+            None => Ok(()),
+            Some((component, _)) => {
+                bail!(
+                    "--imatrix was measured on another model: its {component} had other weights; calibrate on this one"
+                )
+            }
+        }
+    }
+}
+
+/// No product may exceed what its two squares allow, but for rounding. That finds nearly all damage before any work.
+fn is_possible(run: &[f32]) -> bool {
+    let sizes = Vec::from_iter(moments::diagonal(run).map(f32::sqrt));
+    let line = |(i, size): (usize, &f32)| {
+        run[moments::triangle(i)..].iter().zip(&sizes[..i]).all(|(it, other)| it.abs() <= 1.05 * size * other + 1e-15)
+    };
+    sizes.iter().enumerate().all(line)
+}
+
+fn key(tensor: &PlannedTensor) -> String {
+    format!("{}/{}", tensor.component, tensor.name)
 }

@@ -20,6 +20,7 @@
 //! ```
 
 mod audiocpp;
+mod compare;
 mod conversion;
 mod encode;
 mod fit;
@@ -29,16 +30,19 @@ mod list;
 mod options;
 mod origin;
 mod plan;
+mod provenance;
 mod publish;
 mod remove;
+mod report;
 mod spec;
 mod staging;
 pub mod synthetic;
 mod verify;
 
-pub use conversion::{Report, convert, dry_run, family_of};
+pub use compare::same_tensors;
+pub use conversion::{convert, convert_all, dry_run, family_of};
 pub use fit::Fit;
-pub use importance::importance_file;
+pub use importance::{importance_file, moments_file};
 pub use inspect::{Inspection, inspect};
 pub use list::{Listing, list};
 pub use m3_model::Event;
@@ -46,5 +50,6 @@ pub use m3_model::lora::Lora;
 pub use options::{KeepType, Options, VariantName};
 pub use plan::{Plan, PlannedTensor};
 pub use remove::{Removed, remove};
+pub use report::Report;
 pub use spec::shipped_specs;
 pub use verify::{Verified, verify, verify_variant};

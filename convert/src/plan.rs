@@ -8,7 +8,6 @@ use m3_kernels::cuda;
 use m3_model::design::Design;
 use m3_model::files::size;
 use m3_model::inventory::{Inventory, group_of};
-use m3_model::lora::Lora;
 use m3_model::package::{AdapterRecord, loose};
 use m3_model::rows::Run;
 use m3_model::source::Model;
@@ -16,8 +15,11 @@ use m3_model::{Component, Event, Family, Listener, files, package};
 use m3_quant::gguf::Header;
 use m3_quant::{DType, Tensor};
 use m3_runtime::estimate::{self, Usage};
+use serde::{Serialize, Serializer};
+use serde_json::json;
 
 use crate::options::{Options, VariantName};
+use crate::provenance::{self, Keys};
 use crate::spec::Spec;
 
 /// A tensor of a package.
@@ -47,9 +49,14 @@ pub(crate) struct PlannedFile {
     pub header: Vec<u8>,
     pub tensors: Vec<PlannedTensor>,
     pub len: u64,
+    /// The SHA-256 of the importance file that guides its tensors.
+    pub calibration: Option<String>,
 }
 
-/// Displays as the table that `--dry-run` prints.
+/// The keys that tell the origin of a file of some tensors.
+pub(crate) type Provenance<'a> = dyn Fn(&[PlannedTensor]) -> Result<Keys> + 'a;
+
+/// Displays as the table that `--dry-run` prints, and serializes as an entry of its JSON.
 pub struct Plan {
     pub(crate) variant: VariantName,
     pub(crate) adapters: Vec<AdapterRecord>,
@@ -60,16 +67,17 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `merged` are the adapters that the source has in it already.
+    /// The `adapters` include those that the source has in it already.
     pub(crate) fn new(
         options: &Options,
         spec: &Spec,
         design: &Design,
-        merged: Vec<AdapterRecord>,
+        adapters: Vec<AdapterRecord>,
+        keys: &Provenance,
         listener: Listener,
     ) -> Result<Self> {
         let tensors = assign_types(design.inventory(), spec, listener)?;
-        Self::of(options, &spec.name, design, merged, tensors, |component| spec.main_type(component))
+        Self::of(options, &spec.name, design, adapters, tensors, keys, |component| spec.main_type(component))
     }
 
     /// Keeps the types that a published variant has.
@@ -94,19 +102,23 @@ impl Plan {
         };
         // An adapted variant's name is made again, from the spec's and the adapters'.
         let stem = name.rsplit_once('+').filter(|_| !merged.is_empty()).map_or(name, |(stem, _)| stem);
-        Self::of(options, stem.strip_suffix("-slim").unwrap_or(stem), &model.design, merged, tensors, main_type)
+        let keys = |tensors: &[PlannedTensor]| {
+            let inherited = provenance::inherited(model, tensors[0].component)?;
+            Ok(inherited.unwrap_or_else(|| provenance::general(model.design.family())))
+        };
+        Self::of(options, stem.strip_suffix("-slim").unwrap_or(stem), &model.design, merged, tensors, &keys, main_type)
     }
 
     fn of(
         options: &Options,
         stem: &str,
         design: &Design,
-        mut adapters: Vec<AdapterRecord>,
+        adapters: Vec<AdapterRecord>,
         tensors: Vec<PlannedTensor>,
+        keys: &Provenance,
         main_type: impl Fn(Component) -> DType,
     ) -> Result<Self> {
         let slim = if design.has_slim_head() { "-slim" } else { "" };
-        adapters.extend(options.loras.iter().map(Lora::record).collect::<Result<Vec<_>>>()?);
         let variant = match &options.name {
             Some(name) => name.clone(),
             None => VariantName::adapted(&format!("{stem}{slim}"), &adapters)
@@ -124,6 +136,8 @@ impl Plan {
             };
             let tensors: Vec<_> = tensors.iter().filter(|tensor| tensor.component == component).cloned().collect();
             let mut header = describe(design.family(), &tensors, dtype)?;
+            let mut keys = keys(&tensors)?;
+            keys.iter().for_each(|(key, text)| header.text(key, text));
             let is_rotated = tensors.iter().any(|tensor| tensor.dtype == DType::Q8R);
             header.u32("m3.version", if is_rotated { package::ROTATED_VERSION } else { package::VERSION } as u32);
             header.text("m3.component", component.name());
@@ -137,6 +151,7 @@ impl Plan {
                 name,
                 len: (bytes.len() + header.data_len()) as u64,
                 header: bytes,
+                calibration: keys.remove(provenance::CALIBRATION),
                 tensors,
             });
         }
@@ -184,7 +199,6 @@ fn describe(family: Family, tensors: &[PlannedTensor], main_type: DType) -> Resu
         Family::Higgs => {
             header.text("general.architecture", "m3");
             header.text("general.description", "Derived from Higgs TTS 3, licensed from Boson AI USA, Inc.");
-            header.text("general.license.name", "Boson Higgs TTS 3 Research and Non-Commercial License");
             header.text("m3.family", family.name());
         }
     }
@@ -229,6 +243,15 @@ fn fallback(wanted: DType, shape: &[usize]) -> Option<(DType, String)> {
         }
         [_, _] => None,
         _ => wanted.is_quantized().then(|| (DType::F32, format!("only matrices can be {wanted}"))),
+    }
+}
+
+impl Serialize for Plan {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let file = |it: &PlannedFile| json!({"component": it.component.name(), "name": it.name, "bytes": it.len});
+        let (name, bytes) = (self.variant.to_string(), self.files.iter().map(|file| file.len).sum::<u64>());
+        let (files, gpu_bytes) = (Vec::from_iter(self.files.iter().map(file)), self.device_bytes(self.seconds).ok());
+        json!({"name": name, "bytes": bytes, "gpu_bytes": gpu_bytes, "files": files}).serialize(serializer)
     }
 }
 

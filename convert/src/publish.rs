@@ -10,6 +10,7 @@ use m3_model::source::Model;
 use m3_model::{Event, Listener, files};
 use m3_quant::atomic;
 
+use crate::compare;
 use crate::encode::Receipt;
 use crate::options::VariantName;
 use crate::plan::PlannedFile;
@@ -19,8 +20,10 @@ use crate::staging::Staging;
 #[derive(Debug)]
 pub struct Outcome {
     pub name: String,
-    /// The package had these very bytes already.
+    /// The package had this file already.
     pub is_reused: bool,
+    pub sha256: String,
+    pub bytes: u64,
 }
 
 pub struct Publisher<'a> {
@@ -89,7 +92,13 @@ impl<'a> Publisher<'a> {
     ) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::new();
         for (file, path, receipt) in staged {
-            let outcome = self.place(&file.name, &receipt.sha256)?;
+            let outcome = match self.earlier_twin(&file.name, path) {
+                Some(outcome) => outcome,
+                None => {
+                    let (name, is_reused) = self.place(&file.name, &receipt.sha256)?;
+                    Outcome { name, is_reused, sha256: receipt.sha256.clone(), bytes: file.len }
+                }
+            };
             if outcome.name != file.name {
                 listener(Event::notice(format!(
                     "{} is taken by other contents, so this one is {}",
@@ -99,7 +108,7 @@ impl<'a> Publisher<'a> {
             if !outcome.is_reused {
                 self.move_in(path, &outcome.name)?;
             }
-            self.sums.0.insert(outcome.name.clone(), receipt.sha256.clone());
+            self.sums.0.insert(outcome.name.clone(), outcome.sha256.clone());
             outcomes.push(outcome);
         }
 
@@ -108,11 +117,11 @@ impl<'a> Publisher<'a> {
             Variant::new(components.zip(outcomes.iter().map(|outcome| outcome.name.clone())), adapters.to_vec());
         let mut texts = std::mem::take(&mut self.sidecars);
         texts.push((Variant::file_name(&self.variant), toml::to_string(&variant)?));
-        texts.push((LATEST.into(), format!("{}\n", self.variant)));
         for (name, text) in texts {
             self.write(&name, &text, staging)?;
             self.sums.0.insert(name, files::sha256(text));
         }
+        self.write(LATEST, &format!("{}\n", self.variant), staging)?;
         for name in self.previous.iter().flat_map(Variant::files) {
             if self.is_replaceable(name) && variant.files().all(|kept| kept != name) {
                 // If it cannot be removed, it simply stays listed.
@@ -128,8 +137,18 @@ impl<'a> Publisher<'a> {
         self.sums.0.contains_key(name) && !self.used_by_others.contains(name)
     }
 
-    /// The usual name if it is free or holds the same bytes; otherwise one with part of the hash in it.
-    fn place(&self, usual: &str, sha256: &str) -> Result<Outcome> {
+    /// A file of another variant that an earlier release wrote, if it lacks only the keys that tell its origin.
+    fn earlier_twin(&self, name: &str, staged: &Path) -> Option<Outcome> {
+        let listed = self.sums.0.get(name).filter(|_| self.used_by_others.contains(name))?;
+        let held = self.out.join(name);
+        let is_twin = compare::lacks_only_origin(&held, staged).ok()? && files::sha256_of_file(&held).ok()? == *listed;
+        let bytes = held.metadata().ok()?.len();
+        is_twin.then(|| Outcome { name: name.into(), is_reused: true, sha256: listed.clone(), bytes })
+    }
+
+    /// The usual name if it is free or holds the same bytes; otherwise one with part of the hash in it. It also says
+    /// whether the bytes are there.
+    fn place(&self, usual: &str, sha256: &str) -> Result<(String, bool)> {
         let names = [usual.to_owned(), usual.replace(".gguf", &format!("_{}.gguf", &sha256[..8]))];
         for name in &names {
             let (path, listed) = (self.out.join(name), self.sums.0.get(name));
@@ -137,13 +156,13 @@ impl<'a> Publisher<'a> {
                 let is_reused = path.exists() && files::sha256_of_file(&path)? == sha256;
                 // Listed with this hash but not having it, the file was damaged, and ours repairs it.
                 if is_reused || listed.is_some() {
-                    return Ok(Outcome { name: name.clone(), is_reused });
+                    return Ok((name.clone(), is_reused));
                 }
             }
         }
         let is_free = |name: &String| !self.used_by_others.contains(name) && !self.out.join(name).exists();
         let name = names.into_iter().find(|name| is_free(name) || self.is_replaceable(name));
-        Ok(Outcome { name: name.with_context(|| format!("{usual} is taken; give another --out"))?, is_reused: false })
+        Ok((name.with_context(|| format!("{usual} is taken; give another --out"))?, false))
     }
 
     fn write(&self, name: &str, text: &str, staging: &Staging) -> Result<()> {

@@ -86,11 +86,9 @@ fn remove_local(dir: &Path, name: &str) -> Result<Removed> {
     if let Some(latest) = &new_default {
         let text = format!("{latest}\n");
         atomic::write(&dir.join(LATEST), &text)?;
-        sums.0.entry(LATEST.into()).and_modify(|hash| *hash = files::sha256(text));
         notes.push(format!("The default variant is now {latest}"));
     } else if others.is_empty() {
         files::remove(&dir.join(LATEST))?;
-        sums.0.remove(LATEST);
         // Those that hold anything else stay.
         ["variants", "config", "tokenizer"].iter().for_each(|folder| drop(fs::remove_dir(dir.join(folder))));
     }

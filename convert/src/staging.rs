@@ -72,8 +72,12 @@ impl Staging {
         (files::sha256_of_file(&self.path(key)).ok()? == receipt.sha256).then_some(receipt)
     }
 
-    /// Removes the folder, and the package's folder too if we made it and it is still empty.
-    pub fn discard(self) {
+    /// Removes the folder, and the package's folder too if we made it and it is still empty. If a finished file is under
+    /// one of the keys to `keep`, all stays for the next conversion to clear.
+    pub fn discard(self, keep: &[String]) {
+        if keep.iter().any(|key| self.path(key).exists()) {
+            return;
+        }
         drop(self.lock);
         // What cannot be removed now is cleared by the next conversion.
         let _ = fs::remove_dir_all(&self.folder);

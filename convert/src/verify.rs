@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use m3_model::design::Design;
 use m3_model::hub::{self, Local};
 use m3_model::inventory::HEAD;
-use m3_model::package::open::{ensure_known, open_model, variants};
+use m3_model::package::open::{ensure_known, latest, open_model, variants};
 use m3_model::package::{LATEST, SUMS, Sums, TOKENIZER, Variant};
 use m3_model::rows::{Rows, Run, sum_of_squares};
 use m3_model::source::{Model, Tensors};
@@ -70,6 +70,10 @@ pub fn verify_variant(
     }
     if names.is_empty() {
         audit.faults.extend(open_model(dir, None, audit.listener).err().map(|error| format!("{error:#}")));
+    }
+
+    if let Some(latest) = latest(dir).filter(|latest| part.is_none() && names.len() > 1 && !names.contains(latest)) {
+        audit.faults.push(format!("{LATEST} names `{latest}`, which is no variant; write one's name in it"));
     }
 
     let own = dir.join(SUMS);
@@ -157,7 +161,6 @@ impl Audit<'_> {
         let mut names = BTreeSet::from_iter(Family::ALL.into_iter().flat_map(package::sidecar_names));
         let all = Variant::names(self.dir);
         names.extend(self.part.unwrap_or(&all).iter().map(|name| Variant::file_name(name)));
-        names.extend(self.part.is_none().then(|| LATEST.into()));
         names.retain(|name| self.dir.join(name).exists());
         let is_checked = |path: &PathBuf| self.part.is_none() && path.extension().is_some_and(|end| end == "gguf");
         let ggufs = files::list(self.dir).unwrap_or_default().into_iter().filter(is_checked);

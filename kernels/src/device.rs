@@ -10,7 +10,7 @@ use m3_message::{Field, message};
 use m3_quant::{DType, Tensor};
 use rayon::prelude::*;
 
-use crate::moments::{Moments, Observer};
+use crate::moments::{Moments, Tallies};
 use crate::ops::MAX_INT8_INPUTS;
 use crate::profile::{Profile, Profiled};
 use crate::resource::{Handle, Resource};
@@ -56,7 +56,8 @@ impl Device {
     /// A stand-in that counts memory but allocates and computes nothing, so that a memory plan comes from the very
     /// code that loads the model.
     pub fn dry_run(&self) -> Self {
-        Self { backend: self.backend.clone(), account: Arc::default(), dry: true, moments: None }
+        let moments = self.is_observed().then(Arc::default);
+        Self { backend: self.backend.clone(), account: Arc::default(), dry: true, moments }
     }
 
     /// The same queue, with its work tallied in `profile`.
@@ -76,6 +77,10 @@ impl Device {
 
     pub fn backend(&self) -> &dyn Backend {
         &*self.backend
+    }
+
+    pub(crate) fn queue(&self) -> Arc<dyn Backend> {
+        self.backend.clone()
     }
 
     pub fn precision(&self) -> Precision {
@@ -218,12 +223,12 @@ impl Device {
     }
 
     pub fn prepare(&self, program: Program) -> Result<Prepared> {
-        let executable: Option<Box<dyn Executable>> = match self.moments.clone() {
-            _ if self.dry => None,
-            Some(moments) => Some(Box::new(Observer { backend: self.backend.clone(), moments })),
-            None => Some(self.backend.prepare(&program)?),
+        let (program, tallies) = match &self.moments {
+            Some(moments) => moments.observe(self, &program)?,
+            None => (program, Vec::new()),
         };
-        Ok(Prepared { executable, _charge: self.charge(self.backend.workspace(&program)), program })
+        let executable = (!self.dry).then(|| self.backend.prepare(&program)).transpose()?;
+        Ok(Prepared { executable, _charge: self.charge(self.backend.workspace(&program)), program, tallies })
     }
 
     /// Prepares a program, runs it once and waits for it.
@@ -266,12 +271,14 @@ pub struct Prepared {
     // Declared first, so that it is dropped before the resources that it points into.
     executable: Option<Box<dyn Executable>>,
     program: Program,
+    tallies: Tallies,
     _charge: Charge,
 }
 
 impl Prepared {
     /// Queues one run.
     pub fn run(&mut self) -> Result<()> {
+        self.tallies.iter().for_each(|(running, rows)| running.count(*rows));
         self.executable.as_mut().map_or(Ok(()), |executable| executable.run(&self.program))
     }
 

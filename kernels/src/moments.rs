@@ -1,89 +1,113 @@
-//! How large each input of each named matrix runs: what calibration measures.
+//! The second moments of each named matrix's inputs: what calibration measures.
+//!
+//! An [observed](crate::Device::observed) device follows each product with a [`Correlate`], so the sums stay on the
+//! device until they are [collected](Moments::collect).
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use rayon::prelude::*;
+use m3_quant::moments::{self, RUN, triangle};
 
-use crate::cpu::math::RowNorm;
-use crate::ops::{Linear, Norm, Op};
-use crate::{Backend, Executable, Program, View};
+use crate::ops::{Attention, Correlate, Linear, Normalize, Op};
+use crate::{Backend, Device, Program, View};
 
-#[derive(Default)]
-struct Sums {
-    rows: usize,
-    squares: Vec<f64>,
+/// The matrices that read one input.
+pub type Names = Vec<Arc<str>>;
+
+/// What has been seen of one input.
+pub struct Total {
+    pub columns: usize,
+    pub samples: f64,
+    /// In the layout of [`m3_quant::moments`].
+    pub sums: Vec<f32>,
 }
+
+/// One input's sums on a device.
+pub(crate) struct Running {
+    backend: Arc<dyn Backend>,
+    columns: usize,
+    sums: View,
+    rows: AtomicUsize,
+}
+
+/// The rows that one run of a program adds to each input's sums.
+pub(crate) type Tallies = Vec<(Arc<Running>, usize)>;
 
 /// Sums from any number of queues.
 #[derive(Default)]
-pub struct Moments(Mutex<BTreeMap<Arc<str>, Sums>>);
+pub struct Moments(Mutex<BTreeMap<Names, Arc<Running>>>);
 
 impl Moments {
-    /// For each matrix that has run, the mean square of each of its inputs.
-    pub fn mean_squares(&self) -> BTreeMap<String, Vec<f32>> {
-        let means = |sums: &Sums| sums.squares.iter().map(|sum| (sum / sums.rows as f64) as f32).collect();
-        let matrices = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        matrices.iter().map(|(name, sums)| (name.to_string(), means(sums))).collect()
+    fn running(&self) -> MutexGuard<'_, BTreeMap<Names, Arc<Running>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn add(&self, name: &Arc<str>, rows: usize, squares: &[f64]) {
-        let mut matrices = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let sums = matrices.entry(name.clone()).or_default();
-        sums.rows += rows;
-        sums.squares.resize(squares.len(), 0.0);
-        sums.squares.iter_mut().zip(squares).for_each(|(sum, more)| *sum += more);
-    }
-}
-
-/// Runs a program in pieces, and between them reads each product's input. It needs no kernel of its own, so it works
-/// on every back end. Pieces are prepared as they run, or each would hold a workspace.
-pub(crate) struct Observer {
-    pub backend: Arc<dyn Backend>,
-    pub moments: Arc<Moments>,
-}
-
-impl Executable for Observer {
-    fn run(&mut self, program: &Program) -> Result<()> {
-        for ops in program.ops().chunk_by(|_, next| !matches!(next, Op::Linear(_))) {
-            if let Op::Linear(op) = &ops[0] {
-                let squares = self.squares(op)?;
-                let names = op.projections.iter().filter_map(|projection| projection.matrix.name.as_ref());
-                names.for_each(|name| self.moments.add(name, op.input.rows, &squares));
+    /// Adds what has been summed to `totals`, times `weight`, and frees it on the devices.
+    ///
+    /// # Panics
+    /// If a program that adds to the sums is still prepared.
+    pub fn collect(&self, weight: f32, totals: &mut BTreeMap<Names, Total>) -> Result<()> {
+        for (names, running) in std::mem::take(&mut *self.running()) {
+            let Running { backend, columns, sums, rows } = Arc::into_inner(running).expect("no program is left");
+            let (mut values, rows) = (vec![0.0f32; sums.words()], rows.into_inner());
+            if rows > 0 {
+                backend.read(&sums, bytemuck::cast_slice_mut(&mut values))?;
+                let empty = || Total { columns, samples: 0.0, sums: vec![0.0; moments::len(columns)] };
+                let total = totals.entry(names).or_insert_with(empty);
+                total.samples += f64::from(weight) * rows as f64;
+                total.sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
             }
-            let mut piece = Program::new(program.workload());
-            ops.iter().for_each(|op| piece.push(op.clone()));
-            self.backend.time(&piece)?;
         }
         Ok(())
     }
-}
 
-impl Observer {
-    /// The view's words from its first to its last, gaps included.
-    fn read(&self, view: &View) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; view.extent().len()];
-        let whole = View { rows: 1, cols: values.len(), stride: values.len(), ..view.clone() };
-        self.backend.read(&whole, bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values)
+    /// The same program with the ops that observe it.
+    pub(crate) fn observe(&self, device: &Device, program: &Program) -> Result<(Program, Tallies)> {
+        let normed_words =
+            |op: &Op| if let Op::Linear(Linear { input, norm: Some(_), .. }) = op { input.words() } else { 1 };
+        let normed = device.buffer(1, program.ops().iter().map(normed_words).max().unwrap_or(1))?;
+        let (mut observed, mut tallies) = (Program::new(program.workload()), Vec::new());
+        for (index, op) in program.ops().iter().enumerate() {
+            observed.enter(program.section(index));
+            // An output now has two readers, so it must be written.
+            observed.push(match op.clone() {
+                Op::Linear(op) => Linear { transient: false, ..op }.into(),
+                Op::Attention(op) => Attention { transient: false, ..op }.into(),
+                other => other,
+            });
+            let Op::Linear(Linear { input, norm, projections, .. }) = op else { continue };
+            let mut names = Names::from_iter(projections.iter().filter_map(|it| it.matrix.name.clone()));
+            names.dedup();
+            if names.is_empty() {
+                continue;
+            }
+            let (running, mut input) = (self.sums_for(device, names, input.cols)?, input.clone());
+            if let Some(norm) = norm.clone() {
+                let output = normed.reshape(input.rows, input.cols);
+                observed.push(Normalize { input: std::mem::replace(&mut input, output.clone()), norm, output });
+            }
+            tallies.push((running.clone(), input.rows));
+            observed.push(Correlate { input, sums: running.sums.clone() });
+        }
+        Ok((observed, tallies))
     }
 
-    /// Each column's sum of squares, after the norm.
-    fn squares(&self, Linear { input, norm, .. }: &Linear) -> Result<Vec<f64>> {
-        let (mut values, cols) = (self.read(input)?, input.cols);
-        if let Some(norm @ (Norm::Rms { weight, eps } | Norm::Layer { weight, eps, .. })) = norm {
-            let bias = if let Norm::Layer { bias, .. } = norm { Some(self.read(bias)?) } else { None };
-            let norm = RowNorm { weight: self.read(weight)?, bias, eps: *eps };
-            values.par_chunks_mut(input.stride.max(cols)).for_each_init(Vec::new, |raw, row| {
-                row[..cols].clone_into(raw);
-                norm.apply(raw, row);
-            });
+    fn sums_for(&self, device: &Device, names: Names, columns: usize) -> Result<Arc<Running>> {
+        let mut all = self.running();
+        if let Some(running) = all.get(&names) {
+            return Ok(running.clone());
         }
-        let mut squares = vec![0.0; cols];
-        for row in values.chunks(input.stride.max(cols)) {
-            squares.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
-        }
-        Ok(squares)
+        let sums = device.buffer(columns.div_ceil(RUN), triangle(columns.min(RUN)))?;
+        let running = Running { backend: device.queue(), columns, sums, rows: 0.into() };
+        Ok(all.entry(names).or_insert(running.into()).clone())
+    }
+}
+
+impl Running {
+    pub fn count(&self, rows: usize) {
+        self.rows.fetch_add(rows, Relaxed);
     }
 }

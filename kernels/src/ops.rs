@@ -37,7 +37,9 @@ macro_rules! ops {
     };
 }
 
-ops!(Linear, Normalize, Activate, Attention, Conv, Embed, Gather, Blend, Sample, Record, Increment, CopyCache);
+ops!(
+    Linear, Normalize, Activate, Attention, Conv, Embed, Gather, Blend, Sample, Record, Increment, CopyCache, Correlate
+);
 
 /// A normalisation of each row. No op may write its weights: a kernel can fetch them before its turn.
 #[derive(Clone)]
@@ -357,4 +359,12 @@ pub struct CopyCache {
     pub to: Cache,
     pub to_cell: usize,
     pub cells: usize,
+}
+
+/// Adds the products of each row's values, two at a time, to their [moments](m3_quant::moments). It is for calibration.
+#[derive(Clone)]
+pub struct Correlate {
+    pub input: View,
+    /// A row for each run of the input's columns, as wide as the first run's triangle.
+    pub sums: View,
 }

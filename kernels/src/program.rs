@@ -1,6 +1,6 @@
 //! A recorded list of ops. Shapes and aliasing are checked as each is recorded, so back ends can trust them.
 
-use m3_quant::DType;
+use m3_quant::{DType, moments};
 
 use crate::View;
 use crate::ops::*;
@@ -182,6 +182,10 @@ fn check(op: &Op) {
             assert!(ring.rows == input.rows && ring.cols.is_multiple_of(input.cols));
             has_shape(steps, input.rows, 1);
             apart(input, ring);
+        }
+        Op::Correlate(Correlate { input, sums }) => {
+            has_shape(sums, input.cols.div_ceil(moments::RUN), moments::triangle(input.cols.min(moments::RUN)));
+            apart(input, sums);
         }
         Op::Increment(Increment { counters }) => assert_eq!(counters.cols, 1),
         Op::CopyCache(CopyCache { from, from_cell, to, to_cell, cells }) => {

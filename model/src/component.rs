@@ -20,12 +20,50 @@ impl Family {
         }
     }
 
+    pub const fn credit(self) -> Credit {
+        match self {
+            Self::Music3 => Credit {
+                name: "MiniMax-Music3",
+                repository: "MiniMaxAI/MiniMax-Music3",
+                licence: "MiniMax-Music3 Community License",
+                terms: "Among its terms, a commercial product must show the name \"MiniMax-Music3\".",
+            },
+            Self::Higgs => Credit {
+                name: "Higgs TTS 3",
+                repository: "bosonai/higgs-tts-3-4b",
+                licence: "Boson Higgs TTS 3 Research and Non-Commercial License",
+                terms: "They are for research and non-commercial use only, and cloning a voice needs the speaker's \
+                        consent. Derived from Higgs TTS 3, licensed from Boson AI USA, Inc.",
+            },
+        }
+    }
+
     /// The language model is the first.
     pub fn components(self) -> &'static [Component] {
         match self {
             Self::Music3 => &Component::ALL,
             Self::Higgs => &[Component::LanguageModel, Component::Codec],
         }
+    }
+}
+
+/// Where a family's released weights come from, and under what terms.
+pub struct Credit {
+    pub name: &'static str,
+    /// On the hub.
+    pub repository: &'static str,
+    pub licence: &'static str,
+    /// What a package's readers must be told of the licence.
+    pub terms: &'static str,
+}
+
+impl Credit {
+    pub fn url(&self) -> String {
+        format!("https://huggingface.co/{}", self.repository)
+    }
+
+    pub fn licence_url(&self) -> String {
+        format!("{}/blob/main/LICENSE", self.url())
     }
 }
 

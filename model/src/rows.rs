@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use m3_quant::fp8::Fp8;
 use m3_quant::{Bytes, DType, Overwritten, Tensor, rotated};
 
 /// Consecutive rows, stored in one way. A row is a step along dimension 0.
@@ -15,6 +16,14 @@ pub enum Run {
         scales: Tensor,
         group: usize,
     },
+    /// The `scales` have a column for each `group` of columns, and a row for each row, or one for all.
+    Fp8 {
+        kind: Fp8,
+        codes: Bytes,
+        width: usize,
+        scales: Tensor,
+        group: usize,
+    },
     /// Rows that the source left out because nothing reads them.
     Zeros(usize),
 }
@@ -23,6 +32,7 @@ impl Run {
     pub fn rows(&self) -> usize {
         match self {
             Self::Stored(tensor) | Self::Int8 { scales: tensor, .. } => tensor.shape()[0],
+            Self::Fp8 { codes, width, .. } => codes.len() / width,
             Self::Zeros(rows) => *rows,
         }
     }
@@ -32,7 +42,7 @@ impl Run {
     }
 
     pub fn is_quantized(&self) -> bool {
-        matches!(self, Self::Int8 { .. }) || self.dtype().is_some_and(DType::is_quantized)
+        matches!(self, Self::Int8 { .. } | Self::Fp8 { .. }) || self.dtype().is_some_and(DType::is_quantized)
     }
 
     pub fn slice(&self, rows: Range<usize>) -> Self {
@@ -42,6 +52,11 @@ impl Run {
                 let width = codes.len() / self.rows();
                 let codes = codes.slice(rows.start * width, rows.len() * width).expect("the rows are in bounds");
                 Self::Int8 { codes, scales: scales.slice_rows(rows), group: *group }
+            }
+            &Self::Fp8 { kind, ref codes, width, ref scales, group } => {
+                let codes = codes.slice(rows.start * width, rows.len() * width).expect("the rows are in bounds");
+                let scales = if scales.shape()[0] == 1 { scales.clone() } else { scales.slice_rows(rows) };
+                Self::Fp8 { kind, codes, width, scales, group }
             }
             Self::Zeros(_) => Self::Zeros(rows.len()),
         }
@@ -56,6 +71,15 @@ impl Run {
                     rotated::dequantize(codes, scale, *group, out);
                 }
             }
+            Self::Fp8 { kind, codes, width, scales, group } => {
+                let (values, across, scales) = (kind.values(), scales.shape()[1], scales.to_f32());
+                out.iter_mut().zip(codes.iter()).for_each(|(out, &code)| *out = values[usize::from(code)]);
+                for (row, scales) in out.chunks_mut(*width).zip(scales.chunks(across).cycle()) {
+                    row.chunks_mut(*group)
+                        .zip(scales)
+                        .for_each(|(out, scale)| out.iter_mut().for_each(|it| *it *= scale));
+                }
+            }
             Self::Zeros(_) => out.fill(0.0),
         }
     }
@@ -64,7 +88,7 @@ impl Run {
     pub fn check(&self) -> Result<(), Overwritten> {
         match self {
             Self::Stored(tensor) => tensor.check(),
-            Self::Int8 { codes, .. } => codes.check(),
+            Self::Int8 { codes, .. } | Self::Fp8 { codes, .. } => codes.check(),
             Self::Zeros(_) => Ok(()),
         }
     }
@@ -73,7 +97,7 @@ impl Run {
     pub fn release(&self) {
         match self {
             Self::Stored(tensor) => tensor.release(),
-            Self::Int8 { codes, .. } => codes.release(),
+            Self::Int8 { codes, .. } | Self::Fp8 { codes, .. } => codes.release(),
             Self::Zeros(_) => {}
         }
     }

@@ -5,10 +5,14 @@
 pub mod atomic;
 mod blocks;
 mod dtype;
+#[cfg(feature = "feedback")]
+pub mod feedback;
 mod fit;
+pub mod fp8;
 pub mod gguf;
 mod lanes;
 mod mapping;
+pub mod moments;
 pub mod rotated;
 mod tensor;
 

@@ -2,6 +2,7 @@
 
 mod bad_files;
 mod foreign;
+mod fp8;
 mod hub;
 #[cfg(unix)]
 mod inventory;
@@ -11,6 +12,7 @@ mod mock_hub;
 mod mutation;
 mod package;
 mod published;
+mod publishing;
 mod specs;
 mod support;
 mod variants;

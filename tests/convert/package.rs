@@ -17,7 +17,7 @@ pub fn sha256(bytes: &[u8]) -> String {
 
 /// `SHA256SUMS` as it should be for the files now in a folder.
 pub fn true_sums(scratch: &Scratch, folder: &str) -> String {
-    let files = scratch.tree(folder).into_iter().filter(|(name, _)| name != "SHA256SUMS");
+    let files = scratch.tree(folder).into_iter().filter(|(name, _)| name != "SHA256SUMS" && name != "variants/LATEST");
     files.map(|(name, bytes)| format!("{}  {name}\n", sha256(&bytes))).collect()
 }
 

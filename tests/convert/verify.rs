@@ -103,7 +103,7 @@ fn a_list_is_read_however_it_was_saved() {
     ];
     for form in forms.map(String::into_bytes).into_iter().chain([utf16]) {
         scratch.write("list", form);
-        assert_mentions(&scratch.run("verify package --against list"), &["17 hashes in list"]);
+        assert_mentions(&scratch.run("verify package --against list"), &["16 hashes in list"]);
     }
 }
 

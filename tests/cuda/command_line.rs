@@ -196,7 +196,7 @@ fn eval_and_calibrate_measure_what_they_do_on_the_cpu() {
             Vec::from_iter(words.iter().map(|&bytes| f32::from_le_bytes(bytes)))
         });
         let error: f32 = expected.iter().zip(&found).map(|(a, b)| (a - b).abs()).sum();
-        assert!(error <= 0.01 * expected.iter().sum::<f32>(), "{name}");
+        assert!(error <= 0.01 * expected.iter().map(|value| value.abs()).sum::<f32>(), "{name}");
     }
 }
 

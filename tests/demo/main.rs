@@ -7,9 +7,17 @@ mod quality;
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use serde_json::Value;
 use tempfile::TempDir;
+
+static IMPORTANCE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let folder = Folder::new();
+    folder.convert(0, "--type f32");
+    folder.run(0, "calibrate --duration 3 --steps 3");
+    std::fs::read(folder.path("importance.safetensors")).unwrap()
+});
 
 /// A folder to run in, with the demo's variants in `package`.
 struct Folder(TempDir);
@@ -53,11 +61,11 @@ impl Folder {
         serde_json::from_str(&self.run(0, &words)).unwrap()
     }
 
-    /// Makes `f32`, and from it `importance.safetensors`.
+    /// With `f32`, and `importance.safetensors` from it.
     fn calibrated() -> Self {
         let folder = Self::new();
         folder.convert(0, "--type f32");
-        folder.run(0, "calibrate --duration 3 --steps 3");
+        std::fs::write(folder.path("importance.safetensors"), &*IMPORTANCE).unwrap();
         folder
     }
 }

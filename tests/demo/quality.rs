@@ -86,3 +86,43 @@ fn a_bad_recipe_is_refused_before_any_song_is_run() {
         }
     }
 }
+
+#[test]
+fn several_variants_share_one_run_of_the_reference_and_fill_a_card() {
+    let folder = with_variants(&["f32", "q8_0", "q4_0"]);
+    let eval = |status, more: &str| folder.run(status, &format!("eval --reference f32 --duration 1 --steps 1 {more}"));
+    let [both, alone] = ["q8_0,q4_0", "q4_0"].map(|names| eval(0, &format!("--json --variant {names}")));
+    let [both, alone] = [both, alone].map(|text| serde_json::from_str::<Value>(&text).unwrap());
+    assert!(both["variants"][1] == alone["variants"][0] && alone["semantic"] == alone["variants"][0]["semantic"]);
+    assert_eq!(both["variants"][0]["variant"], "q8_0");
+
+    let limit = both["variants"][1]["log_mel_db"].as_f64().unwrap() / 2.0;
+    let said = eval(1, &format!("--variant q8_0 --variant q4_0 --max-log-mel {limit}"));
+    assert!(said.contains("error: q4_0: the log-mel") && !said.contains("q8_0: the"), "{said}");
+    assert_eq!([said.matches("f32: \"").count(), said.matches("q8_0: \"").count()], [4, 4]);
+
+    let table = eval(0, "--variant q8_0,q4_0 --card package/README.md --repo you/music");
+    let card = fs::read_to_string(folder.path("package/README.md")).unwrap();
+    let row = table.lines().find(|line| line.starts_with("| q4_0")).unwrap();
+    assert!(
+        row.contains(&format!("{:.2e}", alone["semantic"]["kl"].as_f64().unwrap())) && row.contains(" MB"),
+        "{row}"
+    );
+    for words in [
+        row,
+        "license: other",
+        "m3-run --model you/music:q4_0 ",
+        "(kl-against-size.svg)",
+        "Community License",
+        "--steps 1",
+    ] {
+        assert!(card.contains(words), "{card}");
+    }
+    assert_eq!(fs::read_to_string(folder.path("package/kl-against-size.svg")).unwrap().matches("<circle").count(), 2);
+
+    eval(0, "--variant f32 --card package/README.md");
+    fs::write(folder.path("package/README.md"), "Mine").unwrap();
+    assert!(eval(1, "--variant q4_0 --card package/README.md").starts_with("error: --card"));
+    assert!(eval(1, "--variant q4_0,q9").starts_with("error:"));
+    assert!(eval(2, "--variant q4_0 --card a.md --repo music").contains("OWNER/NAME"));
+}

@@ -4,6 +4,7 @@
 
 mod command_line;
 mod convert;
+mod eval;
 mod prompts;
 mod results;
 mod traces;

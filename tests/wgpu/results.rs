@@ -33,6 +33,7 @@ macro_rules! checks {
 
 checks! {
     each_take_stops_by_itself_and_equals_a_run_of_its_own: gpu::takes_stop_by_themselves(engine);
+    calibration_sums_what_the_cpu_does: gpu::assert_moments_are_the_cpus(device(Precision::Fast).unwrap(), 40.0);
     tight_memory_changes_no_bit: gpu::tight_memory_changes_no_bit(engine);
     a_shared_opening_and_a_replay_are_exact: gpu::openings_and_replays_are_exact(engine);
     each_request_of_a_batch_equals_a_run_of_its_own:

@@ -307,6 +307,7 @@ impl<S: Simd> Walker<S> {
             Op::Blend(op) => rowwise::blend(op),
             Op::Sample(op) => sample::run(op),
             Op::Record(op) => rowwise::record(op),
+            Op::Correlate(op) => rowwise::correlate(simd, op),
             Op::Increment(op) => rowwise::increment(op),
             Op::CopyCache(op) => with_cell!(op.from.quantized, precision, |C| cache::copy::<C>(op)),
         }

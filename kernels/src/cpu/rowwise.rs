@@ -1,12 +1,13 @@
 //! The ops that take one cheap pass over a few rows.
 
 use m3_quant::Tensor;
+use m3_quant::moments::{RUN, triangle};
 use rayon::prelude::*;
 
 use super::buffer::{Input, Output, row_norm, vector};
 use super::simd::Simd;
 use super::{linear, math};
-use crate::ops::{Activate, Blend, Embed, Function, Gather, Increment, Normalize, Record};
+use crate::ops::{Activate, Blend, Correlate, Embed, Function, Gather, Increment, Normalize, Record};
 
 pub fn normalize<S: Simd>(simd: S, op: &Normalize) {
     let (input, norm) = (Input::new(&op.input), row_norm(&op.norm));
@@ -77,4 +78,28 @@ pub fn increment(op: &Increment) {
     for counter in Output::new(&op.counters).rows() {
         counter[0] = f32::from_bits(counter[0].to_bits().wrapping_add(1));
     }
+}
+
+pub fn correlate<S: Simd>(simd: S, op: &Correlate) {
+    /// The rows that go into each pass over the sums.
+    const ROWS: usize = 8;
+    let (input, mut output, zeros) = (Input::new(&op.input), Output::new(&op.sums), [0.0; RUN]);
+    Vec::from_iter(output.rows()).into_par_iter().enumerate().for_each(|(run, sums)| {
+        let cols = run * RUN..op.input.cols.min((run + 1) * RUN);
+        for first in (0..op.input.rows).step_by(ROWS) {
+            let row = |row| if row < op.input.rows { &input.row(row)[cols.clone()] } else { &zeros[..cols.len()] };
+            let rows: [_; ROWS] = std::array::from_fn(|index| row(first + index));
+            simd.run(
+                #[inline(always)]
+                || {
+                    for i in 0..cols.len() {
+                        let (factors, rows) = (rows.map(|row| row[i]), rows.map(|row| &row[..i + 1]));
+                        for (j, sum) in sums[triangle(i)..][..i + 1].iter_mut().enumerate() {
+                            *sum += (0..ROWS).map(|row| factors[row] * rows[row][j]).sum::<f32>();
+                        }
+                    }
+                },
+            );
+        }
+    });
 }

@@ -64,6 +64,7 @@ fn walk<'a>(planner: &mut Planner<'a>, program: &'a Program) -> Result<()> {
             Op::Blend(op) => rowwise::blend(planner, op),
             Op::Sample(op) => rowwise::sample(planner, op),
             Op::Record(op) => rowwise::record(planner, op),
+            Op::Correlate(op) => rowwise::correlate(planner, op),
             Op::Increment(op) => rowwise::increment(planner, op),
             Op::CopyCache(op) => rowwise::copy_cache(planner, op),
         }

@@ -186,3 +186,26 @@ KERNEL(32) increment(ARGUMENTS Rows<u32> counters) {
     take_turn();
     if (threadIdx.x == 0) ++*counters[blockIdx.x];
 }
+
+struct Correlate {
+    Rows<const float> input;
+    Rows<float> sums;
+    u32 rows, width;
+};
+
+// The grid's x is the run of 256 columns. A block takes LINES lines of its triangle, and a thread one place in each.
+KERNEL(256) correlate(ARGUMENTS Correlate op) {
+    constexpr u32 RUN = 256, LINES = 8;
+    take_turn();
+    const u32 first = blockIdx.x * RUN, width = min(op.width - first, RUN), top = blockIdx.y * LINES, j = threadIdx.x;
+    if (top >= width || j >= min(top + LINES, width)) return;
+    float sums[LINES] = {};
+    ROLLED for (u32 row = 0; row < op.rows; row++) {
+        const float* x = op.input[row] + first;
+        UNROLL for (u32 i = 0; i < LINES; i++) sums[i] = fmaf(x[min(top + i, width - 1)], x[j], sums[i]);
+    }
+    UNROLL for (u32 i = 0; i < LINES; i++) {
+        const u32 line = top + i;
+        if (j <= line && line < width) op.sums[blockIdx.x][line * (line + 1) / 2 + j] += sums[i];
+    }
+}

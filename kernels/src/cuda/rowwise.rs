@@ -1,6 +1,7 @@
 //! Launches the small ops, from `rowwise.cu` and `sample.cu`. Each struct mirrors its namesake there.
 
 use bytemuck::{Pod, Zeroable};
+use m3_quant::moments::RUN;
 
 use super::kernel::{Output, Rows, cell_bytes, threads_for};
 use super::planner::Planner;
@@ -145,6 +146,24 @@ pub fn copy_cache(planner: &mut Planner, op: &ops::CopyCache) {
 
 pub fn increment(planner: &mut Planner, op: &ops::Increment) {
     each_word(planner, "increment", op.counters.rows, 1, &planner.rows(&op.counters));
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Correlate {
+    input: Rows,
+    sums: Rows,
+    rows: u32,
+    width: u32,
+}
+
+pub fn correlate(planner: &mut Planner, ops::Correlate { input, sums }: &ops::Correlate) {
+    /// `LINES` in the kernel.
+    const LINES: usize = 8;
+    let (rows, width, longest) = (input.rows as u32, input.cols as u32, input.cols.min(RUN));
+    let arguments = Correlate { input: planner.rows(input), sums: planner.rows(sums), rows, width };
+    let grid = [sums.rows, longest.div_ceil(LINES), 1];
+    planner.push(ROWWISE.kernel("correlate").call(grid, threads_for(longest, RUN), &arguments));
 }
 
 #[repr(C)]

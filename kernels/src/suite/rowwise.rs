@@ -1,10 +1,11 @@
-//! [`Normalize`], [`Activate`], [`Embed`], [`Gather`], [`Blend`], [`Record`] and [`Increment`].
+//! [`Normalize`], [`Activate`], [`Embed`], [`Gather`], [`Blend`], [`Record`], [`Increment`] and [`Correlate`].
 
 use anyhow::{Result, ensure};
+use m3_quant::moments::{RUN, triangle};
 use m3_quant::{DType, Tensor};
 
 use super::{Bench, Case, F32_DB, NormKind, agree, identical};
-use crate::ops::{Activate, Blend, Embed, Function, Gather, Increment, Lookup, Normalize, Record};
+use crate::ops::{Activate, Blend, Correlate, Embed, Function, Gather, Increment, Lookup, Normalize, Record};
 use crate::{Program, Workload};
 
 fn normalize(bench: &Bench, kind: NormKind, width: usize) -> Result<f64> {
@@ -95,6 +96,22 @@ fn record(bench: &Bench) -> Result<f64> {
     Ok(f64::INFINITY)
 }
 
+/// It adds to what is there, and leaves alone what a short last run does not reach.
+fn correlate(bench: &Bench, rows: usize, cols: usize) -> Result<f64> {
+    let width = triangle(cols.min(RUN));
+    let (values, before) = (bench.noise(rows * cols, 1.0), bench.noise(cols.div_ceil(RUN) * width, 1.0));
+    let sums = bench.guarded(&before, width, 1)?;
+    bench.run(Workload::Step, Correlate { input: bench.guarded(&values, cols, 3)?.view, sums: sums.view.clone() })?;
+    let mut expected = Vec::from_iter(before.into_iter().map(f64::from));
+    for row in values.chunks(cols) {
+        for (run, sums) in row.chunks(RUN).zip(expected.chunks_mut(width)) {
+            let products = (0..run.len()).flat_map(|i| run[..=i].iter().map(move |other| run[i] * other));
+            sums.iter_mut().zip(products).for_each(|(sum, product)| *sum += f64::from(product));
+        }
+    }
+    agree(&expected, &bench.collect(&sums)?, F32_DB)
+}
+
 pub fn cases() -> Vec<Case> {
     vec![
         Case::new("normalize: RMS", |bench| normalize(bench, NormKind::Rms, 4096)),
@@ -105,5 +122,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("gather", gather),
         Case::new("blend: in place", blend),
         Case::new("record and increment", record),
+        Case::new("correlate: a short last run", |bench| correlate(bench, 3, 301)),
+        Case::new("correlate: many rows", |bench| correlate(bench, 259, 13)),
     ]
 }

@@ -29,6 +29,7 @@ impl Plan {
                 Op::Blend(op) => rowwise::blend(&mut planner, op),
                 Op::Sample(op) => rowwise::sample(&mut planner, op),
                 Op::Record(op) => rowwise::record(&mut planner, op),
+                Op::Correlate(op) => rowwise::correlate(&mut planner, op),
                 Op::Increment(op) => rowwise::increment(&mut planner, op),
             }
         }

@@ -2,13 +2,17 @@
 
 use std::ops::Range;
 
+use m3_quant::moments::RUN;
+
 use super::dispatch::{Dispatch, Grid, Scratch};
 use super::form::{Form, MOST_GROUPS, pieces};
 use super::planner::Planner;
 use super::shader::Element::{Float, Integer, Quad};
 use super::weights::Layout;
 use crate::View;
-use crate::ops::{Activate, Blend, Embed, Function, Gather, Increment, Norm, Normalize, Record, Sample, TopK};
+use crate::ops::{
+    Activate, Blend, Correlate, Embed, Function, Gather, Increment, Norm, Normalize, Record, Sample, TopK,
+};
 
 const THREADS: usize = 256;
 
@@ -125,6 +129,22 @@ pub fn record(planner: &mut Planner, Record { input, steps, ring }: &Record) {
 pub fn increment(planner: &mut Planner, Increment { counters }: &Increment) {
     for rows in rows_of(planner.form, [counters]) {
         planner.dispatches.push(each_place("increment", &rows, 1).write("output", Integer, counters.slice_rows(rows)));
+    }
+}
+
+/// A dispatch for each few runs and rows, so that none is too large to bind or runs for long.
+pub fn correlate(planner: &mut Planner, Correlate { input, sums }: &Correlate) {
+    let longest = input.cols.min(RUN);
+    for runs in pieces(sums.rows, planner.form.most_rows(sums.stride, 0).min(MOST_GROUPS / RUN), 1) {
+        let input = input.slice_cols(runs.start * RUN..input.cols.min(runs.end * RUN));
+        for rows in pieces(input.rows, planner.form.most_rows(input.stride, 0).min(256), 1) {
+            let dispatch =
+                each_place("correlate", &runs, longest * longest).constant("RUN", RUN).number("side", longest);
+            // These loads hit the cache, but each feeds one product, where a GEMM's feeds many.
+            let (groups, work) = (dispatch.groups, 16 * rows.len() * runs.len() * sums.cols);
+            let dispatch = dispatch.sized(groups, work as u64).read("input", Float, input.slice_rows(rows));
+            planner.dispatches.push(dispatch.write("output", Float, sums.slice_rows(runs.clone())));
+        }
     }
 }
 

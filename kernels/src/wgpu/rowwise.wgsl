@@ -61,6 +61,18 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     #elif kernel == "record"
     set_output(row, steps(row, 0) % (p.output_cols / p.width) * p.width + at, input(row, at));
 
+    #elif kernel == "correlate"
+    let i = at / p.side;
+    let j = at % p.side;
+    if j <= i && row * RUN + i < p.input_cols {
+        var sum = 0.0;
+        for (var line = 0u; line < p.input_rows; line++) {
+            sum = fma(input(line, row * RUN + i), input(line, row * RUN + j), sum);
+        }
+        let place = i * (i + 1) / 2 + j;
+        set_output(row, place, output(row, place) + sum);
+    }
+
     #elif kernel == "increment"
     set_output(row, at, output(row, at) + 1);
     #endif

@@ -10,6 +10,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use m3_quant::fp8::Fp8;
 use m3_quant::gguf::Gguf;
 use m3_quant::{Bytes, DType, Tensor};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
@@ -24,6 +25,7 @@ pub enum Element {
     Known(DType),
     I8,
     U8,
+    Fp8(Fp8),
     Other(String),
 }
 
@@ -33,6 +35,7 @@ impl fmt::Display for Element {
             Self::Known(dtype) => dtype.fmt(f),
             Self::I8 => f.pad("int8"),
             Self::U8 => f.pad("uint8"),
+            Self::Fp8(kind) => f.pad(&format!("fp8_{kind:?}").to_lowercase()),
             Self::Other(name) => f.pad(&name.to_lowercase()),
         }
     }
@@ -170,6 +173,8 @@ fn parse_safetensors(bytes: &Bytes) -> Result<(Format, BTreeMap<String, Raw>)> {
             Dtype::BF16 => Element::Known(DType::BF16),
             Dtype::I8 => Element::I8,
             Dtype::U8 => Element::U8,
+            Dtype::F8_E4M3 => Element::Fp8(Fp8::E4M3),
+            Dtype::F8_E5M2 => Element::Fp8(Fp8::E5M2),
             other => Element::Other(format!("{other:?}")),
         };
         let (start, end) = info.data_offsets;

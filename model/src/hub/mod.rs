@@ -24,7 +24,7 @@ use crate::package::sums::{Sums, is_sha256};
 use crate::source::higgs;
 use crate::{Component, Event, Family, Listener};
 
-const RELEASED_MODEL: &str = "MiniMaxAI/MiniMax-Music3";
+const RELEASED_MODEL: &str = crate::Family::Music3.credit().repository;
 
 /// A source on this machine.
 pub struct Local {

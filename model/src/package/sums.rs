@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::SUMS;
+use super::{LATEST, SUMS};
 use crate::files;
 
 /// Hashes in hex by `/`-separated file name.
@@ -18,7 +18,8 @@ impl Sums {
     }
 
     /// Reads the GNU and BSD forms, however an editor or a shell has spaced them. What a file manager left among the
-    /// files is no part of a package, even if it was hashed with them.
+    /// files is no part of a package, even if it was hashed with them. Nor is `variants/LATEST`, which earlier
+    /// releases listed: it tells only the order of conversion.
     pub fn parse(text: &str) -> Result<Self> {
         let mut sums = BTreeMap::new();
         let lines = (1..).zip(text.lines().map(str::trim));
@@ -27,7 +28,7 @@ impl Sums {
                 let (hash, name) = split(line).context("expected a SHA-256 and a file name")?;
                 let name = name.replace('\\', "/");
                 let name = name.strip_prefix("./").unwrap_or(&name);
-                if !files::is_litter(&files::inside(Path::new(""), name)?) {
+                if !files::is_litter(&files::inside(Path::new(""), name)?) && name != LATEST {
                     ensure!(sums.insert(name.into(), hash.to_lowercase()).is_none(), "{name} is listed twice");
                 }
                 Ok(())

@@ -1,4 +1,4 @@
-//! Layers of int8: `X.weight` holds codes and `X.weight_scale` their scales. In ComfyUI's files, `X.comfy_quant` gives
+//! Layers of int8: `X.weight` holds codes and `X.weight_scale` their scales. In ComfyUI's files, a marker gives
 //! the format; in ours, it is q8_r.
 
 use std::collections::BTreeMap;
@@ -8,18 +8,21 @@ use m3_quant::gguf::SCALE_SUFFIX;
 use m3_quant::{DType, Tensor, rotated};
 use serde_json::Value;
 
+use super::marker::{setting, unread};
 use crate::container::{Element, Raw};
 use crate::rows::{Rows, Run};
 
-/// Takes every quantized layer's tensors out of `tensors`, and returns the weights that they stand for.
-pub fn take_quantized(tensors: &mut BTreeMap<String, Raw>) -> Result<BTreeMap<String, Rows>> {
-    let modules: Vec<String> =
-        tensors.keys().filter_map(|name| name.strip_suffix(".comfy_quant")).map(Into::into).collect();
+/// Takes every marked layer's tensors out of `tensors`, and returns the weights that they stand for.
+pub fn take_quantized(
+    tensors: &mut BTreeMap<String, Raw>,
+    markers: BTreeMap<String, Value>,
+) -> Result<BTreeMap<String, Rows>> {
     let mut weights = BTreeMap::new();
-    for module in modules {
+    for (module, marker) in markers {
         let take =
             |suffix: &str| tensors.remove(&format!("{module}.{suffix}")).with_context(|| format!("it has no {suffix}"));
-        weights.insert(format!("{module}.weight"), layer(take).with_context(|| format!("the layer {module}"))?);
+        weights
+            .insert(format!("{module}.weight"), layer(&marker, take).with_context(|| format!("the layer {module}"))?);
     }
     Ok(weights)
 }
@@ -40,17 +43,11 @@ pub fn take_rotated(tensors: &mut BTreeMap<String, Raw>) -> Result<BTreeMap<Stri
         .collect()
 }
 
-fn layer(mut take: impl FnMut(&str) -> Result<Raw>) -> Result<Rows> {
-    let marker: Value = serde_json::from_slice(&take("comfy_quant")?.bytes).context("its comfy_quant is not JSON")?;
-    let format = &marker["format"];
-    ensure!(
-        format == "int8_tensorwise",
-        "it is quantized as {format}, which m3 does not read; use Comfy-Org's int8_convrot, fp16 or bf16 file"
-    );
-    let setting = |key| [&marker[key], &marker["params"][key]].into_iter().find(|value| !value.is_null());
-    let group = match setting("convrot").map(Value::as_bool) {
+fn layer(marker: &Value, mut take: impl FnMut(&str) -> Result<Raw>) -> Result<Rows> {
+    ensure!(marker["format"] == "int8_tensorwise", unread(&marker["format"]));
+    let group = match setting(marker, "convrot").map(Value::as_bool) {
         None | Some(Some(false)) => 1,
-        Some(Some(true)) => setting("convrot_groupsize").map_or(Some(256), Value::as_u64).unwrap_or(0) as usize,
+        Some(Some(true)) => setting(marker, "convrot_groupsize").map_or(Some(256), Value::as_u64).unwrap_or(0) as usize,
         Some(None) => bail!("its `convrot` is neither true nor false"),
     };
 

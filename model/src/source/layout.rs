@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use m3_quant::DType;
 
-use super::{higgs, int8, names};
+use super::{fp8, higgs, int8, marker, names};
 use crate::container::{Container, Element, Format, Raw};
 use crate::inventory::{self, EMBEDDING, Form, HEAD, group_of};
 use crate::rows::Rows;
@@ -99,7 +99,9 @@ impl Source {
         self.unused = self.container.tensors.len() - raws.len();
         raws.remove(TOKENIZER);
 
-        let mut tensors = int8::take_quantized(&mut raws)?;
+        let mut markers = marker::take(&self.container.format, &mut raws)?;
+        let mut tensors = fp8::take(&mut raws, &mut markers)?;
+        tensors.extend(int8::take_quantized(&mut raws, markers)?);
         if (self.layout, only) == (Layout::M3, Some(Component::Transformer)) {
             tensors.extend(int8::take_rotated(&mut raws)?);
         }
@@ -167,7 +169,7 @@ impl Source {
 }
 
 /// Undoes what saving a file again does to its names.
-fn respell(name: &str) -> String {
+pub(super) fn respell(name: &str) -> String {
     let name = name.strip_prefix("model.diffusion_model.").unwrap_or(name);
     name.replace(".parametrizations.weight.original0", ".weight_g")
         .replace(".parametrizations.weight.original1", ".weight_v")

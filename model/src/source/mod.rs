@@ -2,9 +2,11 @@
 
 mod configs;
 mod discover;
+mod fp8;
 pub mod higgs;
 mod int8;
 mod layout;
+mod marker;
 pub mod names;
 
 use std::cmp::Reverse;

@@ -16,13 +16,27 @@ use crate::fit::{Groups, Importance, Uniform, Weighting};
 use crate::lanes::{Isa, LANES, ROUNDER, max, min, reciprocal};
 
 /// A block format whose values share a scale in groups of `GROUP`.
+#[cfg_attr(not(feature = "feedback"), allow(dead_code))]
 pub trait Format<const GROUP: usize> {
     /// Values in a block.
     const LEN: usize;
     /// Bytes in a block.
     const BYTES: usize;
+    /// The least and the greatest code.
+    const CODES: (f32, f32);
 
     fn decode(block: &[u8], out: &mut [f32]);
+
+    /// The `(scale, offset)` with which one of a block's groups decodes, as `scale * code - offset`.
+    fn grid(block: &[u8], group: usize) -> (f32, f32);
+
+    /// Stores a block's codes, and leaves its scales alone.
+    fn pack(codes: &[i8], block: &mut [u8]);
+
+    /// Multiplies all of a block's grids, as nearly as f16 allows.
+    fn rescale(block: &mut [u8], gain: f32) {
+        write_f16(read_f16(block) * gain, block);
+    }
 
     /// Encodes the blocks of one tile: `values`, which are also the sixteen `groups`. `out` may hold fewer blocks.
     fn encode(groups: &Groups<GROUP, impl Weighting>, values: &[f32], out: &mut [u8]);

@@ -17,6 +17,7 @@ pub struct Q4_0;
 impl Format<32> for Q4_0 {
     const LEN: usize = 32;
     const BYTES: usize = 18;
+    const CODES: (f32, f32) = CODES;
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -29,6 +30,18 @@ impl Format<32> for Q4_0 {
     }
 
     #[inline(always)]
+    fn grid(block: &[u8], _: usize) -> (f32, f32) {
+        (read_f16(block), 0.0)
+    }
+
+    #[inline(always)]
+    fn pack(codes: &[i8], block: &mut [u8]) {
+        for i in 0..16 {
+            block[2 + i] = codes[i].wrapping_add(8) as u8 | (codes[i + 16].wrapping_add(8) as u8) << 4;
+        }
+    }
+
+    #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
         let [fitted, unbiased] = groups.fit_unbiased_scale(CODES, &PEAKS);
         let scales = fitted.0.into_iter().zip(unbiased.0);
@@ -37,9 +50,7 @@ impl Format<32> for Q4_0 {
         {
             let codes: [i8; 32] = nearest_codes(values, write_f16(fitted, block), 0.0, CODES);
             write_f16(unbiased, block);
-            for i in 0..16 {
-                block[2 + i] = codes[i].wrapping_add(8) as u8 | (codes[i + 16].wrapping_add(8) as u8) << 4;
-            }
+            Self::pack(&codes, block);
         }
     }
 }

@@ -17,6 +17,7 @@ pub struct Q4K;
 impl Format<32> for Q4K {
     const LEN: usize = 256;
     const BYTES: usize = 144;
+    const CODES: (f32, f32) = (0.0, TOP);
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -28,11 +29,25 @@ impl Format<32> for Q4K {
     }
 
     #[inline(always)]
+    fn grid(block: &[u8], group: usize) -> (f32, f32) {
+        two_level::grid(block, group)
+    }
+
+    #[inline(always)]
+    fn pack(codes: &[i8], block: &mut [u8]) {
+        two_level::write_low_bits(codes, &mut block[HEADER..]);
+    }
+
+    fn rescale(block: &mut [u8], gain: f32) {
+        two_level::rescale(block, gain);
+    }
+
+    #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
         let headers = two_level::fit_headers(groups, TOP);
         for ((block, values), header) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(256)).zip(headers) {
             block[..HEADER].copy_from_slice(&header);
-            two_level::write_low_bits(&two_level::codes(&header, values, TOP), &mut block[HEADER..]);
+            Self::pack(two_level::codes(&header, values, TOP).as_flattened(), block);
         }
     }
 }

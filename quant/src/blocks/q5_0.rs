@@ -18,6 +18,7 @@ pub struct Q5_0;
 impl Format<32> for Q5_0 {
     const LEN: usize = 32;
     const BYTES: usize = 22;
+    const CODES: (f32, f32) = CODES;
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -32,19 +33,28 @@ impl Format<32> for Q5_0 {
     }
 
     #[inline(always)]
+    fn grid(block: &[u8], _: usize) -> (f32, f32) {
+        (read_f16(block), 0.0)
+    }
+
+    #[inline(always)]
+    fn pack(codes: &[i8], block: &mut [u8]) {
+        // Adding 16 leaves a signed code's low bits alone, and sets the top bit unless the code is negative.
+        let mut top_bits = 0u32;
+        for (i, &code) in codes[..32].iter().enumerate() {
+            top_bits |= u32::from(code >= 0) << i;
+        }
+        block[2..6].copy_from_slice(&top_bits.to_le_bytes());
+        for i in 0..16 {
+            block[6 + i] = codes[i] as u8 & 15 | (codes[i + 16] as u8) << 4;
+        }
+    }
+
+    #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
         let scales = groups.fit_scale(CODES, &PEAKS).0;
         for ((block, values), scale) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(32)).zip(scales) {
-            // Adding 16 leaves a signed code's low bits alone, and sets the top bit unless the code is negative.
-            let codes: [i8; 32] = nearest_codes(values, write_f16(scale, block), 0.0, CODES);
-            let mut top_bits = 0u32;
-            for (i, &code) in codes.iter().enumerate() {
-                top_bits |= u32::from(code >= 0) << i;
-            }
-            block[2..6].copy_from_slice(&top_bits.to_le_bytes());
-            for i in 0..16 {
-                block[6 + i] = codes[i] as u8 & 15 | (codes[i + 16] as u8) << 4;
-            }
+            Self::pack(&nearest_codes::<32>(values, write_f16(scale, block), 0.0, CODES), block);
         }
     }
 }

@@ -19,6 +19,7 @@ pub struct Q5K;
 impl Format<32> for Q5K {
     const LEN: usize = 256;
     const BYTES: usize = 176;
+    const CODES: (f32, f32) = (0.0, TOP);
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -32,19 +33,32 @@ impl Format<32> for Q5K {
     }
 
     #[inline(always)]
+    fn grid(block: &[u8], group: usize) -> (f32, f32) {
+        two_level::grid(block, group)
+    }
+
+    #[inline(always)]
+    fn pack(codes: &[i8], block: &mut [u8]) {
+        let mut top_bits = [0; 32];
+        for (group, codes) in codes.as_chunks::<32>().0.iter().enumerate() {
+            for i in 0..32 {
+                top_bits[i] |= codes[i] as u8 >> 4 << group;
+            }
+        }
+        block[HEADER..LOW_BITS].copy_from_slice(&top_bits);
+        two_level::write_low_bits(codes, &mut block[LOW_BITS..]);
+    }
+
+    fn rescale(block: &mut [u8], gain: f32) {
+        two_level::rescale(block, gain);
+    }
+
+    #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
         let headers = two_level::fit_headers(groups, TOP);
         for ((block, values), header) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(256)).zip(headers) {
-            let codes = two_level::codes(&header, values, TOP);
-            let mut top_bits = [0; 32];
-            for (group, codes) in codes.iter().enumerate() {
-                for i in 0..32 {
-                    top_bits[i] |= codes[i] >> 4 << group;
-                }
-            }
             block[..HEADER].copy_from_slice(&header);
-            block[HEADER..LOW_BITS].copy_from_slice(&top_bits);
-            two_level::write_low_bits(&codes, &mut block[LOW_BITS..]);
+            Self::pack(two_level::codes(&header, values, TOP).as_flattened(), block);
         }
     }
 }

@@ -10,7 +10,7 @@
 //! | 208..210 | `d`, f16 |
 
 use super::unpack::{RUN, Run, Scales, Unpack, field, join};
-use super::{Format, nearest_codes, read_f16, write_unit};
+use super::{Format, nearest_codes, read_f16, write_f16, write_unit};
 use crate::fit::{Best, Grid, Groups, Weighting, spread};
 use crate::lanes::{Lanes, reciprocal};
 
@@ -32,6 +32,7 @@ fn locate(group: usize) -> [(usize, usize); 2] {
 impl Format<16> for Q6K {
     const LEN: usize = 256;
     const BYTES: usize = 210;
+    const CODES: (f32, f32) = CODES;
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -48,21 +49,14 @@ impl Format<16> for Q6K {
     }
 
     #[inline(always)]
-    fn encode(groups: &Groups<16, impl Weighting>, values: &[f32], block: &mut [u8]) {
-        let ideal = groups.fit_scale(CODES, &PEAKS);
-        let largest = ideal.0.into_iter().fold(0.0f32, |a, b| if b.abs() > a.abs() { b } else { a });
-        block.fill(0);
-        let d = write_unit(largest / -128.0, &mut block[D..]);
+    fn grid(block: &[u8], group: usize) -> (f32, f32) {
+        (read_f16(&block[D..]) * f32::from(block[SCALES + group] as i8), 0.0)
+    }
 
-        let mut best = Best::new();
-        for step in [-0.5, 0.5] {
-            let scale = (ideal * reciprocal(d) + step).round_within(-128.0, 127.0);
-            best.offer(groups.error(Grid { scale: scale * d, offset: Lanes::ZERO }, CODES), [scale]);
-        }
-
-        for (group, (values, scale)) in values.chunks_exact(16).zip(best.choice()[0].0).enumerate() {
-            block[SCALES + group] = scale as i8 as u8;
-            let codes: [i8; 16] = nearest_codes(values, d * scale, 0.0, CODES);
+    #[inline(always)]
+    fn pack(codes: &[i8], block: &mut [u8]) {
+        block[..SCALES].fill(0);
+        for (group, &codes) in codes.as_chunks::<16>().0.iter().enumerate() {
             let [(low, low_shift), (high, high_shift)] = locate(group);
             for (byte, code) in block[low..][..16].iter_mut().zip(codes) {
                 *byte |= (code as u8 & 15) << low_shift;
@@ -71,6 +65,30 @@ impl Format<16> for Q6K {
                 *byte |= (code.wrapping_add(32) as u8 >> 4) << high_shift;
             }
         }
+    }
+
+    fn rescale(block: &mut [u8], gain: f32) {
+        write_f16(read_f16(&block[D..]) * gain, &mut block[D..]);
+    }
+
+    #[inline(always)]
+    fn encode(groups: &Groups<16, impl Weighting>, values: &[f32], block: &mut [u8]) {
+        let ideal = groups.fit_scale(CODES, &PEAKS);
+        let largest = ideal.0.into_iter().fold(0.0f32, |a, b| if b.abs() > a.abs() { b } else { a });
+        let d = write_unit(largest / -128.0, &mut block[D..]);
+
+        let mut best = Best::new();
+        for step in [-0.5, 0.5] {
+            let scale = (ideal * reciprocal(d) + step).round_within(-128.0, 127.0);
+            best.offer(groups.error(Grid { scale: scale * d, offset: Lanes::ZERO }, CODES), [scale]);
+        }
+
+        let mut codes = [[0; 16]; 16];
+        for (group, (values, scale)) in values.chunks_exact(16).zip(best.choice()[0].0).enumerate() {
+            block[SCALES + group] = scale as i8 as u8;
+            codes[group] = nearest_codes(values, d * scale, 0.0, CODES);
+        }
+        Self::pack(codes.as_flattened(), block);
     }
 }
 

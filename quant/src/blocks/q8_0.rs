@@ -18,6 +18,7 @@ pub struct Q8_0;
 impl Format<32> for Q8_0 {
     const LEN: usize = 32;
     const BYTES: usize = 34;
+    const CODES: (f32, f32) = CODES;
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -28,11 +29,20 @@ impl Format<32> for Q8_0 {
     }
 
     #[inline(always)]
+    fn grid(block: &[u8], _: usize) -> (f32, f32) {
+        (read_f16(block), 0.0)
+    }
+
+    #[inline(always)]
+    fn pack(codes: &[i8], block: &mut [u8]) {
+        block[2..].copy_from_slice(bytemuck::cast_slice(codes));
+    }
+
+    #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
         let scales = groups.fit_scale(CODES, &PEAKS).0;
         for ((block, values), scale) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(32)).zip(scales) {
-            let codes: [i8; 32] = nearest_codes(values, write_f16(scale, block), 0.0, CODES);
-            block[2..].copy_from_slice(bytemuck::cast_slice(&codes));
+            Self::pack(&nearest_codes::<32>(values, write_f16(scale, block), 0.0, CODES), block);
         }
     }
 }

@@ -6,7 +6,7 @@
 //! | 4..8, 8..12 | the 6-bit scales and mins of groups 0..4, under the top two bits of those of groups 4..8 |
 //! | 12..16 | the low four bits of the scales (low half) and mins (high half) of groups 4..8 |
 
-use super::{nearest_codes, read_f16, write_unit};
+use super::{nearest_codes, read_f16, write_f16, write_unit};
 use crate::fit::{Best, Grid, Groups, Weighting};
 use crate::lanes::{Lanes, max};
 
@@ -41,6 +41,19 @@ pub fn scale_and_min(block: &[u8], group: usize) -> [u8; 2] {
         [bytes[group] & 63, bytes[group + 4] & 63]
     } else {
         [bytes[group + 4] & 15 | bytes[group - 4] >> 6 << 4, bytes[group + 4] >> 4 | bytes[group] >> 6 << 4]
+    }
+}
+
+/// One group's entry of [`read_header`].
+#[inline(always)]
+pub fn grid(block: &[u8], group: usize) -> (f32, f32) {
+    let [scale, min] = scale_and_min(block, group);
+    (read_f16(block) * f32::from(scale), read_f16(&block[2..]) * f32::from(min))
+}
+
+pub fn rescale(block: &mut [u8], gain: f32) {
+    for unit in block[..4].chunks_exact_mut(2) {
+        write_f16(read_f16(unit) * gain, unit);
     }
 }
 
@@ -81,20 +94,20 @@ pub fn fit_headers(groups: &Groups<32, impl Weighting>, top: f32) -> [[u8; HEADE
 
 /// The codes of a block's groups under its `header`.
 #[inline(always)]
-pub fn codes(header: &[u8], values: &[f32], top: f32) -> [[u8; 32]; 8] {
+pub fn codes(header: &[u8], values: &[f32], top: f32) -> [[i8; 32]; 8] {
     let mut codes = [[0; 32]; 8];
     for ((codes, values), (scale, offset)) in codes.iter_mut().zip(values.chunks_exact(32)).zip(read_header(header)) {
-        *codes = bytemuck::cast(nearest_codes::<32>(values, scale, offset, (0.0, top)));
+        *codes = nearest_codes(values, scale, offset, (0.0, top));
     }
     codes
 }
 
 /// Packs the low four bits of groups `2k` and `2k + 1` into the low and high halves of bytes `32k..32k + 32`.
 #[inline(always)]
-pub fn write_low_bits(codes: &[[u8; 32]; 8], out: &mut [u8]) {
-    for (out, pair) in out.chunks_exact_mut(32).zip(codes.chunks_exact(2)) {
+pub fn write_low_bits(codes: &[i8], out: &mut [u8]) {
+    for (out, pair) in out.chunks_exact_mut(32).zip(codes.as_chunks::<64>().0) {
         for i in 0..32 {
-            out[i] = pair[0][i] & 15 | pair[1][i] << 4;
+            out[i] = pair[i] as u8 & 15 | (pair[32 + i] as u8) << 4;
         }
     }
 }

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::codec::{self, Decoder};
 use super::delay::{Codes, Pattern, Undelay};
 use super::prompt::{Token, Tokenizer};
-use super::report::{Event, Piece, Report};
+use super::report::{Event, Piece, Report, Trace};
 use super::request::{Request, Voice, is_silent};
 use super::talker::Talker;
 use crate::arithmetic::KvType;
@@ -196,6 +196,34 @@ impl Engine {
         run.report.times.wall_s = started.elapsed().as_secs_f64();
         let peak_bytes = self.device.peak_bytes();
         Ok(Report { peak_bytes, peak_device_bytes: off_host(&self.device, peak_bytes), ..run.report })
+    }
+
+    fn networks(&mut self) -> Result<&mut (Talker, Decoder)> {
+        let networks = self.networks.take().map_or_else(|| self.load(&self.device), Ok)?;
+        Ok(self.networks.insert(networks))
+    }
+
+    /// The logits of each row, when the model is fed the `rows` of a [`Trace`] of a request of one piece and no voice.
+    pub fn follow(&mut self, request: &Request, rows: &[u32]) -> Result<Vec<f32>> {
+        self.ensure_fits(request)?;
+        let (prompt, codebooks) =
+            (self.tokenizer.prompt(None, &self.tokenizer.pieces(request)?[0])?, self.pattern().codebooks);
+        let (talker, _) = self.networks()?;
+        talker.begin(&prompt, request.max_rows)?;
+        while talker.prefill(&prompt)? {}
+        let (mut steps, mut trace) =
+            (talker.rows(&prompt, request, 0, Probe { trace: true, ..Probe::default() })?, Trace::default());
+        steps.given = rows;
+        rows.chunks(codebooks).try_for_each(|_| steps.draw(1, &mut trace).map(drop))?;
+        Ok(trace.logits)
+    }
+
+    /// The samples of some frames, which have a code for each codebook.
+    pub fn decode(&mut self, frames: &[Codes]) -> Result<Vec<f32>> {
+        let (_, decoder) = self.networks()?;
+        let piece = |first: usize| decoder.decode(frames, first..frames.len().min(first + STREAMED[1]));
+        let audio = (0..frames.len()).step_by(STREAMED[1]).map(piece).collect::<Result<Vec<_>>>()?.concat();
+        self.weights.watch().check().map(|()| audio)
     }
 
     fn kept_rows(&self, hash: &[u8; 32]) -> Option<Vec<Codes>> {

@@ -184,13 +184,15 @@ impl Talker {
         program.push(Increment { counters: steps });
         program.push(Increment { counters: spans.col(Span::OWN_LEN) });
         let (step, left) = (device.prepare(program)?, 0..request.max_rows);
-        Ok(Rows { talker: self, probe, step, left, samplers, forced, script, state, logits, ring })
+        Ok(Rows { talker: self, given: &[], probe, step, left, samplers, forced, script, state, logits, ring })
     }
 }
 
 /// The rows of one piece, as they are drawn.
 pub struct Rows<'a> {
     talker: &'a Talker,
+    /// Codes that take the place of the draws, from the first row on.
+    pub given: &'a [u32],
     probe: Probe<'a>,
     step: Prepared,
     left: std::ops::Range<usize>,
@@ -209,7 +211,9 @@ impl Rows<'_> {
         let Talker { device, pattern, .. } = self.talker;
         let rows = Vec::from_iter(self.left.by_ref().take(wanted.min(self.ring.cols / pattern.codebooks)));
         for &row in &rows {
-            if row < pattern.codebooks {
+            if let Some(codes) = self.given.chunks(pattern.codebooks).nth(row) {
+                device.write(&self.forced, codes)?;
+            } else if row < pattern.codebooks {
                 device.write(
                     &self.forced,
                     &Vec::from_iter(pattern.forced(row).map(|code| code.unwrap_or(Sampler::NONE))),

@@ -10,7 +10,7 @@ use m3_message::{Field, Kind, Message, message};
 use m3_model::{Component, FileWatch, Weights};
 
 use super::compose::{Composer, Room, Update};
-use super::event::{Event, Listener, Report, timed};
+use super::event::{Event, Listener, Report, Stage, timed};
 use super::job::{Arithmetic, Job, Probe};
 use super::plan::{Plan, Residency};
 use super::prompt::{Prompt, Tokenizer};
@@ -279,6 +279,28 @@ impl Engine {
         let mut alone = Alone { listener, outcome: None };
         self.run(vec![(request, probe, &mut alone)]);
         alone.outcome.expect("every request has an outcome")
+    }
+
+    /// Composes a request and renders nothing, for calibration. `progress` hears the stage, what is done, and the total.
+    pub fn compose(&mut self, request: &Request, mut progress: impl FnMut(Stage, usize, usize)) -> Result<()> {
+        let jobs = [self.job(0, request, Probe::default())?];
+        let room = self.plan_that_fits(&jobs)?.room;
+        self.renderer = None;
+        let load = || Composer::load(&self.devices.compose, &self.weights, &self.tokenizer);
+        let (mut composer, mut outcome) = (self.composer.take().map_or_else(load, Ok)?, Ok(()));
+        let mut steps = 0..;
+        composer.compose(&jobs, room, &mut |_, update| {
+            match update {
+                Update::Progress { stage, done, total } => progress(stage, done, total),
+                Update::Step { .. } => {
+                    steps.next().into_iter().for_each(|done| progress(Stage::Compose, done, jobs[0].max_frames))
+                }
+                Update::Failed(error) => outcome = Err(error),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        outcome.and(self.weights.watch().check())
     }
 
     pub fn generate_batch(&mut self, batch: &mut [(Request, impl Listener)]) {

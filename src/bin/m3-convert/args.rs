@@ -1,9 +1,11 @@
 //! The command line of `m3-convert`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Parser, Subcommand, value_parser};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand, value_parser};
 use m3_convert::{Fit, KeepType, Lora, Options, VariantName};
 use m3_model::folders;
 use m3_quant::DType;
@@ -33,9 +35,10 @@ pub struct Args {
     #[arg(long, value_name = "DIR", help = out_help())]
     out: Option<PathBuf>,
 
-    /// Use the shipped spec of this type [default: q8_0]
+    /// Use the shipped spec of this type; several, such as q8_0,q6_k,q4_0, make a variant each [default: q8_0]
     #[arg(long = "type", value_name = "T", value_parser = types(), ignore_case = true, conflicts_with = "spec")]
-    dtype: Option<DType>,
+    #[arg(value_delimiter = ',')]
+    dtype: Vec<DType>,
 
     #[arg(long, value_name = "NAME_OR_FILE", help = spec_help())]
     spec: Option<String>,
@@ -64,7 +67,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     lora: Vec<Lora>,
 
-    /// Weigh each column's error by a file from `m3-run calibrate`
+    /// Round for the least error in each layer's output, by a file from `m3-run calibrate`
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
 
@@ -92,6 +95,10 @@ pub struct Args {
     /// Check the source, and print each tensor group's type and rule, the sizes and the GPU memory; write nothing
     #[arg(long)]
     pub dry_run: bool,
+
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Subcommand)]
@@ -108,6 +115,10 @@ pub enum Command {
         /// Also require exactly the files and hashes in this list
         #[arg(long, value_name = "SHA256SUMS")]
         against: Option<PathBuf>,
+
+        /// Also require the variants of this package, with the same tensors; only the headers may differ
+        #[arg(long, value_name = "DIR")]
+        same_tensors: Option<PathBuf>,
     },
 
     /// List a package's variants [default: those of the default packages, and all that were fetched]
@@ -158,17 +169,22 @@ fn out_help() -> String {
 }
 
 impl Args {
-    pub fn options(self) -> Options {
+    /// Those of each variant. It exits, as parsing does, if they cannot go together.
+    pub fn options(self) -> Vec<Options> {
+        let mut specs = Vec::from_iter(self.spec.into_iter().chain(self.dtype.iter().map(DType::to_string)));
+        let mut seen = BTreeSet::new();
+        specs.retain(|spec| seen.insert(spec.clone()));
+        if specs.len() > 1 && self.name.is_some() {
+            let conflict = "--name is for one variant, and --type asks for several; leave it out";
+            Self::command().error(ErrorKind::ArgumentConflict, conflict).exit();
+        }
         // The toy must not take the real model's place.
         let default = || match self.demo {
             true => folders::cache("demo"),
             false => folders::package(m3_convert::family_of(&self.sources)),
         };
         let mut options = Options::new(&self.sources, self.out.unwrap_or_else(default));
-        options.spec_is_default = self.spec.is_none() && self.dtype.is_none();
-        if let Some(spec) = self.spec.or(self.dtype.map(|dtype| dtype.to_string())) {
-            options.spec = spec;
-        }
+        options.spec_is_default = specs.is_empty();
         options.slim_head = self.slim_head;
         options.lm_type = self.lm_type;
         options.depth_type = self.depth_type;
@@ -181,6 +197,14 @@ impl Args {
             Fit { bytes, seconds: self.fit_duration.into(), spec_file: self.fit_spec.unwrap_or(named.into()) }
         });
         options.name = self.name;
-        options
+        if specs.is_empty() {
+            return vec![options];
+        }
+        let with_spec = |spec| {
+            let mut options = options.clone();
+            options.spec = spec;
+            options
+        };
+        specs.into_iter().map(with_spec).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 mod args;
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -31,8 +31,12 @@ fn run(args: Args) -> Result<String> {
     }
     let listener = show_loading();
     Ok(match &args.command {
-        Some(Command::Verify { dir, variant, against }) => {
-            m3_convert::verify_variant(dir, variant.as_deref(), against.as_deref(), listener)?.to_string()
+        Some(Command::Verify { dir, variant, against, same_tensors }) => {
+            let verified = m3_convert::verify_variant(dir, variant.as_deref(), against.as_deref(), listener)?;
+            let same = same_tensors.as_ref().map(|earlier| m3_convert::same_tensors(dir, earlier, variant.as_deref()));
+            let lines =
+                same.transpose()?.into_iter().flatten().map(|name| format!("ok: variant {name}: the same tensors\n"));
+            verified.to_string() + &String::from_iter(lines)
         }
         Some(Command::Inspect { path, json }) => show(m3_convert::inspect(path, listener)?, *json)?,
         Some(Command::List { dir, json }) => show(m3_convert::list(dir.as_deref())?, *json)?,
@@ -45,17 +49,32 @@ fn show(results: impl Display + Serialize, as_json: bool) -> Result<String> {
     Ok(if as_json { serde_json::to_string_pretty(&results)? + "\n" } else { results.to_string() })
 }
 
+/// One entry for each variant.
+#[derive(Serialize)]
+struct Variants<T> {
+    version: u32,
+    variants: Vec<T>,
+}
+
+impl<T: Display> Display for Variants<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.variants.iter().map(T::to_string)).join("\n"))
+    }
+}
+
 fn convert(args: Args, mut listener: impl FnMut(Event)) -> Result<String> {
-    let (demo, dry_run) = (args.demo.then(demo::checkpoint).transpose()?, args.dry_run);
-    let mut options = args.options();
+    let (is_demo, dry_run, json) = (args.demo, args.dry_run, args.json);
+    let mut variants = args.options();
+    let demo = is_demo.then(demo::checkpoint).transpose()?;
     if let Some(demo) = &demo {
         listener(Event::notice(demo::NOTICE));
-        options.sources.push(demo.path().into());
+        variants.iter_mut().for_each(|options| options.sources.push(demo.path().into()));
     }
     if dry_run {
-        return Ok(m3_convert::dry_run(&options, listener)?.to_string());
+        let plans = variants.iter().map(|options| m3_convert::dry_run(options, &mut listener));
+        return show(Variants { version: 1, variants: plans.collect::<Result<_>>()? }, json);
     }
-    Ok(m3_convert::convert(&options, listener)?.to_string())
+    show(Variants { version: 1, variants: m3_convert::convert_all(&variants, listener)? }, json)
 }
 
 fn print(results: &str) -> Result<()> {

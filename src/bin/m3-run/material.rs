@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use m3::internal::terminal::{say, show_loading};
-use m3::{Event, Model, Recipe, Report, Request};
-use m3_model::Weights;
+use m3::{Event, Recipe, Report, Request};
+use m3_model::{Family, Weights};
 use m3_runtime::music3::{Engine, Probe, Trace};
 
 use crate::args::Hardware;
@@ -18,13 +18,13 @@ pub struct Args {
     /// A package's folder, or a hub model to fetch: OWNER/NAME[@REVISION][:VARIANT] or its page's address
     /// [default: where m3-convert writes]
     #[arg(long, value_name = "MODEL")]
-    model: Option<PathBuf>,
+    pub model: Option<PathBuf>,
     /// Use these songs' text and codes, in place of the built-in prompts
     #[arg(long = "recipe", value_name = "RECIPE", num_args = 1..)]
-    recipes: Vec<PathBuf>,
-    /// The most seconds of each song
-    #[arg(long, value_name = "S", default_value_t = 15.0)]
-    duration: f64,
+    pub recipes: Vec<PathBuf>,
+    /// The most seconds of each song [default: 15, but for one long song of calibrate's own]
+    #[arg(long, value_name = "S")]
+    pub duration: Option<f64>,
     /// Denoising steps for each window [default: for eval, the recipe's or the preset's; for calibrate, 8]
     #[arg(long, value_name = "N")]
     pub steps: Option<usize>,
@@ -40,15 +40,24 @@ pub struct Song {
 }
 
 impl Args {
-    pub fn open(&self, variant: Option<&str>, hardware: &Hardware) -> Result<Weights> {
+    pub fn seconds(&self) -> f64 {
+        self.duration.unwrap_or(15.0)
+    }
+
+    /// A variant's folder and name, once it has been fetched.
+    pub fn locate(
+        &self,
+        family: Option<Family>,
+        variant: Option<&str>,
+        hardware: &Hardware,
+    ) -> Result<(PathBuf, Option<String>)> {
         let mut options = hardware.options(&variant.map(Into::into));
-        let dir =
-            Model::locate(self.model.clone().unwrap_or_else(m3::default_model_dir), &mut options, show_loading())?;
-        m3_model::package::open(&dir, options.variant.as_deref())
+        let model = self.model.clone().unwrap_or_else(m3::default_model_dir);
+        Ok((m3::internal::locate(&model, family, &mut options, show_loading())?, options.variant))
     }
 
     pub fn songs(&self, built_in: Vec<Request>, weights: &Weights) -> Result<Vec<Song>> {
-        let frames = (self.duration * weights.configs().condition_encoder.frame_rate()) as usize;
+        let frames = (self.seconds() * weights.configs().condition_encoder.frame_rate()) as usize;
         let from_recipe = |path: &PathBuf| {
             let (recipe, name) = (Recipe::read(path)?, path.display().to_string());
             ensure!(recipe.frames() > 0, "cannot use {name}: it has no frames; give the recipe of a finished song");
@@ -71,7 +80,7 @@ impl Args {
             false => self.recipes.iter().map(from_recipe).collect::<Result<_>>()?,
         };
         for Song { request, .. } in &mut songs {
-            request.settings.duration = Some(self.duration);
+            request.settings.duration = Some(self.seconds());
             request.settings.steps = self.steps.unwrap_or(request.settings.steps);
             request.validate().map_err(misuse)?;
         }

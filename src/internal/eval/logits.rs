@@ -34,7 +34,7 @@ fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f64> {
 }
 
 /// The best codes, the best first.
-fn top(logits: &[f32]) -> Vec<usize> {
+pub fn top(logits: &[f32]) -> Vec<usize> {
     let better = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
     let mut codes = Vec::from_iter(0..logits.len());
     codes.select_nth_unstable_by(TOP.min(logits.len()) - 1, better);

@@ -2,10 +2,12 @@
 
 use m3::internal::bench::{self, Part};
 use m3::{Precision, Residency, StopReason};
+use m3_kernels::Device;
+use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::profile::Profile;
 use m3_kernels::suite::snr_db;
 use m3_model::{Component, Weights};
-use m3_runtime::music3::{Devices, Engine};
+use m3_runtime::music3::{Devices, Engine, Probe};
 
 use crate::common::{configs, edit, engine_on, generate, request, stopping_weights, traced, weights};
 
@@ -87,4 +89,25 @@ pub fn a_frame_at_the_real_widths(on_gpu: fn(Weights) -> Engine) {
     }
     let (audio, report) = generate(&mut card, &request(1));
     assert!(generate(&mut card, &report.songs[0].recipe.replay()).0 == audio);
+}
+
+/// Requires that `device` sums the moments that the CPU does, for a short song on fixed codes.
+pub fn assert_moments_are_the_cpus(device: Device, least_db: f64) {
+    let (weights, request) = (weights("f32"), request(3));
+    let cpu = cpu::open(InstructionSet::chosen().unwrap(), Precision::Exact, None).unwrap();
+    let mut force = None;
+    let [expected, found] = [cpu, device].map(|device| {
+        let (moments, mut totals) = (std::sync::Arc::default(), Default::default());
+        let devices = Devices { overlap: false, ..Devices::on(device.observed(&moments)).unwrap() };
+        let probe = Probe { force: force.as_ref(), trace: true };
+        force =
+            Engine::new(weights.clone(), devices).unwrap().generate(&request, probe, &mut |_| Ok(())).unwrap().trace;
+        moments.collect(1.0, &mut totals).unwrap();
+        totals
+    });
+    assert!(expected.len() > 20 && expected.keys().eq(found.keys()));
+    for ((names, expected), found) in expected.iter().zip(found.values()) {
+        let db = snr_db(&expected.sums, &found.sums);
+        assert!(expected.samples == found.samples && db > least_db, "{names:?}: {db} dB");
+    }
 }

@@ -1,0 +1,76 @@
+//! What a GGUF says of its origin: its model's licence and source, its calibration, and its adapters.
+//!
+//! A file records only what changed its own tensors, and no path, so that variants can share the others.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use m3_model::container::{Container, Format};
+use m3_model::lora::Adapter;
+use m3_model::package::AdapterRecord;
+use m3_model::source::Model;
+use m3_model::{Component, Family};
+
+use crate::importance::Importance;
+use crate::plan::PlannedTensor;
+
+pub type Keys = BTreeMap<&'static str, String>;
+
+const GENERAL: [&str; 5] = [
+    "general.license",
+    "general.license.name",
+    "general.license.link",
+    "general.source.url",
+    "general.source.repo_url",
+];
+pub const CALIBRATION: &str = "m3.calibration";
+const ADAPTERS: &str = "m3.adapters";
+
+/// GGUF's standard keys.
+pub fn general(family: Family) -> Keys {
+    let credit = family.credit();
+    let values = ["other".into(), credit.licence.into(), credit.licence_url(), credit.url(), credit.url()];
+    GENERAL.into_iter().zip(values).collect()
+}
+
+/// What one of our GGUFs says, if that is the component's source. A copy of it says just that.
+pub fn inherited(model: &Model, component: Component) -> Result<Option<Keys>> {
+    let path = &model.files[&component][0];
+    if path.extension().is_none_or(|end| end != "gguf") {
+        return Ok(None);
+    }
+    let Format::Gguf(gguf) = Container::open(path)?.format else { return Ok(None) };
+    let keys = GENERAL.into_iter().chain([CALIBRATION, ADAPTERS]);
+    Ok(gguf.has("m3.component").then(|| keys.filter_map(|key| Some((key, gguf.text(key)?.into()))).collect()))
+}
+
+/// For a file of these `tensors`.
+pub fn of_conversion(
+    model: &Model,
+    tensors: &[PlannedTensor],
+    adapters: &[(&Adapter, AdapterRecord)],
+    importance: &Importance,
+) -> Result<Keys> {
+    let component = tensors[0].component;
+    let (mut keys, inherited) = (general(model.design.family()), inherited(model, component)?.unwrap_or_default());
+    let changes = |adapter: &Adapter, tensor: &PlannedTensor| adapter.delta(component, &tensor.name).is_some();
+
+    let earlier = inherited.get(ADAPTERS).and_then(|json| serde_json::from_str(json).ok());
+    let mut merged: Vec<AdapterRecord> = earlier.unwrap_or_default();
+    let used = adapters.iter().filter(|(adapter, _)| tensors.iter().any(|tensor| changes(adapter, tensor)));
+    merged.extend(used.map(|(_, record)| record.clone()));
+    if !merged.is_empty() {
+        keys.insert(ADAPTERS, serde_json::to_string(&merged)?);
+    }
+
+    // Blocks that have the wanted type already are copied, with whatever calibration made them.
+    let is_copied = |tensor: &&PlannedTensor| {
+        let runs = model.tensors[&component][&tensor.name].runs();
+        runs.iter().any(|run| run.dtype() == Some(tensor.dtype)) && !adapters.iter().any(|it| changes(it.0, tensor))
+    };
+    let (copied, rounded): (Vec<_>, Vec<_>) = tensors.iter().filter(|it| it.dtype.is_quantized()).partition(is_copied);
+    let own = importance.sha256.as_ref().filter(|_| rounded.iter().any(|tensor| importance.guides(tensor)));
+    let calibration = own.or(inherited.get(CALIBRATION).filter(|_| !copied.is_empty()));
+    keys.extend(calibration.map(|sha256| (CALIBRATION, sha256.clone())));
+    Ok(keys)
+}

@@ -1,0 +1,139 @@
+//! Runs the reference once, and then each variant on the reference's codes. One is loaded at a time.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use m3::internal::eval::speech::Utterance;
+use m3::internal::eval::{Comparison, Results};
+use m3::internal::prompts;
+use m3::internal::terminal::{note, say};
+use m3::{DitArithmetic, Preset};
+use m3_model::package;
+use m3_runtime::higgs;
+use m3_runtime::music3::{Devices, Engine, Trace};
+
+use super::Args;
+use crate::material::Song;
+use crate::usage;
+
+/// The reference's logits and audio wait in memory for the variant's: about 5 MB a second.
+const MOST_SECONDS: f64 = 1500.0;
+
+/// A variant's folder, and its name there.
+pub type Place = (PathBuf, Option<String>);
+
+/// Each variant's results, the number of songs or texts, and the device.
+type Measured = (Vec<Results>, usize, String);
+
+pub fn speech(args: &Args, reference: &Place, variants: &[Place]) -> Result<Measured> {
+    let for_songs = [
+        ("--recipe", !args.material.recipes.is_empty()),
+        ("--steps", args.material.steps.is_some()),
+        ("--preset", args.preset.is_some()),
+        ("--reference-preset", args.reference_preset.is_some()),
+        ("--dit-arithmetic", args.hardware.dit_arithmetic.is_some()),
+        ("--reference-dit-arithmetic", args.reference_dit_arithmetic.is_some()),
+        ("--min-latent-snr", args.min_latent_snr.is_some()),
+    ];
+    if let Some((option, _)) = for_songs.iter().find(|(_, is_given)| *is_given) {
+        return Err(usage(format_args!("{option} is for Music 3, and this is Higgs Audio; leave it out")));
+    }
+    let open = |(dir, name): &Place| package::open_higgs(dir, name.as_deref());
+    let (reference, variants) = (open(reference)?, variants.iter().map(open).collect::<Result<Vec<_>>>()?);
+    let configs = reference.configs().clone();
+    ensure!(
+        variants.iter().all(|it| *it.configs() == configs),
+        "--reference and --variant are models of different sizes"
+    );
+    let mut requests = prompts::for_speech();
+    for request in &mut requests {
+        request.max_rows = (args.material.seconds() * configs.codec.frame_rate() as f64) as usize;
+        request.validate().map_err(|_| usage("for speech, give a --duration of 1 to 300 seconds"))?;
+    }
+
+    let options = args.hardware.options(&None);
+    let engine = |weights: &m3_model::higgs::Weights, devices: &Devices, kv_type| {
+        anyhow::Ok(
+            higgs::Engine::new(weights.clone(), devices.compose.clone(), options.memory_limit)?.with_kv_type(kv_type),
+        )
+    };
+    let fits = |devices: &Devices| {
+        let all = variants.iter().map(|it| (it, options.kv_type)).chain([(&reference, args.reference_kv_type)]);
+        let engines = all.map(|(weights, kv_type)| engine(weights, devices, kv_type)).collect::<Result<Vec<_>>>()?;
+        engines.iter().try_for_each(|engine| requests.iter().try_for_each(|request| engine.ensure_fits(request)))
+    };
+    let devices = options.open_devices_for(|devices| fits(&devices), note)?;
+    fits(&devices)?;
+
+    say(format_args!("{}: speaking", reference.name()));
+    let mut speaker = engine(&reference, &devices, args.reference_kv_type)?;
+    let spoken = requests.iter().map(|it| Utterance::record(&mut speaker, it.clone())).collect::<Result<Vec<_>>>()?;
+    drop(speaker);
+    let measure = |weights: &m3_model::higgs::Weights| {
+        say(format_args!("{}: following", weights.name()));
+        let (mut engine, mut comparison) =
+            (engine(weights, &devices, options.kv_type)?, Comparison::of_speech(&configs));
+        spoken.iter().try_for_each(|utterance| utterance.compare(&mut engine, &mut comparison))?;
+        Ok(comparison.results())
+    };
+    Ok((variants.iter().map(measure).collect::<Result<_>>()?, spoken.len(), devices.compose.backend().description()))
+}
+
+pub fn songs(args: &Args, reference: &Place, variants: &[Place]) -> Result<Measured> {
+    let open = |(dir, name): &Place| package::open(dir, name.as_deref());
+    let (reference, variants) = (open(reference)?, variants.iter().map(open).collect::<Result<Vec<_>>>()?);
+    let configs = reference.configs().clone();
+    ensure!(
+        variants.iter().all(|it| *it.configs() == configs),
+        "--reference and --variant are models of different sizes"
+    );
+    let mut songs = args.material.songs(prompts::for_evaluation(), &reference)?;
+    if songs.iter().filter_map(|song| song.request.settings.duration).sum::<f64>() > MOST_SECONDS {
+        return Err(usage(format_args!(
+            "the songs may come to over {MOST_SECONDS} s; give fewer, or a shorter --duration"
+        )));
+    }
+    let apply = |songs: &mut [Song], preset: Option<Preset>| {
+        songs.iter_mut().for_each(|song| preset.into_iter().for_each(|preset| song.request.settings.apply(preset)));
+        Vec::from_iter(songs.iter().map(|song| song.request.settings.hop_frames))
+    };
+    let dit_arithmetic =
+        args.reference_dit_arithmetic.or(args.hardware.dit_arithmetic.and(Some(DitArithmetic::Stored)));
+    let for_reference = |devices| Devices {
+        dit_arithmetic: dit_arithmetic.unwrap_or_default(),
+        kv_type: args.reference_kv_type,
+        ..devices
+    };
+    let fits = |devices: Devices| {
+        Song::check_all(&songs, &Engine::new(reference.clone(), for_reference(devices.clone()))?)?;
+        variants.iter().try_for_each(|variant| Song::check_all(&songs, &Engine::new(variant.clone(), devices.clone())?))
+    };
+    let devices = args.hardware.options(&None).open_devices_for(fits, note)?;
+    fits(devices.clone())?;
+
+    let hops = apply(&mut songs, args.reference_preset);
+    let mut engine = Engine::new(reference, for_reference(devices.clone()))?;
+    let traces = songs.iter_mut().map(|song| record(song, &mut engine)).collect::<Result<Vec<_>>>()?;
+    drop(engine);
+
+    let same_windows = hops == apply(&mut songs, args.preset);
+    let measure = |variant| {
+        let (mut engine, mut comparison) =
+            (Engine::new(variant, devices.clone())?, Comparison::of_songs(&configs, same_windows));
+        for (song, trace) in songs.iter_mut().zip(&traces) {
+            comparison.add(trace, &record(song, &mut engine)?);
+        }
+        Ok(comparison.results())
+    };
+    let results = variants.into_iter().map(measure).collect::<Result<_>>()?;
+    Ok((results, traces.len(), devices.compose.backend().description()))
+}
+
+/// Runs a song, and pins it to the codes that it had.
+fn record(song: &mut Song, engine: &mut Engine) -> Result<Trace> {
+    let report = song.run(engine, true)?;
+    song.codes = Some(Trace::of_codes(&report.songs[0].recipe.codes)?);
+    let mut trace = report.trace.context("no trace was recorded")?;
+    trace.seams.remove("frame_hiddens");
+    Ok(trace)
+}
