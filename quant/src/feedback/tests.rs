@@ -61,9 +61,10 @@ fn error_ratio(dtype: DType, factors: &[Factor], inputs: &[f32]) -> f32 {
 #[test]
 fn every_type_loses_far_less_on_new_inputs_of_the_same_kind() {
     let factors = factors_of(&inputs(1, 10, 2048));
-    for dtype in TYPES {
+    // The polish alone, with no feedback, is above each of these.
+    for (dtype, bound) in TYPES.into_iter().zip([0.03, 0.036, 0.036, 0.026, 0.034, 0.031]) {
         let ratio = error_ratio(dtype, &factors, &inputs(1, 20, 64));
-        assert!(ratio < 0.15, "{dtype}: {ratio}");
+        assert!(ratio < bound, "{dtype}: {ratio}");
     }
 }
 
