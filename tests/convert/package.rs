@@ -233,10 +233,7 @@ fn version_1_is_still_read_and_a_later_one_is_refused() {
 
 #[test]
 fn a_dit_of_version_2_is_still_read() {
-    let scratch = Scratch::empty();
-    for (name, bytes) in scratch.tree(fixture("package-v1").to_str().unwrap()) {
-        scratch.write(&format!("package/{name}"), bytes);
-    }
+    let scratch = Scratch::with_package_v1();
     // The sample was converted from the DiT that it replaces here.
     scratch.install("transformer-v2.gguf", "package/transformer_q4_0.gguf");
     let [old, new] = [fixture("package-v1"), scratch.path("package")].map(|folder| {

@@ -86,6 +86,15 @@ impl Scratch {
         scratch
     }
 
+    /// With a copy of the sample of package version 1 in `package`.
+    pub fn with_package_v1() -> Self {
+        let scratch = Self::empty();
+        for (name, bytes) in scratch.tree(fixture("package-v1").to_str().unwrap()) {
+            scratch.write(&format!("package/{name}"), bytes);
+        }
+        scratch
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

@@ -78,10 +78,7 @@ fn an_adapted_variant_has_its_own_name_and_records_its_adapters() {
 /// The sample is never made again: every later m3 must read it.
 #[test]
 fn a_variant_file_of_version_2_is_still_read() {
-    let scratch = Scratch::empty();
-    for (name, bytes) in scratch.tree(fixture("package-v1").to_str().unwrap()) {
-        scratch.write(&format!("package/{name}"), bytes);
-    }
+    let scratch = Scratch::with_package_v1();
     scratch.install("variant-v2.toml", "package/variants/adapted.toml");
     let adapted = &list(&scratch, "package")[0];
     assert_eq!((&adapted["error"], &adapted["adapters"][0]["strength"]), (&Value::Null, &json!(0.8)));

@@ -1,6 +1,6 @@
 //! Runs the reference once, and then each variant on the reference's codes. One is loaded at a time.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use m3::internal::eval::speech::Utterance;
@@ -38,13 +38,9 @@ pub fn speech(args: &Args, reference: &Place, variants: &[Place]) -> Result<Meas
     if let Some((option, _)) = for_songs.iter().find(|(_, is_given)| *is_given) {
         return Err(usage(format_args!("{option} is for Music 3, and this is Higgs Audio; leave it out")));
     }
-    let open = |(dir, name): &Place| package::open_higgs(dir, name.as_deref());
-    let (reference, variants) = (open(reference)?, variants.iter().map(open).collect::<Result<Vec<_>>>()?);
+    let (reference, variants) =
+        open_alike(reference, variants, package::open_higgs, m3_model::higgs::Weights::configs)?;
     let configs = reference.configs().clone();
-    ensure!(
-        variants.iter().all(|it| *it.configs() == configs),
-        "--reference and --variant are models of different sizes"
-    );
     let mut requests = prompts::for_speech();
     for request in &mut requests {
         request.max_rows = (args.material.seconds() * configs.codec.frame_rate() as f64) as usize;
@@ -80,13 +76,8 @@ pub fn speech(args: &Args, reference: &Place, variants: &[Place]) -> Result<Meas
 }
 
 pub fn songs(args: &Args, reference: &Place, variants: &[Place]) -> Result<Measured> {
-    let open = |(dir, name): &Place| package::open(dir, name.as_deref());
-    let (reference, variants) = (open(reference)?, variants.iter().map(open).collect::<Result<Vec<_>>>()?);
+    let (reference, variants) = open_alike(reference, variants, package::open, m3_model::Weights::configs)?;
     let configs = reference.configs().clone();
-    ensure!(
-        variants.iter().all(|it| *it.configs() == configs),
-        "--reference and --variant are models of different sizes"
-    );
     let mut songs = args.material.songs(prompts::for_evaluation(), &reference)?;
     if songs.iter().filter_map(|song| song.request.settings.duration).sum::<f64>() > MOST_SECONDS {
         return Err(usage(format_args!(
@@ -127,6 +118,22 @@ pub fn songs(args: &Args, reference: &Place, variants: &[Place]) -> Result<Measu
     };
     let results = variants.into_iter().map(measure).collect::<Result<_>>()?;
     Ok((results, traces.len(), devices.compose.backend().description()))
+}
+
+/// Opens the reference and the variants, which can be compared only if their configs are equal.
+fn open_alike<W, C: PartialEq>(
+    reference: &Place,
+    variants: &[Place],
+    open: fn(&Path, Option<&str>) -> Result<W>,
+    configs: fn(&W) -> &C,
+) -> Result<(W, Vec<W>)> {
+    let open = |(dir, name): &Place| open(dir, name.as_deref());
+    let (reference, variants) = (open(reference)?, variants.iter().map(open).collect::<Result<Vec<_>>>()?);
+    ensure!(
+        variants.iter().all(|it| configs(it) == configs(&reference)),
+        "--reference and --variant are models of different sizes"
+    );
+    Ok((reference, variants))
 }
 
 /// Runs a song, and pins it to the codes that it had.
