@@ -16,6 +16,7 @@ mod fields;
 mod guard;
 mod job;
 mod metrics;
+mod page;
 mod queue;
 mod record;
 mod recorder;

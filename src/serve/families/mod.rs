@@ -15,6 +15,7 @@ pub use self::speech::{CONSENT, SPEECH_LICENCE};
 use super::error::Refusal;
 use super::fields::{self, Object};
 use super::job::Job;
+use super::page::Files;
 use super::queue::Queue;
 use crate::audio::{Container, Format, SampleFormat};
 use crate::{Message, Options, Precision, Recipe, Residency};
@@ -31,7 +32,7 @@ pub struct About {
     pub max_body_bytes: usize,
     /// Its part of the OpenAPI description.
     pub schemas: &'static str,
-    pub has_page: bool,
+    pub page: Files,
     pub load: fn(&Path, &Options, Notify) -> Result<Box<dyn Loaded>>,
 }
 

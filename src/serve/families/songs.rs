@@ -24,7 +24,7 @@ pub static ABOUT: About = About {
     // The longest recipe is under 1 MB, and the longest text 400 kB.
     max_body_bytes: 2 << 20,
     schemas: include_str!("songs.json"),
-    has_page: true,
+    page: crate::serve::page::SONGS,
     load: |dir, options, notify| Ok(Box::new(Model::load_with(dir, options, notify)?)),
 };
 

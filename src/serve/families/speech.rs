@@ -30,7 +30,7 @@ pub static ABOUT: About = About {
     // A clip of 100 s, in 16-bit stereo at 48 kHz, is 26 MB as base64.
     max_body_bytes: 32 << 20,
     schemas: include_str!("speech.json"),
-    has_page: false,
+    page: &[],
     load: |dir, options, notify| Ok(Box::new(Speaker::load_with(dir, options, notify)?)),
 };
 

@@ -17,23 +17,11 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 
-use super::Shared;
 use super::error::{Refusal, Reply, in_job};
 use super::record::Status;
+use super::{Shared, page};
 
 type Server = State<Arc<Shared>>;
-
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-const PAGE: [(&str, &str, &str); 8] = [
-    ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
-    ("/style.css", "text/css; charset=utf-8", include_str!("../page/style.css")),
-    ("/icon.svg", "image/svg+xml", include_str!("../page/icon.svg")),
-    ("/main.js", SCRIPT, include_str!("../page/main.js")),
-    ("/api.js", SCRIPT, include_str!("../page/api.js")),
-    ("/form.js", SCRIPT, include_str!("../page/form.js")),
-    ("/library.js", SCRIPT, include_str!("../page/library.js")),
-    ("/take.js", SCRIPT, include_str!("../page/take.js")),
-];
 
 const HEADERS: [(HeaderName, &str); 4] = [
     (header::CONTENT_SECURITY_POLICY, "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"),
@@ -62,8 +50,8 @@ pub fn router(server: Arc<Shared>) -> Router {
         .route("/health", get(health))
         .route("/openapi.json", get(Json(description(server.offer.about.schemas))))
         .fallback(async || Refusal::missing("there is no such route; /openapi.json lists them"));
-    for (path, kind, text) in PAGE.into_iter().filter(|_| server.offer.about.has_page) {
-        router = router.route(path, get(([(header::CONTENT_TYPE, kind)], text)));
+    for &(name, text) in server.offer.about.page {
+        router = router.route(&page::path(name), get(([(header::CONTENT_TYPE, page::media_type(name))], text)));
     }
     let origins = Vec::from_iter(server.guard.origins.iter().flat_map(|origin| origin.parse::<HeaderValue>()));
     if !origins.is_empty() {

@@ -1,0 +1,26 @@
+//! The page's files, built into the program.
+
+/// Each file's name and text.
+pub type Files = &'static [(&'static str, &'static str)];
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!($name))),*]
+    };
+}
+
+pub const SONGS: Files =
+    files!["index.html", "style.css", "icon.svg", "main.js", "api.js", "form.js", "library.js", "take.js"];
+
+pub fn path(name: &str) -> String {
+    format!("/{}", name.trim_end_matches("index.html"))
+}
+
+pub fn media_type(name: &str) -> &'static str {
+    match name.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/javascript; charset=utf-8",
+    }
+}
