@@ -51,11 +51,12 @@ pub use m3_runtime::music3::{
     Event, Listener, Overrides, Plan, Preset, Prompt, Recipe, Report, Request, Residency, Settings, Song, SongFiles,
     Stage, Start, StopReason, Times,
 };
+pub use m3_runtime::time::parse_time;
 pub use model::{Model, Prompter};
 
 /// Writing audio to files and streams.
 pub mod audio {
-    pub use m3_runtime::audio::{AudioWriter, Container, Format, SampleFormat, Signal};
+    pub use m3_runtime::audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags, export};
 }
 
 /// The package folder that `m3-convert` writes and `m3-run` reads unless told otherwise: `m3/music3` in the user's

@@ -12,4 +12,5 @@ pub mod memory;
 pub mod music3;
 pub mod nn;
 mod request;
+pub mod time;
 mod tokenizer;

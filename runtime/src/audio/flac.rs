@@ -6,7 +6,7 @@ use flacenc::component::{BitRepr, Stream, StreamInfo};
 use flacenc::error::{Verified, Verify};
 use flacenc::source::{Context, Fill, FrameBuf};
 
-use super::{Encoder, SampleFormat, Signal};
+use super::{Encoder, SampleFormat, Signal, Tags};
 
 /// The samples of each channel in a block.
 const BLOCK: usize = 4096;
@@ -21,6 +21,7 @@ pub struct Flac {
     input: (FrameBuf, Context),
     waiting: Vec<i32>,
     blocks: usize,
+    tags: Option<Tags>,
 }
 
 fn failed(error: impl std::fmt::Debug) -> anyhow::Error {
@@ -44,6 +45,7 @@ impl Flac {
             input: (FrameBuf::with_size(channels, BLOCK).map_err(failed)?, Context::new(bits, channels)),
             waiting: Vec::new(),
             blocks: 0,
+            tags: None,
         })
     }
 
@@ -52,7 +54,11 @@ impl Flac {
         // A shorter last block does not count: these say that the stream's blocks are of one size.
         info.set_block_sizes(BLOCK, BLOCK).map_err(failed)?;
         info.set_md5_digest(&self.input.1.md5_digest());
-        bytes_of(&Stream::with_stream_info(info))
+        let header = bytes_of(&Stream::with_stream_info(info))?;
+        match &self.tags {
+            Some(tags) => tags.added_to_flac(header),
+            None => Ok(header),
+        }
     }
 
     /// Encodes the first `values` that are waiting.
@@ -73,6 +79,11 @@ impl Flac {
 }
 
 impl Encoder for Flac {
+    fn set_tags(&mut self, tags: &Tags) -> Result<()> {
+        self.tags = Some(tags.clone());
+        Ok(())
+    }
+
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
         self.waiting.extend(samples.iter().map(|&sample| self.samples.round(sample)));
         self.flush(self.waiting.len() / self.values * self.values, bytes)

@@ -7,6 +7,8 @@ use anyhow::{Result, bail, ensure};
 use m3_message::{Field, message};
 use serde::{Deserialize, Serialize};
 
+use crate::request::within;
+
 /// What a song may be normalised to, in dBFS.
 pub const PEAK_LEVELS: RangeInclusive<f32> = -60.0..=0.0;
 
@@ -119,9 +121,18 @@ pub struct Format {
     pub sample_rate: Option<u32>,
     /// The level to scale the highest sample to, in dBFS, from -60 to 0.
     pub normalize: Option<f32>,
+    /// In place of that, the integrated loudness to bring the audio to, in LUFS, from -60 to -5.
+    pub loudness: Option<f32>,
+    /// With `loudness`, the ceiling that a limiter keeps the true peak under, in dBTP, from -9 to 0. With none, -1.
+    pub true_peak: Option<f32>,
 }
 
 impl Format {
+    /// Whether it needs all the audio before it can write any.
+    pub(crate) fn sets_level(&self) -> bool {
+        self.normalize.is_some() || self.loudness.is_some()
+    }
+
     /// Checks that its parts go together.
     pub fn validate(&self) -> Result<()> {
         if let Some(samples) = self.samples.filter(|&samples| !self.container.holds(samples)) {
@@ -134,9 +145,15 @@ impl Format {
         }
         let level = message!(Invalid, Field::Normalize, " must be a level from -60 to 0");
         ensure!(self.normalize.is_none_or(|db| PEAK_LEVELS.contains(&db)), level);
+        self.loudness.into_iter().try_for_each(|lufs| within(Field::Loudness, lufs, -60.0..=-5.0))?;
+        self.true_peak.into_iter().try_for_each(|db| within(Field::TruePeak, db, -9.0..=0.0))?;
+        let both = message!(Invalid, "give ", Field::Loudness, " or ", Field::Normalize, ", not both");
+        ensure!(self.normalize.is_none() || self.loudness.is_none(), both);
+        let alone = message!(Invalid, Field::TruePeak, " is the ceiling for ", Field::Loudness, "; give that too");
+        ensure!(self.true_peak.is_none() || self.loudness.is_some(), alone);
         let rates: &[u32] = match self.container {
             Container::Mp3 => &[32_000, 44_100, 48_000],
-            _ => &[8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000],
+            _ => &[8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000],
         };
         let rate = message!(Invalid, Field::SampleRate, format!(" must be one of {rates:?} for this kind of file"));
         ensure!(self.sample_rate.is_none_or(|rate| rates.contains(&rate)), rate);

@@ -1,29 +1,36 @@
 //! Audio files: WAV, FLAC or MP3, encoded as the samples arrive.
 
+mod export;
 mod flac;
 mod format;
+mod level;
 pub(crate) mod master;
 mod mp3;
 pub mod read;
 pub mod resample;
+mod tags;
 mod wav;
 
-use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{Seek, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use m3_message::message;
+use anyhow::{Result, ensure};
+use m3_message::{Message, message};
 use m3_quant::atomic::AtomicFile;
 
+pub use self::export::export;
 pub use self::format::{Container, Format, PEAK_LEVELS, SampleFormat, Signal};
+use self::level::Leveller;
 use self::resample::Resampler;
+pub use self::tags::{Cover, Tags};
 
 /// Enough for a filter that is flat to 14 kHz on the way to 32 kHz.
 const ZERO_CROSSINGS: usize = 32;
 
 /// Turns samples into bytes. The header comes first, and is written again at the end, when lengths are known.
 trait Encoder {
+    fn set_tags(&mut self, tags: &Tags) -> Result<()>;
+
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()>;
 
     /// Adds the last bytes, and returns those that replace the file's first.
@@ -40,19 +47,13 @@ enum Sink {
     Stream(Box<dyn Write>),
 }
 
-/// To normalise, the samples wait on disk until the highest is known.
-struct Spool {
-    samples: BufWriter<File>,
-    peak: f32,
-    target: f32,
-}
-
 /// Encodes audio as its samples arrive.
 pub struct AudioWriter {
     sink: Sink,
     encoder: Box<dyn Encoder>,
     resampler: Option<Resampler>,
-    spool: Option<Spool>,
+    leveller: Option<Leveller>,
+    has_begun: bool,
 }
 
 impl AudioWriter {
@@ -69,7 +70,7 @@ impl AudioWriter {
 
     /// Bare samples, or a WAV whose header gives no length, as players expect of a pipe.
     pub fn stream(stream: impl Write + 'static, format: Format, signal: Signal) -> Result<Self> {
-        let can_stream = format.container.can_stream() && format.normalize.is_none();
+        let can_stream = format.container.can_stream() && !format.sets_level();
         ensure!(can_stream, message!(Invalid, "only WAV and PCM can be streamed, and they cannot be normalised"));
         Self::new(Sink::Stream(Box::new(stream)), format, signal, Path::new(""))
     }
@@ -88,20 +89,23 @@ impl AudioWriter {
         };
         let resampler = (stored != signal)
             .then(|| Resampler::new(signal.sample_rate, stored.sample_rate, signal.channels.into(), ZERO_CROSSINGS));
-        let spool = |db: f32| {
-            let samples = BufWriter::new(tempfile::tempfile_in(spool_folder)?);
-            io::Result::Ok(Spool { samples, peak: 0.0, target: 10f32.powf(db / 20.0) })
-        };
-        Ok(Self { sink, encoder, resampler, spool: format.normalize.map(spool).transpose()? })
+        let leveller = Leveller::new(&format, stored, spool_folder)?;
+        Ok(Self { sink, encoder, resampler, leveller, has_begun: false })
+    }
+
+    /// Gives the file tags, before any samples. A stream and bare samples have no place for them.
+    pub fn set_tags(&mut self, tags: &Tags) -> Result<()> {
+        ensure!(!self.has_begun, "tags must be set before any samples are written");
+        if matches!(self.sink, Sink::Stream(_)) { Ok(()) } else { self.encoder.set_tags(tags) }
     }
 
     /// Takes each channel's sample in turn.
     pub fn write(&mut self, samples: &[f32]) -> Result<()> {
+        self.has_begun = true;
         let resampled = self.resampler.as_mut().map(|resampler| resampler.push(samples));
         let samples = resampled.as_deref().unwrap_or(samples);
-        if let Some(spool) = &mut self.spool {
-            spool.peak = samples.iter().fold(spool.peak, |peak, sample| peak.max(sample.abs()));
-            return Ok(spool.samples.write_all(bytemuck::cast_slice(samples))?);
+        if let Some(leveller) = &mut self.leveller {
+            return leveller.push(samples);
         }
         let mut bytes = Vec::new();
         self.encoder.encode(samples, &mut bytes)?;
@@ -114,24 +118,16 @@ impl AudioWriter {
     }
 
     /// Writes what is left, and the header's lengths.
-    pub fn finish(mut self) -> Result<()> {
+    pub fn finish(self) -> Result<()> {
+        self.close().map(drop)
+    }
+
+    /// Does the same, and returns what the user should know, such as that the loudness was out of reach.
+    pub fn close(mut self) -> Result<Vec<Message>> {
         let rest = self.resampler.take().map(Resampler::finish);
         self.write(&rest.unwrap_or_default())?;
-        if let Some(Spool { samples, peak, target }) = self.spool.take() {
-            let mut spool = BufReader::new(
-                samples
-                    .into_inner()
-                    .map_err(io::IntoInnerError::into_error)
-                    .context("cannot write the samples to normalise")?,
-            );
-            spool.rewind()?;
-            let gain = if peak > 1e-6 { target / peak } else { 1.0 };
-            let mut bytes = Vec::new();
-            while spool.by_ref().take(1 << 20).read_to_end(&mut bytes)? > 0 {
-                self.write(&Vec::from_iter(bytes.as_chunks().0.iter().map(|&word| gain * f32::from_ne_bytes(word))))?;
-                bytes.clear();
-            }
-        }
+        let warning =
+            self.leveller.take().map(|leveller| leveller.finish(|samples| self.write(samples))).transpose()?;
         let mut bytes = Vec::new();
         let header = self.encoder.finish(&mut bytes)?;
         let complete = |file: &mut dyn Seekable| {
@@ -140,9 +136,10 @@ impl AudioWriter {
             file.write_all(&header).and_then(|()| file.flush())
         };
         match self.sink {
-            Sink::File(mut file) => complete(&mut file).map_err(Into::into).and_then(|()| file.commit()),
-            Sink::Seekable(mut file) => Ok(complete(&mut file)?),
-            Sink::Stream(_) => Ok(()),
+            Sink::File(mut file) => complete(&mut file).map_err(Into::into).and_then(|()| file.commit())?,
+            Sink::Seekable(mut file) => complete(&mut file)?,
+            Sink::Stream(_) => {}
         }
+        Ok(Vec::from_iter(warning.flatten()))
     }
 }

@@ -3,10 +3,14 @@
 use std::io::Cursor;
 
 use anyhow::{Context, Result, ensure};
-use symphonia::core::formats::TrackType;
+use symphonia::core::codecs::audio::AudioDecoder;
+use symphonia::core::codecs::audio::well_known::{CODEC_ID_MP3, CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64LE};
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::io::MediaSourceStream;
+use symphonia::core::formats::{FormatReader, TrackType};
+use symphonia::core::io::{MediaSource, MediaSourceStream};
 use symphonia::default::{get_codecs, get_probe};
+
+use super::{SampleFormat, Signal};
 
 const UNKNOWN: &str = "it is not WAV, FLAC or MP3 audio that m3 reads; save it as one of those";
 const DAMAGED: &str = "it is damaged; save it again";
@@ -41,49 +45,124 @@ fn forget_wrong_lengths(bytes: &mut [u8]) {
     }
 }
 
+/// A file's audio, a packet at a time.
+pub struct Decoder {
+    pub signal: Signal,
+    /// The narrowest that holds its samples, unless the codec is lossy.
+    pub samples: Option<SampleFormat>,
+    pub is_mp3: bool,
+    format: Box<dyn FormatReader>,
+    codec: Box<dyn AudioDecoder>,
+    track: u32,
+    /// The samples of each channel that the header promises and that have not come yet, if it can be believed.
+    owed: u64,
+    /// The last packet's samples, and how many of each channel's are past the end, should no other follow.
+    held: Option<(Vec<f32>, u64)>,
+    good: usize,
+    bad: usize,
+}
+
+impl Decoder {
+    pub fn new(source: impl MediaSource + 'static) -> Result<Self> {
+        let stream = MediaSourceStream::new(Box::new(source), Default::default());
+        let format =
+            get_probe().probe(&Hint::new(), stream, Default::default(), Default::default()).context(UNKNOWN)?;
+        let track = format.default_track(TrackType::Audio).context(UNKNOWN)?;
+        let parameters = track.codec_params.as_ref().and_then(|codec| codec.audio()).context(UNKNOWN)?;
+        let codec = get_codecs().make_audio_decoder(parameters, &Default::default()).context(UNKNOWN)?;
+        let sample_rate = parameters.sample_rate.context(UNKNOWN)?;
+        Clip::check_rate(sample_rate)?;
+        let channels = parameters.channels.as_ref().context(UNKNOWN)?.count().max(1) as u16;
+        let is_mp3 = parameters.codec == CODEC_ID_MP3;
+        let samples = match parameters.bits_per_sample {
+            _ if [CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64LE].contains(&parameters.codec) => Some(SampleFormat::F32),
+            bits => bits.map(|bits| if bits <= 16 { SampleFormat::S16 } else { SampleFormat::S24 }),
+        };
+        // What was written to a pipe claims 2 GB or more.
+        let is_piped = |frames: u64| {
+            frames.saturating_mul(u64::from(channels) * u64::from(samples.unwrap_or_default().bits() / 8))
+                >= 0x7ff0_0000
+        };
+        Ok(Self {
+            signal: Signal { sample_rate, channels },
+            samples,
+            is_mp3,
+            codec,
+            track: track.id,
+            owed: track.num_frames.filter(|&frames| !is_mp3 && !is_piped(frames)).unwrap_or(0),
+            format,
+            held: None,
+            good: 0,
+            bad: 0,
+        })
+    }
+
+    /// The next samples, each channel's in turn.
+    pub fn read(&mut self) -> Result<Option<Vec<f32>>> {
+        while let Some(packet) = self.decode()? {
+            if let Some((samples, _)) = self.held.replace(packet) {
+                return Ok(Some(samples));
+            }
+        }
+        ensure!(self.bad * 10 <= self.good, DAMAGED);
+        Ok(self.held.take().map(|(mut samples, excess)| {
+            // The length is a guess for an MP3 without a header, and the first part's for joined ones. Only padding may go.
+            let padding = if excess <= MAX_PADDING { excess as usize } else { 0 };
+            samples.truncate(samples.len().saturating_sub(padding * usize::from(self.signal.channels)));
+            samples
+        }))
+    }
+
+    fn decode(&mut self) -> Result<Option<(Vec<f32>, u64)>> {
+        loop {
+            let mut packet = match self.format.next_packet() {
+                Ok(Some(packet)) if packet.track_id != self.track => continue,
+                Ok(Some(packet)) => packet,
+                // A WAV that was written to a pipe claims more data than it has.
+                Ok(None) | Err(symphonia::core::errors::Error::IoError(_)) => return Ok(None),
+                Err(error) => return Err(error).context(DAMAGED),
+            };
+            let past_the_end = std::mem::take(&mut packet.trim_end).get();
+            // Bytes of a tag or its picture can pass for the start of an MP3 frame, so a few bad ones are skipped.
+            let Ok(audio) = self.codec.decode(&packet) else {
+                self.bad += 1;
+                continue;
+            };
+            ensure!(
+                audio.num_planes() == usize::from(self.signal.channels),
+                "its channels change midway; save it again"
+            );
+            self.good += 1;
+            self.owed = self.owed.saturating_sub(audio.frames() as u64);
+            let mut samples = Vec::new();
+            audio.copy_to_vec_interleaved(&mut samples);
+            // Padding may begin in the packet before.
+            if past_the_end > audio.frames() as u64
+                && past_the_end <= MAX_PADDING
+                && let Some((before, _)) = self.held.take()
+            {
+                samples = [before, samples].concat();
+            }
+            return Ok(Some((samples, past_the_end)));
+        }
+    }
+
+    /// Once it has been read, whether it had less audio than its header says.
+    pub fn is_cut_short(&self) -> bool {
+        self.owed > 0
+    }
+}
+
 /// The mean of a file's channels. Reading stops just past `seconds`, so a longer file shows without being decoded.
 pub fn read_mono(mut bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
     forget_wrong_lengths(&mut bytes);
-    let stream = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
-    let mut format =
-        get_probe().probe(&Hint::new(), stream, Default::default(), Default::default()).context(UNKNOWN)?;
-    let track = format.default_track(TrackType::Audio).context(UNKNOWN)?;
-    let id = track.id;
-    let parameters = track.codec_params.as_ref().and_then(|codec| codec.audio()).context(UNKNOWN)?;
-    let mut decoder = get_codecs().make_audio_decoder(parameters, &Default::default()).context(UNKNOWN)?;
-    let sample_rate = parameters.sample_rate.context(UNKNOWN)?;
-    Clip::check_rate(sample_rate)?;
-
+    let mut decoder = Decoder::new(Cursor::new(bytes))?;
+    let Signal { sample_rate, channels } = decoder.signal;
     let mut samples = Vec::new();
-    let mut interleaved = Vec::<f32>::new();
-    let mut good = 0;
-    let mut bad = 0;
-    let mut excess = 0;
-    while samples.len() <= seconds * sample_rate as usize {
-        let mut packet = match format.next_packet() {
-            Ok(Some(packet)) if packet.track_id != id => continue,
-            Ok(Some(packet)) => packet,
-            Ok(None) => break,
-            // A WAV that was written to a pipe claims more data than it has.
-            Err(symphonia::core::errors::Error::IoError(_)) => break,
-            Err(error) => return Err(error).context(DAMAGED),
-        };
-        let past_the_end = std::mem::take(&mut packet.trim_end).get();
-        // Bytes of a tag or its picture can pass for the start of an MP3 frame, so a few bad ones are skipped.
-        let Ok(audio) = decoder.decode(&packet) else {
-            bad += 1;
-            continue;
-        };
-        good += 1;
-        excess = past_the_end;
-        audio.copy_to_vec_interleaved(&mut interleaved);
-        let channels = audio.num_planes().max(1);
-        samples.extend(interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32));
-    }
-    ensure!(bad * 10 <= good, DAMAGED);
-    // The length is a guess for an MP3 without a header, and the first part's for joined ones. Only padding may go.
-    if excess <= MAX_PADDING {
-        samples.truncate(samples.len().saturating_sub(excess as usize));
+    while samples.len() <= seconds * sample_rate as usize
+        && let Some(more) = decoder.read()?
+    {
+        samples.extend(more.chunks(channels.into()).map(|frame| frame.iter().sum::<f32>() / f32::from(channels)));
     }
     Ok(Clip { samples, sample_rate })
 }

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hound::{Sample, WavSpec};
 
-use super::{Encoder, SampleFormat, Signal};
+use super::{Encoder, SampleFormat, Signal, Tags};
 
 /// The extensible header, which samples of over 16 bits take, names its speakers in these bytes.
 const CHANNEL_MASK: Range<usize> = 40..44;
@@ -16,6 +16,8 @@ pub struct Wav {
     /// With both lengths at their highest, which stands for "unknown".
     header: Vec<u8>,
     written: usize,
+    /// The chunks that follow the samples.
+    tags: Vec<u8>,
 }
 
 impl Wav {
@@ -28,15 +30,20 @@ impl Wav {
         if channels == 1 && samples.bits() > 16 {
             header[CHANNEL_MASK].copy_from_slice(&FRONT_CENTRE.to_le_bytes());
         }
-        Self { samples, header, written: 0 }
+        Self { samples, header, written: 0, tags: Vec::new() }
     }
 
     pub fn headless(samples: SampleFormat) -> Self {
-        Self { samples, header: Vec::new(), written: 0 }
+        Self { samples, header: Vec::new(), written: 0, tags: Vec::new() }
     }
 }
 
 impl Encoder for Wav {
+    fn set_tags(&mut self, tags: &Tags) -> Result<()> {
+        self.tags = if self.header.is_empty() { Vec::new() } else { tags.riff_chunks()? };
+        Ok(())
+    }
+
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
         if self.written == 0 {
             bytes.extend(&self.header);
@@ -51,11 +58,18 @@ impl Encoder for Wav {
         Ok(())
     }
 
-    fn finish(&mut self, _bytes: &mut Vec<u8>) -> Result<Vec<u8>> {
+    fn finish(&mut self, bytes: &mut Vec<u8>) -> Result<Vec<u8>> {
+        if !self.tags.is_empty() {
+            // A chunk starts at an even offset.
+            bytes.resize(self.written % 2, 0);
+            bytes.append(&mut self.tags);
+        }
         // The RIFF chunk's length, and the data chunk's: each counts the bytes after itself.
         let mut header = self.header.clone();
-        for end in [8, header.len()].into_iter().filter(|_| !self.header.is_empty()) {
-            header[end - 4..end].copy_from_slice(&u32::try_from(self.written.saturating_sub(end))?.to_le_bytes());
+        let ends = [(8, self.written + bytes.len()), (header.len(), self.written)];
+        for (field_end, chunk_end) in ends.into_iter().filter(|_| !self.header.is_empty()) {
+            let len = u32::try_from(chunk_end.saturating_sub(field_end)).context("a WAV holds up to 4 GB; use FLAC")?;
+            header[field_end - 4..field_end].copy_from_slice(&len.to_le_bytes());
         }
         Ok(header)
     }

@@ -14,6 +14,7 @@ mod render_job;
 mod render_queue;
 mod request;
 mod schedule;
+mod tags;
 pub mod text;
 mod trace;
 mod windows;
@@ -27,6 +28,7 @@ pub use plan::{Plan, Residency};
 pub use prompt::{Prompt, Tokenizer};
 pub use recipe::{Recipe, StopReason};
 pub use request::{MAX_TAKES, Preset, Request, Settings};
+pub(crate) use tags::tags_beside;
 pub use trace::{Seam, Trace};
 
 pub use crate::memory::Size;
