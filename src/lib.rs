@@ -14,7 +14,7 @@
 //! model.generate(&request, |event| match event {
 //!     Event::Recipe { recipe, .. } => files.save(recipe),
 //!     Event::Audio { samples, .. } => files.write(samples),
-//!     Event::Finished { song, .. } => files.finish(&song.recipe).map(drop),
+//!     Event::Finished { song, .. } => files.finish_song(song).map(drop),
 //!     _ => Ok(()),
 //! })?;
 //! # Ok::<(), m3::Error>(())
@@ -48,8 +48,8 @@ pub use m3_model::Event as Loading;
 pub use m3_runtime::arithmetic::{DitArithmetic, KvType};
 pub use m3_runtime::music3::text::INSTRUMENTAL;
 pub use m3_runtime::music3::{
-    Event, Listener, Overrides, Plan, Preset, Prompt, Recipe, Report, Request, Residency, Settings, Song, SongFiles,
-    Stage, Start, StopReason, Times,
+    Adapter, EarlierText, Event, Listener, Outlook, Overrides, Plan, Preset, Prompt, Recipe, RecipeTags, Report,
+    Request, Residency, Settings, Song, SongFiles, Stage, Start, StopReason, SyncedLyrics, Times,
 };
 pub use m3_runtime::time::parse_time;
 pub use model::{Model, Prompter};

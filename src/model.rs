@@ -8,7 +8,7 @@ use m3_model::package;
 use m3_runtime::music3::{Engine, Probe, Tokenizer};
 
 use crate::audio::Signal;
-use crate::{Error, Event, Listener, Options, Plan, Prompt, Recipe, Report, Request, Result};
+use crate::{Error, Event, Listener, Options, Plan, Prompt, Recipe, Report, Request, Result, SyncedLyrics};
 
 /// One variant of the model, on its back end.
 ///
@@ -135,6 +135,15 @@ impl Model {
         }
     }
 
+    /// Times the lines of a finished song, without rendering it. `listener` hears its progress, and can cancel it.
+    pub fn sync_lyrics(
+        &mut self,
+        recipe: &Recipe,
+        mut listener: impl FnMut(Event) -> Result<()>,
+    ) -> Result<SyncedLyrics> {
+        self.engine.sync_lyrics(recipe, &mut listener)
+    }
+
     /// Fails if a GPU has had a fault, after which its driver refuses all work until the process ends.
     pub fn check(&self) -> Result<()> {
         let devices = self.engine.devices();
@@ -163,6 +172,6 @@ pub struct Prompter(Arc<Tokenizer>);
 impl Prompter {
     /// A request's text as the model will see it.
     pub fn prompt(&self, request: &Request) -> Result<Prompt> {
-        self.0.prompt(&request.caption, &request.lyrics)
+        self.0.prompt(&request.caption, &request.lyrics, request.literal_lyrics)
     }
 }

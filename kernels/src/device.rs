@@ -60,6 +60,10 @@ impl Device {
         Self { backend: self.backend.clone(), account: Arc::default(), dry: true, moments }
     }
 
+    pub fn is_dry(&self) -> bool {
+        self.dry
+    }
+
     /// The same queue, with its work tallied in `profile`.
     pub fn profiled(&self, profile: &Arc<Profile>) -> Self {
         Self { backend: Arc::new(Profiled { inner: self.backend.clone(), profile: profile.clone() }), ..self.clone() }

@@ -38,7 +38,8 @@ macro_rules! ops {
 }
 
 ops!(
-    Linear, Normalize, Activate, Attention, Conv, Embed, Gather, Blend, Sample, Record, Increment, CopyCache, Correlate
+    Linear, Normalize, Activate, Gate, Attention, Conv, Embed, Gather, Blend, Sample, Record, Increment, CopyCache,
+    Correlate
 );
 
 /// A normalisation of each row. No op may write its weights: a kernel can fetch them before its turn.
@@ -144,6 +145,14 @@ pub enum Function {
 pub struct Activate {
     pub input: View,
     pub function: Function,
+    pub output: View,
+}
+
+/// `output = silu(gate) * up`: a [`Linear`]'s SwiGLU, for when something must be added before it.
+#[derive(Clone)]
+pub struct Gate {
+    pub gate: View,
+    pub up: View,
     pub output: View,
 }
 

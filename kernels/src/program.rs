@@ -140,6 +140,12 @@ fn check(op: &Op) {
             has_shape(output, input.rows, input.cols);
             same_or_apart(input, output);
         }
+        Op::Gate(Gate { gate, up, output }) => {
+            for input in [gate, up] {
+                has_shape(input, output.rows, output.cols);
+                apart(input, output);
+            }
+        }
         Op::Conv(Conv { input, snake, filter, bias, residual, output, .. }) => {
             assert_eq!([input.cols, output.cols], [filter.inputs, filter.outputs]);
             snake.iter().for_each(|alpha| has_shape(alpha, 1, filter.inputs));

@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod alignment;
 mod component;
 pub mod config;
 pub mod container;

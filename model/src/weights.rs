@@ -1,6 +1,7 @@
 //! One variant of the model, ready to run.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use m3_message::message;
@@ -29,6 +30,8 @@ pub struct Weights<C: ?Sized = Configs> {
     tokenizer_json: String,
     tensors: BTreeMap<Component, HashMap<String, Tensor>>,
     files: BTreeMap<Component, WeightFile>,
+    /// The package, for sidecars that are read only when they are needed.
+    pub folder: Option<PathBuf>,
     configs: C,
 }
 
@@ -37,7 +40,7 @@ impl<C: Validate> Weights<C> {
     pub fn new(name: impl Into<String>, configs: C, tokenizer_json: impl Into<String>) -> Result<Self> {
         configs.validate()?;
         let (name, tokenizer_json) = (name.into(), tokenizer_json.into());
-        Ok(Self { name, configs, tokenizer_json, tensors: Default::default(), files: BTreeMap::new() })
+        Ok(Self { name, configs, tokenizer_json, tensors: Default::default(), files: BTreeMap::new(), folder: None })
     }
 }
 
@@ -76,6 +79,10 @@ impl<C: ?Sized> Weights<C> {
 
     pub fn shape(&self, component: Component, name: &str) -> Option<&[usize]> {
         self.tensors.get(&component)?.get(name).map(Tensor::shape)
+    }
+
+    pub fn shapes(&self, component: Component) -> impl Iterator<Item = (&str, &[usize])> {
+        self.tensors.get(&component).into_iter().flatten().map(|(name, tensor)| (&**name, tensor.shape()))
     }
 
     pub fn tensor(&self, component: Component, name: &str) -> Result<Tensor> {

@@ -25,6 +25,12 @@ impl PlainTokenizer {
         Ok((Self { inner, len }, added))
     }
 
+    /// The byte after each token of a text.
+    pub fn ends(&self, text: &str) -> Result<Vec<usize>> {
+        let encoding = self.inner.encode(text, false).map_err(|error| anyhow!(error))?;
+        Ok(encoding.get_offsets().iter().map(|&(_, end)| end).collect())
+    }
+
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
     }

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
@@ -11,6 +13,8 @@ use crate::{Error, Field, Loading, Message};
 
 const TEMPLATE: &str = "{prefix} [{bar:24}] {decimal_bytes} of {decimal_total_bytes}, {eta} left  {wide_msg}";
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
 /// As in `du`: G and GiB are powers of 1024, and GB of 1000.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
@@ -34,6 +38,26 @@ pub fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escaped(line));
 }
 
+/// From now on, only notes, warnings and errors are said.
+pub fn be_quiet() {
+    IS_QUIET.store(true, Relaxed);
+}
+
+pub fn is_quiet() -> bool {
+    IS_QUIET.load(Relaxed)
+}
+
+/// A line that tells how the work is going, and that nothing hangs on.
+pub fn inform(line: impl Display) {
+    if !is_quiet() {
+        say(line);
+    }
+}
+
+pub fn warn(message: &Message) {
+    say(format_args!("warning: {}", message.worded(Field::as_flag)));
+}
+
 pub fn note(message: &Message) {
     say(format_args!("note: {}", message.worded(Field::as_flag)));
 }
@@ -48,8 +72,8 @@ pub fn show_loading() -> impl FnMut(Loading) {
     let mut logged = Instant::now();
     move |event| match event {
         Loading::Notice(notice) => bar.suspend(|| note(&notice)),
-        Loading::Warning(warning) => bar.suspend(|| say(format_args!("warning: {}", warning.worded(Field::as_flag)))),
-        Loading::Begin { task, bytes } => {
+        Loading::Warning(warning) => bar.suspend(|| warn(&warning)),
+        Loading::Begin { task, bytes } if !is_quiet() => {
             let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid").progress_chars("=> ");
             bar = ProgressBar::new(bytes).with_style(style).with_prefix(task).with_finish(ProgressFinish::AndClear);
             logged = Instant::now();

@@ -20,6 +20,7 @@ use super::error::{self, Refusal, Trouble, Wording};
 use super::lock;
 use super::record::{Record, Status};
 use super::tape::Tape;
+use crate::Outlook;
 
 /// Marks a folder that goes once nothing uses it, or at the next start.
 pub const DISCARD_FILE: &str = "discard";
@@ -35,6 +36,8 @@ pub struct State {
     pub record: Record,
     /// By stage.
     pub progress: BTreeMap<&'static str, Progress>,
+    /// All the stages in one figure.
+    pub outlook: Option<Outlook>,
     /// For each take that is still to be finished.
     pub tapes: Vec<Option<Tape>>,
     /// Its place in line while it waits, from 1.
@@ -67,7 +70,8 @@ impl Job {
     pub fn new(id: String, folder: PathBuf, call: Option<Call>, record: Record, board: Arc<Board>) -> Arc<Self> {
         let tapes =
             record.takes.iter().map(|take| (!record.status.is_over() && !take.done).then(Tape::default)).collect();
-        let state = State { record, progress: BTreeMap::new(), tapes, position: 0, revision: 0, failure: None };
+        let state =
+            State { record, progress: BTreeMap::new(), outlook: None, tapes, position: 0, revision: 0, failure: None };
         Arc::new(Self {
             id,
             folder,
@@ -101,6 +105,7 @@ impl Job {
             let mut view = json!(state.record);
             view["id"] = json!(self.id);
             view["progress"] = json!(state.progress);
+            view["outlook"] = json!(state.outlook);
             view["position"] = json!((state.record.status == Status::Queued).then_some(state.position));
             view["revision"] = json!(state.revision);
             view
@@ -149,6 +154,20 @@ impl Job {
         self.change(change, |saved| saved)
     }
 
+    /// A change to what the user keeps with a job, which can be made at any time.
+    pub fn amend(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let _guards = (self.board.open.read(), lock(&self.saving));
+        let mut record = self.look(|state| state.record.clone());
+        change(&mut record);
+        self.write(&record)?;
+        // Not the whole record, as the worker may have added to it meanwhile.
+        self.update(|state| {
+            state.record.request = record.request;
+            state.record.takes.iter_mut().zip(record.takes).for_each(|(take, new)| take.favourite = new.favourite);
+        });
+        Ok(())
+    }
+
     /// `judge` decides whether a failure to write the record stops the change.
     fn change(&self, change: impl FnOnce(&mut Record), judge: impl FnOnce(Result<()>) -> Result<()>) -> Result<()> {
         let _guards = (self.board.open.read(), lock(&self.saving));
@@ -175,6 +194,7 @@ impl Job {
                     .for_each(|it| *it = Tape::default());
             }
             state.progress.retain(|_, _| status == Status::Running);
+            state.outlook.take_if(|_| status != Status::Running);
             state.record = record;
         });
         self.board.line_up(Vec::new());

@@ -44,8 +44,15 @@ use crate::Options;
 /// Threads for what the HTTP thread must not wait for: the disk and the tokenizer.
 const BLOCKING_THREADS: usize = 8;
 
-pub struct Settings {
+/// The folders that the server reads.
+#[derive(Clone)]
+pub struct Sources {
     pub package: PathBuf,
+    pub adapters: Option<PathBuf>,
+}
+
+pub struct Settings {
+    pub sources: Sources,
     pub options: Options,
     /// What users must know about the model, beside its licence.
     pub notice: Option<&'static str>,

@@ -13,10 +13,11 @@ use m3_quant::atomic;
 
 use super::board::Board;
 use super::error::{Refusal, Reply, Trouble};
-use super::families::{About, Admitted};
+use super::families::{About, Admitted, COVER_FILE};
 use super::job::{Call, DISCARD_FILE, Job, remove_partial_files};
 use super::record::{Record, Status};
 use super::{Settings, lock};
+use crate::audio::Cover;
 
 /// A job that takes the process down with it must not do so for ever.
 const MOST_STARTS: u32 = 5;
@@ -126,7 +127,7 @@ impl Queue {
 
     fn admit(
         &self,
-        Admitted { fields, seeds, attachment, .. }: Admitted,
+        Admitted { fields, seeds, attachment, tags, .. }: Admitted,
         is_streamed: Option<bool>,
     ) -> Result<Arc<Job>> {
         let mut millis = lock(&self.admitting);
@@ -150,7 +151,8 @@ impl Queue {
         } else {
             self.claim()?;
             let folder = self.root.join(&id);
-            let filled = self.fill(&folder, &record, attachment).inspect_err(|_| drop(fs::remove_dir_all(&folder)));
+            let filled =
+                self.fill(&folder, &record, attachment, tags.cover).inspect_err(|_| drop(fs::remove_dir_all(&folder)));
             filled.context("cannot store the job")?;
             let job = Job::new(id.clone(), folder, None, record, self.board.clone());
             lock(&self.kept).insert(id, job.clone());
@@ -160,9 +162,10 @@ impl Queue {
         Ok(job)
     }
 
-    fn fill(&self, folder: &Path, record: &Record, attachment: Option<Vec<u8>>) -> Result<()> {
+    fn fill(&self, folder: &Path, record: &Record, attachment: Option<Vec<u8>>, cover: Option<Cover>) -> Result<()> {
         fs::create_dir(folder)?;
         attachment.into_iter().try_for_each(|bytes| atomic::write(&folder.join(self.about.attachment), bytes))?;
+        cover.iter().try_for_each(|cover| atomic::write(&folder.join(COVER_FILE), cover.bytes()))?;
         record.write(folder)
     }
 
@@ -183,9 +186,10 @@ impl Queue {
     }
 
     /// The newest first.
-    pub fn list(&self, before: Option<String>, count: usize) -> Vec<Arc<Job>> {
+    pub fn list(&self, before: Option<String>, count: usize, is_wanted: impl Fn(&Record) -> bool) -> Vec<Arc<Job>> {
         // Every id sorts before a letter that is no digit.
-        lock(&self.kept).range(..before.unwrap_or("z".into())).rev().take(count).map(|(_, job)| job.clone()).collect()
+        let jobs = Vec::from_iter(lock(&self.kept).range(..before.unwrap_or("z".into())).map(|(_, job)| job.clone()));
+        jobs.into_iter().rev().filter(|job| job.look(|state| is_wanted(&state.record))).take(count).collect()
     }
 
     pub fn delete(&self, job: &Job) -> Result<()> {

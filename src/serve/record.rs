@@ -1,5 +1,6 @@
 //! `job.json`: what is known of a job, on disk and to clients.
 
+use std::cell::LazyCell;
 use std::fs::File;
 use std::path::Path;
 
@@ -10,7 +11,7 @@ use serde_json::Value;
 
 use super::fields::Object;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +69,11 @@ pub struct Take {
     pub done: bool,
     pub stop_reason: Option<String>,
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub favourite: bool,
+    /// Whether it has synced lyrics.
+    #[serde(default)]
+    pub lrc: bool,
 }
 
 impl Record {
@@ -92,6 +98,14 @@ impl Record {
         self.takes.iter().all(|take| take.done)
     }
 
+    /// Whether each of some words, in lower case, is in its title or its text.
+    pub fn mentions(&self, words: &[&str]) -> bool {
+        let texts =
+            ["title", "artist", "album", "caption", "lyrics", "text"].map(|name| self.request.get(name)?.as_str());
+        let text = LazyCell::new(|| Vec::from_iter(texts.into_iter().flatten()).join("\n").to_lowercase());
+        words.iter().all(|word| text.contains(word))
+    }
+
     /// Forgets what an unfinished run left, but for whole takes.
     pub fn rewind(&mut self) {
         self.notices.clear();
@@ -112,8 +126,8 @@ impl Record {
     pub fn read(folder: &Path) -> Result<Self> {
         let json = read_up_to(File::open(folder.join(Self::FILE))?, MAX_BYTES)?;
         match serde_json::from_slice::<Value>(&json)?["m3_job"].as_u64() {
-            Some(1) => Ok(serde_json::from_slice(&json)?),
-            Some(format) => bail!("it has job format {format}, and this release reads format {FORMAT}; update m3"),
+            Some(1 | 2) => Ok(Self { m3_job: FORMAT, ..serde_json::from_slice(&json)? }),
+            Some(format) => bail!("it has job format {format}, and this release reads up to {FORMAT}; update m3"),
             None => bail!("it is not a job"),
         }
     }

@@ -14,7 +14,7 @@ use super::job::{Job, Progress};
 use super::record::Status;
 use super::tape::Tape;
 use crate::audio::{AudioWriter, Format, Signal};
-use crate::{Cancelled, Message, Recipe, SongFiles};
+use crate::{Cancelled, Message, Outlook, Recipe, Song, SongFiles};
 
 const LEVELS_A_SECOND: usize = 25;
 
@@ -94,6 +94,10 @@ impl Recorder {
             .map(|job| job.update(|state| state.progress.extend([(stage, Progress { done, total, seconds_left })])))
     }
 
+    pub fn outlook(&self, outlook: Outlook) -> Result<()> {
+        self.job().map(|job| job.update(|state| state.outlook = Some(outlook)))
+    }
+
     pub fn recipe(&mut self, take: usize, recipe: &Recipe) -> Result<()> {
         self.job()?;
         match &mut self.tracks[take] {
@@ -127,26 +131,28 @@ impl Recorder {
         Ok(())
     }
 
-    /// `samples` are those of each channel. A song comes with its recipe.
+    /// `samples` are those of each channel.
     pub fn finished(
         &mut self,
         take: usize,
         samples: usize,
         ending: impl Serialize,
-        recipe: Option<&Recipe>,
+        song: Option<&Song>,
         warnings: &[Message],
     ) -> Result<()> {
         let job = self.job()?;
         let Some(Track { tape, live, kept, .. }) = self.tracks[take].take() else { return Ok(()) };
         live.finish()?;
-        let more = match (kept, recipe) {
-            (Some((Files::Song(mut files), _)), Some(recipe)) => files.finish(recipe)?,
-            (Some((Files::Audio(writer), _)), _) => writer.finish().map(|()| Vec::new())?,
+        let more = match (kept, song) {
+            (Some((Files::Song(mut files), _)), Some(song)) => files.finish_song(song)?,
+            (Some((Files::Audio(writer), _)), _) => writer.close()?,
             _ => Vec::new(),
         };
         job.save(|record| {
             let take = &mut record.takes[take];
             take.done = true;
+            take.seed = song.map_or(take.seed, |song| song.recipe.seed);
+            take.lrc = song.is_some_and(|song| song.lyrics.is_some());
             take.stop_reason = serde_json::json!(ending).as_str().map(Into::into);
             take.seconds = samples as f64 / f64::from(self.signal.sample_rate);
             take.warnings = warnings.iter().chain(&more).map(|warning| warning.worded(job.wording())).collect();

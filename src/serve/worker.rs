@@ -2,18 +2,17 @@
 
 use std::convert::Infallible;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::Settings;
 use super::error::Trouble;
 use super::families::{self, About, Common, Loaded, Offer};
 use super::job::Job;
 use super::queue::Queue;
 use super::record::Status;
+use super::{Settings, Sources};
 use crate::{Field, Message, Options, Precision};
 
 /// A job that has begun this often runs alone, so that one which kills the process does not use up the others' starts.
@@ -25,7 +24,7 @@ const PROBE_BYTES: [u64; 2] = [1 << 20, 1 << 30];
 
 pub struct Worker {
     about: &'static About,
-    dir: PathBuf,
+    sources: Sources,
     /// Its variant and its precision are those of the model that was wanted last.
     options: Options,
     most_takes: usize,
@@ -36,11 +35,11 @@ pub struct Worker {
 impl Worker {
     /// Loads the model and makes a moment of audio, so that what cannot work fails now, and not for the first client.
     pub fn start(settings: &Settings) -> Result<(Self, Offer)> {
-        let Settings { package: dir, options, batch: most_takes, log, .. } = settings;
-        let about = families::of(dir);
+        let Settings { sources, options, batch: most_takes, log, .. } = settings;
+        let about = families::of(&sources.package);
         let mut worker = Self {
             about,
-            dir: dir.clone(),
+            sources: sources.clone(),
             options: options.clone(),
             most_takes: *most_takes,
             log: *log,
@@ -50,7 +49,7 @@ impl Worker {
             .model((options.variant.clone(), options.precision))?
             .try_out()
             .context("the model cannot make audio")?;
-        offer.variants.extend(crate::variants(dir)?.into_iter().filter({
+        offer.variants.extend(crate::variants(&sources.package)?.into_iter().filter({
             let own = offer.variants[0].clone();
             move |name| *name != own
         }));
@@ -103,7 +102,7 @@ impl Worker {
         self.loaded.take_if(|_| (&self.options.variant, self.options.precision) != (&variant, precision));
         (self.options.variant, self.options.precision) = (variant, precision);
         let notify = &mut |notice: &Message| (self.log)(&format!("note: {}", notice.worded(Field::as_flag)));
-        let model = self.loaded.take().map_or_else(|| (self.about.load)(&self.dir, &self.options, notify), Ok)?;
+        let model = self.loaded.take().map_or_else(|| (self.about.load)(&self.sources, &self.options, notify), Ok)?;
         Ok(self.loaded.insert(model))
     }
 

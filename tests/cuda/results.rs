@@ -1,17 +1,31 @@
 //! What must not change a song on a card, and what must stop one.
 
-use m3::{Event, Residency, Stage};
+use m3::{Event, Precision, Residency, Stage};
 use m3_cuda_sim::{Config, Gpu};
 use m3_kernels::cuda::Options;
 use m3_model::Weights;
 use m3_runtime::music3::{Engine, Probe};
 use m3_test_support::common::{generate, limit_that_stages, request, weights};
-use m3_test_support::{gpu, listener};
+use m3_test_support::{adapters, editing, gpu, listener};
 
 use crate::{engine_with, options};
 
 fn on_card(weights: Weights) -> Engine {
     engine_with(weights, options(Gpu::new(&Config::default()).as_ref()))
+}
+
+#[test]
+fn a_run_time_adapter_equals_the_merged_one() {
+    adapters::equals_the_merged_one(|weights| {
+        let gpu = Gpu::new(&Config::default());
+        engine_with(weights, Options { precision: Precision::Exact, ..options(gpu.as_ref()) })
+    });
+    adapters::meets_the_cpu(on_card);
+}
+
+#[test]
+fn edits_and_synced_lyrics_meet_the_cpu() {
+    editing::meets_the_cpu(on_card);
 }
 
 #[test]

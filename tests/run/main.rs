@@ -1,12 +1,17 @@
 //! `m3-run` as a user drives it, and the library as a program does, on a tiny model.
 
+mod adapters;
 mod arithmetic;
 mod audio;
 mod batches;
+mod editing;
 mod files;
+mod finishing;
 mod input;
 mod length;
 mod library;
+mod lyrics;
+mod progress;
 mod recipes;
 mod results;
 mod takes;

@@ -170,7 +170,7 @@ fn damaged_recipes_are_refused() {
     for (text, message) in [
         (good[..good.len() / 2].to_owned(), "not valid JSON"),
         ("[1]".to_owned(), "not a recipe"),
-        (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 3"), "update m3"),
+        (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 4"), "update m3"),
         (good.replace("\"steps\"", "\"stpes\""), "stpes"),
         (good.replace("\"seed\": 3", "\"seed\": \"3\""), "at line 17"),
         (good.replace("\"hop_frames\": 100", "\"hop_frames\": 0"), "hop_frames is 0"),

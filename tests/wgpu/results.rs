@@ -9,7 +9,7 @@ use m3_model::Weights;
 use m3_runtime::music3::{Devices, Engine, Probe};
 use m3_test_support::common::{self, generate, limit_that_stages, request, stopping_weights, traced, weights};
 use m3_test_support::wgpu::{adapter, device};
-use m3_test_support::{gpu, listener};
+use m3_test_support::{adapters, editing, gpu, listener};
 
 fn engine_with(weights: Weights, device: Device) -> Engine {
     Engine::new(weights, Devices::on(device).unwrap()).unwrap()
@@ -34,6 +34,10 @@ macro_rules! checks {
 checks! {
     each_take_stops_by_itself_and_equals_a_run_of_its_own: gpu::takes_stop_by_themselves(engine);
     calibration_sums_what_the_cpu_does: gpu::assert_moments_are_the_cpus(device(Precision::Fast).unwrap(), 40.0);
+    a_run_time_adapter_equals_the_merged_one:
+        adapters::equals_the_merged_one(|weights| engine_with(weights, device(Precision::Exact).unwrap()));
+    an_adapter_beside_quantized_weights_meets_the_cpu: adapters::meets_the_cpu(engine);
+    edits_and_synced_lyrics_meet_the_cpu: editing::meets_the_cpu(engine);
     tight_memory_changes_no_bit: gpu::tight_memory_changes_no_bit(engine);
     a_shared_opening_and_a_replay_are_exact: gpu::openings_and_replays_are_exact(engine);
     each_request_of_a_batch_equals_a_run_of_its_own:

@@ -299,6 +299,7 @@ impl<S: Simd> Walker<S> {
         match op {
             Op::Linear(op) => linear::run(simd, set.int8, op, workload, precision, &mut self.staging)?,
             Op::Normalize(op) => rowwise::normalize(simd, op),
+            Op::Gate(op) => rowwise::gate(simd, op),
             Op::Activate(op) => rowwise::activate(simd, op),
             Op::Attention(op) => with_cell!(op.cache.quantized, precision, |C| attention::run::<S, C>(simd, op)),
             Op::Conv(op) => conv::run(simd, op),

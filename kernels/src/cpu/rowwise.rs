@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::buffer::{Input, Output, row_norm, vector};
 use super::simd::Simd;
 use super::{linear, math};
-use crate::ops::{Activate, Blend, Correlate, Embed, Function, Gather, Increment, Normalize, Record};
+use crate::ops::{Activate, Blend, Correlate, Embed, Function, Gate, Gather, Increment, Normalize, Record};
 
 pub fn normalize<S: Simd>(simd: S, op: &Normalize) {
     let (input, norm) = (Input::new(&op.input), row_norm(&op.norm));
@@ -25,6 +25,20 @@ pub fn activate<S: Simd>(simd: S, op: &Activate) {
             || {
                 for x in values {
                     *x = if op.function == Function::Gelu { math::gelu(simd, *x) } else { math::elu(simd, *x) };
+                }
+            },
+        )
+    });
+}
+
+pub fn gate<S: Simd>(simd: S, op: &Gate) {
+    let (gate, up, mut output) = (Input::new(&op.gate), Input::new(&op.up), Output::new(&op.output));
+    Vec::from_iter(output.rows()).into_par_iter().enumerate().with_min_len(64).for_each(|(row, values)| {
+        simd.run(
+            #[inline(always)]
+            || {
+                for ((value, &gate), up) in values.iter_mut().zip(gate.row(row)).zip(up.row(row)) {
+                    *value = math::silu(simd, gate) * up;
                 }
             },
         )

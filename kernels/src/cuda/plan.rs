@@ -58,6 +58,7 @@ fn walk<'a>(planner: &mut Planner<'a>, program: &'a Program) -> Result<()> {
             Op::Attention(op) => attention::plan(planner, op),
             Op::Conv(op) => conv::plan(planner, op)?,
             Op::Normalize(op) => rowwise::normalize(planner, op),
+            Op::Gate(op) => rowwise::gate(planner, op),
             Op::Activate(op) => rowwise::activate(planner, op),
             Op::Embed(op) => rowwise::embed(planner, op),
             Op::Gather(op) => rowwise::gather(planner, op),

@@ -113,6 +113,19 @@ KERNEL(256) activate(ARGUMENTS Activate op) {
     }
 }
 
+struct Gate {
+    Rows<const float> gate, up;
+    Rows<float> output;
+    u32 width, padding;
+};
+
+KERNEL(256) gate(ARGUMENTS Gate op) {
+    take_turn();
+    ROLLED for (u32 column = column_id(); column < op.width; column += gridDim.y * blockDim.x) {
+        op.output[blockIdx.x][column] = silu(op.gate[blockIdx.x][column]) * op.up[blockIdx.x][column];
+    }
+}
+
 struct Lookup {
     Weights table;
     Rows<const u32> indices;

@@ -40,6 +40,22 @@ pub fn activate(planner: &mut Planner, ops::Activate { input, function, output }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
+struct Gate {
+    gate: Rows,
+    up: Rows,
+    output: Rows,
+    width: u32,
+    padding: u32,
+}
+
+pub fn gate(planner: &mut Planner, ops::Gate { gate, up, output }: &ops::Gate) {
+    let (rows, cols) = (output.rows, output.cols);
+    let [gate, up, output] = [gate, up, output].map(|view| planner.rows(view));
+    each_word(planner, "gate", rows, cols, &Gate { gate, up, output, width: cols as u32, padding: 0 });
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 struct Lookup {
     table: Weights,
     indices: Rows,

@@ -1,11 +1,11 @@
-//! [`Normalize`], [`Activate`], [`Embed`], [`Gather`], [`Blend`], [`Record`], [`Increment`] and [`Correlate`].
+//! [`Normalize`], [`Activate`], [`Gate`], [`Embed`], [`Gather`], [`Blend`], [`Record`], [`Increment`] and [`Correlate`].
 
 use anyhow::{Result, ensure};
 use m3_quant::moments::{RUN, triangle};
 use m3_quant::{DType, Tensor};
 
 use super::{Bench, Case, F32_DB, NormKind, agree, identical};
-use crate::ops::{Activate, Blend, Correlate, Embed, Function, Gather, Increment, Lookup, Normalize, Record};
+use crate::ops::{Activate, Blend, Correlate, Embed, Function, Gate, Gather, Increment, Lookup, Normalize, Record};
 use crate::{Program, Workload};
 
 fn normalize(bench: &Bench, kind: NormKind, width: usize) -> Result<f64> {
@@ -38,6 +38,21 @@ fn activate(bench: &Bench, function: Function) -> Result<f64> {
     let found = bench.collect(output)?;
     ensure!(!found[..3].iter().any(|value| value.is_finite()), "it hides a value that is not finite");
     agree(&Vec::from_iter(input[3..].iter().map(naive)), &found[3..], F32_DB)
+}
+
+/// Of the two halves of one buffer.
+fn gate(bench: &Bench) -> Result<f64> {
+    let (rows, cols) = (3, 300);
+    let mut input = bench.noise(2 * rows * cols, 2.0);
+    input[..4].copy_from_slice(&[f32::NAN, f32::INFINITY, -200.0, 0.0]);
+    let (both, output) = (bench.guarded(&input, 2 * cols, 4)?.view, bench.output(rows, cols, 1)?);
+    let op = Gate { gate: both.slice_cols(0..cols), up: both.slice_cols(cols..2 * cols), output: output.view.clone() };
+    bench.run(Workload::Bulk, op)?;
+    let naive = |(&gate, &up): (&f32, &f32)| f64::from(gate) * f64::from(up) / (1.0 + f64::from(-gate).exp());
+    let expected = Vec::from_iter(input.chunks(2 * cols).flat_map(|row| row.iter().zip(&row[cols..])).map(naive));
+    let found = bench.collect(&output)?;
+    ensure!(!found[..2].iter().any(|value| value.is_finite()), "it hides a value that is not finite");
+    agree(&expected[2..], &found[2..], F32_DB)
 }
 
 /// One table of each type, in one sum.
@@ -118,6 +133,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("normalize: layer", |bench| normalize(bench, NormKind::Layer, 101)),
         Case::new("activate: GELU", |bench| activate(bench, Function::Gelu)),
         Case::new("activate: ELU", |bench| activate(bench, Function::Elu)),
+        Case::new("gate", gate),
         Case::new("embed: every type", embed),
         Case::new("gather", gather),
         Case::new("blend: in place", blend),

@@ -1,10 +1,5 @@
 // What follows the sums of a Linear: bias, activation and residual.
 
-// Drivers differ in what exp gives beyond f32's range.
-fn silu(x: vec4<f32>) -> vec4<f32> {
-    return x / (1.0 + exp(min(-x, vec4(80.0))));
-}
-
 // `up` counts only if the product is gated.
 #for product in range(PRODUCTS)
 fn finish_{{ product }}(row: u32, quad: u32, sums: vec4<f32>, up: vec4<f32>) {

@@ -23,6 +23,7 @@ impl Plan {
                 Op::CopyCache(op) => attention::copy(&mut planner, op),
                 Op::Conv(op) => conv::plan(&mut planner, op),
                 Op::Normalize(op) => rowwise::normalize(&mut planner, op),
+                Op::Gate(op) => rowwise::gate(&mut planner, op),
                 Op::Activate(op) => rowwise::activate(&mut planner, op),
                 Op::Embed(op) => rowwise::embed(&mut planner, op),
                 Op::Gather(op) => rowwise::gather(&mut planner, op),

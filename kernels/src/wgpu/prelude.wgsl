@@ -88,6 +88,11 @@ fn unless_broken(source: vec4<f32>, value: vec4<f32>) -> vec4<f32> {
     return bitcast<vec4<f32>>(select(vec4(p.nan), bitcast<vec4<u32>>(value), is_finite(source)));
 }
 
+// Drivers differ in what exp gives beyond f32's range.
+fn silu(x: vec4<f32>) -> vec4<f32> {
+    return x / (1.0 + exp(min(-x, vec4(80.0))));
+}
+
 // A sum of squares that has overflowed must not pass for a scale of zero.
 fn inverse_deviation(squares: f32, count: u32, eps: f32) -> f32 {
     return unless_broken(vec4(squares), vec4(inverseSqrt(squares / f32(count) + eps))).x;

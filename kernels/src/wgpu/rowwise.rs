@@ -11,7 +11,7 @@ use super::shader::Element::{Float, Integer, Quad};
 use super::weights::Layout;
 use crate::View;
 use crate::ops::{
-    Activate, Blend, Correlate, Embed, Function, Gather, Increment, Norm, Normalize, Record, Sample, TopK,
+    Activate, Blend, Correlate, Embed, Function, Gate, Gather, Increment, Norm, Normalize, Record, Sample, TopK,
 };
 
 const THREADS: usize = 256;
@@ -56,6 +56,15 @@ pub fn activate(planner: &mut Planner, Activate { input, function, output }: &Ac
         let kernel = if *function == Function::Gelu { "gelu" } else { "elu" };
         let dispatch = each_place(kernel, &rows, output.cols.div_ceil(4));
         let dispatch = dispatch.read("input", Quad, input.slice_rows(rows.clone()));
+        planner.dispatches.push(dispatch.write("output", Quad, output.slice_rows(rows)));
+    }
+}
+
+pub fn gate(planner: &mut Planner, Gate { gate, up, output }: &Gate) {
+    for rows in rows_of(planner.form, [gate, up, output]) {
+        let dispatch = each_place("gate", &rows, output.cols.div_ceil(4));
+        let dispatch =
+            dispatch.read("gate", Quad, gate.slice_rows(rows.clone())).read("up", Quad, up.slice_rows(rows.clone()));
         planner.dispatches.push(dispatch.write("output", Quad, output.slice_rows(rows)));
     }
 }

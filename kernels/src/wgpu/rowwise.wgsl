@@ -29,6 +29,9 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let x = input(row, at);
     set_output(row, at, unless_broken(x, activate(x)));
 
+    #elif kernel == "gate"
+    set_output(row, at, silu(gate(row, at)) * up(row, at));
+
     #elif kernel == "blend"
     var sum = {{ "carried(row, at)" if "carried" in names else "vec4(0.0)" }};
     #for term in range(TERMS)

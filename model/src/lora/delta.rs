@@ -92,13 +92,44 @@ pub struct Delta {
     pub stray_row: Option<[usize; 2]>,
 }
 
+/// A low-rank delta, as `up * down`.
+pub struct Factors<'a> {
+    delta: &'a Delta,
+    up: &'a Matrix,
+    down: &'a Matrix,
+}
+
+impl Factors<'_> {
+    pub fn rank(&self) -> usize {
+        self.up.cols
+    }
+
+    /// `[rank, inputs]`
+    pub fn down(&self) -> &[f32] {
+        &self.down.values
+    }
+
+    /// For one of the tensor's rows, with the scale in it.
+    pub fn up(&self, row: usize) -> impl Iterator<Item = f32> {
+        self.up.row(self.delta.source_row(row)).iter().map(|value| self.delta.scale * value)
+    }
+}
+
 impl Delta {
-    pub fn compute(&self, rows: Range<usize>, out: &mut [f32]) {
-        let [height, width] = self.term.shape();
-        let rows = rows.map(|row| match self.stray_row {
+    fn source_row(&self, row: usize) -> usize {
+        match self.stray_row {
             Some([stray, source]) if row == stray => source,
-            _ => (self.first_row + row) % height,
-        });
+            _ => (self.first_row + row) % self.term.shape()[0],
+        }
+    }
+
+    pub fn factors(&self) -> Option<Factors<'_>> {
+        if let Term::LowRank { up, down } = &*self.term { Some(Factors { delta: self, up, down }) } else { None }
+    }
+
+    pub fn compute(&self, rows: Range<usize>, out: &mut [f32]) {
+        let [_, width] = self.term.shape();
+        let rows = rows.map(|row| self.source_row(row));
         match &*self.term {
             Term::LowRank { up, down } => multiply(&rows.map(|row| up.row(row)).collect::<Vec<_>>(), down, out),
             Term::Kronecker { outer, inner } => {

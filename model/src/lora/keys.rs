@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 
 use self::Parameter::{Bias, Weight};
+use super::Base;
 use crate::Component;
-use crate::design::Music3;
-use crate::source::{Model, names};
+use crate::source::names;
 
 /// The tensor of its module that a key changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -156,17 +156,15 @@ pub fn normalise(module: &str) -> String {
 }
 
 /// For each normalised module of the language model and of the DiT, the weights that it covers, by rows.
-pub fn targets(model: &Model) -> HashMap<String, (Component, Vec<String>)> {
-    let Some(Music3 { configs, .. }) = model.design.music3() else { return HashMap::new() };
+pub fn targets(Base { configs, shapes, .. }: &Base) -> HashMap<String, (Component, Vec<String>)> {
     let mut targets = HashMap::new();
     for (component, layers) in [
         (Component::LanguageModel, configs.language_model.num_hidden_layers),
         (Component::Transformer, configs.transformer.num_layers),
     ] {
-        for name in model.tensors[&component].keys() {
-            targets.extend(
-                name.strip_suffix(".weight").map(|module| (normalise(module), (component, vec![name.clone()]))),
-            );
+        for &name in shapes[&component].keys() {
+            targets
+                .extend(name.strip_suffix(".weight").map(|module| (normalise(module), (component, vec![name.into()]))));
         }
         for module in (0..layers).flat_map(|layer| names::renamed_modules(component, layer)) {
             targets.extend(names::rename(&format!("{module}.weight")).map(|target| (normalise(&module), target)));

@@ -1,5 +1,6 @@
-//! Adapters (LoRA, LoKr and plain differences), bound to the model's tensors before anything is written.
+//! Adapters (LoRA, LoKr and plain differences), bound to the model's tensors before anything is written or run.
 
+mod base;
 mod choice;
 mod delta;
 mod keys;
@@ -12,8 +13,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+pub use self::base::Base;
 pub use self::choice::Lora;
-use self::delta::{Delta, Matrix, Term};
+pub use self::delta::Delta;
+use self::delta::{Matrix, Term};
 use self::keys::{Parameter, Role};
 use self::place::Place;
 use crate::container::{Container, Element, Format, Raw};
@@ -38,6 +41,10 @@ pub struct Adapter {
 impl Adapter {
     /// Fails unless every key binds and something changes.
     pub fn load(lora: &Lora, model: &Model) -> Result<Self> {
+        Self::load_onto(lora, &Base::of_source(model).context("adapters are for Music 3")?)
+    }
+
+    pub fn load_onto(lora: &Lora, model: &Base) -> Result<Self> {
         let path = lora.file();
         let container = Container::open(&path).context("the adapter")?;
         let mut adapter = Self { path, deltas: BTreeMap::new() };
@@ -47,7 +54,7 @@ impl Adapter {
         Ok(adapter)
     }
 
-    fn bind(&mut self, container: &Container, strength: f32, model: &Model) -> Result<()> {
+    fn bind(&mut self, container: &Container, strength: f32, model: &Base) -> Result<()> {
         if let Some((kind, key)) = container.tensors.keys().find_map(|key| Some((keys::other_kind(key)?, key))) {
             bail!("it is {kind} (it has {key}), and m3 merges only LoRA, LoKr and .diff adapters");
         }
@@ -98,6 +105,10 @@ impl Adapter {
 
     pub fn delta(&self, component: Component, name: &str) -> Option<&Delta> {
         self.deltas.get(&component)?.get(name)
+    }
+
+    pub fn changes(&self, component: Component) -> bool {
+        self.deltas.contains_key(&component)
     }
 
     pub fn tensors_changed(&self) -> usize {

@@ -2,12 +2,10 @@
 
 use anyhow::{Context, Result};
 
-use super::Parts;
 use super::keys::Parameter;
+use super::{Base, Parts};
 use crate::Component;
-use crate::design::Music3;
 use crate::inventory::HEAD;
-use crate::source::Model;
 
 pub struct Place {
     /// The rows and columns that the delta must have.
@@ -22,7 +20,7 @@ impl Place {
     /// For a `parameter` of the module that covers `weights`. With `gate_first`, the delta has the halves of the DiT's
     /// `ff_in` the other way round.
     pub fn find(
-        model: &Model,
+        model: &Base,
         component: Component,
         weights: &[String],
         parameter: Parameter,
@@ -33,22 +31,19 @@ impl Place {
         for weight in weights {
             let module = weight.trim_end_matches(".weight");
             let name = if parameter == Parameter::Bias { format!("{module}.bias") } else { weight.clone() };
-            let tensor = model.tensors[&component].get(&name).with_context(|| {
+            let &[rows, width] = model.shapes[&component].get(&*name).with_context(|| {
                 let keys = Vec::from_iter(parts.values().map(|part| part.key)).join(", ");
                 format!("{keys} changes a bias, but the model's {module} has none; use an adapter made for this model")
             })?;
             let is_swapped = gate_first && module.ends_with("ff_in");
-            place.tensors.push((name, place.shape[0] + if is_swapped { tensor.len() / 2 } else { 0 }));
-            place.shape = [place.shape[0] + tensor.len(), tensor.width()];
+            place.tensors.push((name, place.shape[0] + if is_swapped { rows / 2 } else { 0 }));
+            place.shape = [place.shape[0] + rows, width];
         }
         // An adapter is trained on the full head.
-        if let Some(Music3 { configs, tokenizer, form, .. }) = model.design.music3()
-            && form.slim_head
-            && weights == [HEAD]
-        {
-            place.stray_row = Some([place.shape[0] - 1, tokenizer.stop]);
-            place.shape[0] = configs.language_model.vocab_size;
-            place.tensors[0].1 = tokenizer.first_code;
+        if weights == [HEAD] && model.has_slim_head() {
+            place.stray_row = Some([place.shape[0] - 1, model.stop]);
+            place.shape[0] = model.configs.language_model.vocab_size;
+            place.tensors[0].1 = model.first_code;
         }
         Ok(place)
     }

@@ -40,6 +40,7 @@ pub fn open_higgs(dir: &Path, variant: Option<&str>) -> Result<higgs::Weights> {
 
 fn fill<C: Validate>(mut weights: Weights<C>, dir: &Path, model: Model) -> Result<Weights<C>> {
     let sums = Sums::of(dir)?;
+    weights.folder = Some(dir.into());
     for (component, tensors) in model.tensors {
         let name = files::name_of(&model.files[&component][0]);
         for (tensor, rows) in &tensors {

@@ -57,12 +57,12 @@ impl Decoder {
             let mlp = layer.at("mlp");
             Ok(Block {
                 attention_norm: layer.rms_norm("input_layernorm", eps)?,
-                qkv: [attention.linear("q_proj")?, attention.linear("k_proj")?, attention.linear("v_proj")?],
+                qkv: [attention.layer("q_proj")?, attention.layer("k_proj")?, attention.layer("v_proj")?],
                 qk_norm: None,
-                attention_out: attention.linear("o_proj")?,
+                attention_out: attention.layer("o_proj")?,
                 mlp_norm: layer.rms_norm("post_attention_layernorm", eps)?,
-                gate_up: [mlp.linear("gate_proj")?, mlp.linear("up_proj")?],
-                down: mlp.linear("down_proj")?,
+                gate_up: [mlp.layer("gate_proj")?, mlp.layer("up_proj")?],
+                down: mlp.layer("down_proj")?,
             })
         };
         let blocks = (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?;

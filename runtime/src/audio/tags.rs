@@ -142,7 +142,7 @@ impl Tags {
         tag
     }
 
-    fn encoded(&self, kind: TagType) -> Result<Vec<u8>> {
+    pub(super) fn encoded(&self, kind: TagType) -> Result<Vec<u8>> {
         let (tag, mut bytes) = (self.of_kind(kind), Vec::new());
         if !tag.is_empty() {
             tag.dump_to(&mut bytes, options())?;

@@ -9,12 +9,14 @@ use m3_kernels::{Device, Precision, Queues};
 use m3_message::{Field, Kind, Message, message};
 use m3_model::{Component, FileWatch, Weights};
 
+use super::adapters::Shelf;
 use super::compose::{Composer, Room, Update};
 use super::event::{Event, Listener, Report, Stage, timed};
 use super::job::{Arithmetic, Job, Probe};
+use super::lrc::SyncedLyrics;
 use super::plan::{Plan, Residency};
 use super::prompt::{Prompt, Tokenizer};
-use super::recipe::{FORMAT, Recipe};
+use super::recipe::{FORMAT, Recipe, StopReason};
 use super::render::{Renderer, Sessions};
 use super::render_job::RenderJob;
 use super::render_queue::RenderQueue;
@@ -106,6 +108,7 @@ pub struct Engine {
     weights: Weights,
     tokenizer: Arc<Tokenizer>,
     devices: Devices,
+    shelf: Shelf,
     composer: Option<Composer>,
     renderer: Option<Renderer>,
     /// The bytes that seemed dependable and were not, as runs that ran out of memory have shown.
@@ -115,7 +118,15 @@ pub struct Engine {
 impl Engine {
     pub fn new(weights: Weights, devices: Devices) -> Result<Self> {
         let tokenizer = Tokenizer::load(&weights)?.into();
-        Ok(Self { tokenizer, weights, devices, composer: None, renderer: None, overstated_bytes: 0 })
+        Ok(Self {
+            tokenizer,
+            weights,
+            devices,
+            shelf: Shelf::default(),
+            composer: None,
+            renderer: None,
+            overstated_bytes: 0,
+        })
     }
 
     pub fn weights(&self) -> &Weights {
@@ -141,7 +152,7 @@ impl Engine {
     }
 
     pub fn prompt(&self, request: &Request) -> Result<Prompt> {
-        self.tokenizer.prompt(&request.caption, &request.lyrics)
+        self.tokenizer.prompt(&request.caption, &request.lyrics, request.literal_lyrics)
     }
 
     /// `Auto` never looks at the memory, so that staged and resident songs are the same.
@@ -160,17 +171,20 @@ impl Engine {
         Arithmetic { dit, kv_type: request.kv_type.unwrap_or(*kv_type) }
     }
 
-    /// A batch in groups of the same arithmetic, which run in turn.
+    /// A batch in groups of the same arithmetic and adapters, which run in turn.
     fn groups<T>(&self, mut batch: Vec<T>, request: impl Fn(&T) -> &Request) -> Vec<Vec<T>> {
         let mut groups = Vec::new();
-        while let Some(arithmetic) = batch.first().map(|first| self.arithmetic(request(first))) {
-            groups.push(batch.extract_if(.., |item| self.arithmetic(request(item)) == arithmetic).collect());
+        let key = |item: &T| (self.arithmetic(request(item)), request(item).adapters.clone());
+        while let Some(first) = batch.first().map(key) {
+            groups.push(batch.extract_if(.., |item| key(item) == first).collect());
         }
         groups
     }
 
     fn job<'a>(&self, index: usize, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
-        Job::new(index, request, probe, self.arithmetic(request), self.weights.configs(), &self.tokenizer)
+        request.validate()?;
+        let overlays = self.shelf.bind(&request.adapters, &self.weights, &self.tokenizer)?;
+        Job::new(index, request, probe, self.arithmetic(request), overlays, &self.weights, &self.tokenizer)
     }
 
     /// Also checks the request.
@@ -178,7 +192,7 @@ impl Engine {
         self.plan_batch([request])
     }
 
-    /// That of the group of the same arithmetic that needs the most.
+    /// That of the group that needs the most.
     pub fn plan_batch<'a>(&self, requests: impl IntoIterator<Item = &'a Request>) -> Result<Plan> {
         let plan = |group: Vec<&Request>| {
             let jobs = group.into_iter().enumerate().map(|(index, request)| self.job(index, request, Probe::default()));
@@ -195,10 +209,11 @@ impl Engine {
         let (devices, dependable) = (&self.devices, self.dependable()?);
         let composing = |room| {
             let device = devices.compose.dry_run();
-            Composer::load(&device, &self.weights, &self.tokenizer)?.rehearse(jobs, room).map(|()| device.peak_bytes())
+            let composer = Composer::load(&device, &self.weights, &self.tokenizer, &jobs[0].overlays.lm)?;
+            composer.rehearse(jobs, room).map(|()| device.peak_bytes())
         };
         let render = devices.render.dry_run();
-        let renderer = Renderer::load(&render, &self.weights, jobs[0].arithmetic.dit)?;
+        let renderer = Renderer::load(&render, &self.weights, &jobs[0])?;
         jobs.iter().try_for_each(|job| renderer.rehearse(job))?;
         let available = [devices.available(&devices.compose)?, devices.available(&devices.render)?];
         let plan = |room| {
@@ -285,9 +300,7 @@ impl Engine {
     pub fn compose(&mut self, request: &Request, mut progress: impl FnMut(Stage, usize, usize)) -> Result<()> {
         let jobs = [self.job(0, request, Probe::default())?];
         let room = self.plan_that_fits(&jobs)?.room;
-        self.renderer = None;
-        let load = || Composer::load(&self.devices.compose, &self.weights, &self.tokenizer);
-        let (mut composer, mut outcome) = (self.composer.take().map_or_else(load, Ok)?, Ok(()));
+        let (mut composer, mut outcome) = (self.composer_alone(&jobs[0])?, Ok(()));
         let mut steps = 0..;
         composer.compose(&jobs, room, &mut |_, update| {
             match update {
@@ -303,12 +316,45 @@ impl Engine {
         outcome.and(self.weights.watch().check())
     }
 
+    /// Takes the composer, with the renderer out of its way.
+    fn composer_alone(&mut self, job: &Job) -> Result<Composer> {
+        self.renderer = None;
+        let held = self.composer.take().filter(|composer| composer.overlay == job.overlays.lm);
+        held.map_or_else(|| Composer::load(&self.devices.compose, &self.weights, &self.tokenizer, &job.overlays.lm), Ok)
+    }
+
+    pub fn sync_lyrics(
+        &mut self,
+        recipe: &Recipe,
+        listener: &mut dyn FnMut(Event) -> Result<()>,
+    ) -> Result<SyncedLyrics> {
+        self.watch_lyrics(recipe, listener).map(|(lyrics, _)| lyrics)
+    }
+
+    /// Also returns the attention that the times come from, `[frames, lyric tokens]`.
+    pub fn watch_lyrics(
+        &mut self,
+        recipe: &Recipe,
+        listener: &mut dyn FnMut(Event) -> Result<()>,
+    ) -> Result<(SyncedLyrics, Vec<f32>)> {
+        ensure!(recipe.stop_reason.is_some(), message!(Invalid, "the recipe's song is not finished; render it first"));
+        let request = Request { lrc: true, ..recipe.replay() };
+        let job = self.job(0, &request, Probe::default())?;
+        let (room, aligner) =
+            (self.plan_that_fits(slice::from_ref(&job))?.room, job.aligner.as_ref().expect("for lrc"));
+        let progress = |done, total| listener(Event::Progress { stage: Stage::Lyrics, done, total });
+        let composer = self.composer_alone(&job)?;
+        let attention = self.composer.insert(composer).attention(&job, aligner, job.known(), room, progress)?;
+        self.weights.watch().check()?;
+        Ok((aligner.align(&attention, recipe.stop_reason == Some(StopReason::End), &job.geometry), attention))
+    }
+
     pub fn generate_batch(&mut self, batch: &mut [(Request, impl Listener)]) {
         let batch = batch.iter_mut().map(|(request, listener)| (&*request, Probe::default(), listener as _));
         self.groups(batch.collect(), |(request, ..)| request).into_iter().for_each(|group| self.run(group));
     }
 
-    /// The requests have the same arithmetic.
+    /// The requests have the same arithmetic and adapters.
     fn run(&mut self, batch: Vec<(&Request, Probe, &mut dyn Listener)>) {
         let files = self.weights.watch();
         let (mut jobs, mut listeners) = (Vec::new(), Vec::new());
@@ -328,7 +374,9 @@ impl Engine {
         let mut queue = RenderQueue::new(queue, self.devices.clone());
         let result = plan.and_then(|plan| {
             queue.each(|rendering| rendering.tell_notices(self.weights.configs()))?;
-            self.renderer.take_if(|renderer| renderer.arithmetic != jobs[0].arithmetic.dit);
+            let Job { arithmetic, overlays, .. } = &jobs[0];
+            self.composer.take_if(|composer| composer.overlay != overlays.lm);
+            self.renderer.take_if(|renderer| renderer.arithmetic != arithmetic.dit || renderer.overlay != overlays.dit);
             match plan.residency {
                 Some(Residency::Resident) if self.devices.two_cards => self.run_resident(&jobs, plan.room, &mut queue),
                 Some(Residency::Resident) => self.run_resident_or_staged(&jobs, &plan, &mut queue),
@@ -363,10 +411,12 @@ impl Engine {
         Ok(loaded)
     }
 
-    fn composer(&mut self, queue: &mut RenderQueue) -> Result<Composer> {
+    fn composer(&mut self, jobs: &[Job], queue: &mut RenderQueue) -> Result<Composer> {
         let device = &self.devices.compose;
-        let load =
-            || Composer::load(device, &self.weights, &self.tokenizer).and_then(|half| device.finish().map(|()| half));
+        let load = || {
+            Composer::load(device, &self.weights, &self.tokenizer, &jobs[0].overlays.lm)
+                .and_then(|half| device.finish().map(|()| half))
+        };
         Self::load(queue, 0, self.composer.take(), load)
     }
 
@@ -377,15 +427,14 @@ impl Engine {
         jobs: &[Job],
         queue: &mut RenderQueue,
     ) -> Result<&'a Renderer> {
-        let load =
-            || Renderer::load(device, weights, jobs[0].arithmetic.dit).and_then(|half| device.finish().map(|()| half));
+        let load = || Renderer::load(device, weights, &jobs[0]).and_then(|half| device.finish().map(|()| half));
         let renderer = Self::load(queue, 1, slot.take(), load)?;
         Ok(slot.insert(renderer))
     }
 
     fn run_staged(&mut self, jobs: &[Job], room: Room, queue: &mut RenderQueue) -> Result<()> {
         self.renderer = None;
-        self.composer(queue)?.compose(jobs, room, &mut |job, update| {
+        self.composer(jobs, queue)?.compose(jobs, room, &mut |job, update| {
             queue.accept(job.index, update);
             job.ensure_wanted()
         })?;
@@ -412,7 +461,7 @@ impl Engine {
     }
 
     fn run_resident(&mut self, jobs: &[Job], room: Room, queue: &mut RenderQueue) -> Result<()> {
-        let mut composer = self.composer(queue)?;
+        let mut composer = self.composer(jobs, queue)?;
         // The plan counts on this batch's cache, which may be smaller than the last one's.
         composer.shrink()?;
         let composer = self.composer.insert(composer);
@@ -432,6 +481,10 @@ impl Engine {
             });
         }
         let mut sessions = Sessions::new(Self::renderer(&mut self.renderer, device, weights, jobs, queue)?);
+        queue.each(|rendering| {
+            rendering.overlaps = true;
+            Ok(())
+        })?;
         thread::scope(|scope| {
             let (outbox, inbox) = mpsc::channel::<(usize, Update)>();
             let worker = scope.spawn(move || {
@@ -453,18 +506,21 @@ impl Engine {
         })
     }
 
-    fn recipe(&self, Job { request, arithmetic, .. }: &Job, take: usize) -> Recipe {
+    fn recipe(&self, Job { request, arithmetic, overlays, earlier_text, .. }: &Job, take: usize) -> Recipe {
         let backend = self.devices.compose.backend();
         Recipe {
             m3_recipe: FORMAT,
             made_by: format!("m3 {}", env!("CARGO_PKG_VERSION")),
             caption: request.caption.clone(),
             lyrics: request.lyrics.clone(),
+            literal_lyrics: request.literal_lyrics,
+            earlier_text: earlier_text.iter().map(|(text, _)| text.clone()).collect(),
             settings: request.settings.clone(),
             seed: request.seed_of(take),
             noise_seed: request.noise_seed_of(take),
             variant: self.weights.name().to_owned(),
             files: self.weights.files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
+            adapters: overlays.records.clone(),
             backend: backend.name().to_owned(),
             precision: if backend.precision() == Precision::Fast { "fast" } else { "exact" }.to_owned(),
             dit_arithmetic: Some(arithmetic.dit),
@@ -473,6 +529,10 @@ impl Engine {
             sample_format: None,
             normalize_db: None,
             audio_sha256: None,
+            sample_rate: None,
+            loudness_lufs: None,
+            true_peak_db: None,
+            tags: None,
             codes: Vec::new(),
         }
     }

@@ -3,6 +3,8 @@
 use m3_message::Message;
 use serde::Serialize;
 
+use super::lrc::SyncedLyrics;
+use super::outlook::Outlook;
 use super::recipe::Recipe;
 use super::trace::Trace;
 pub use crate::nn::{non_finite, timed};
@@ -21,6 +23,10 @@ pub enum Stage {
     Flow,
     /// Decoding windows to audio, counted in windows.
     Vocoder,
+    /// Drawing and ranking the candidates for a replaced span, counted in steps and then in candidates.
+    Audition,
+    /// Syncing a take's lyrics, counted in tokens and frames.
+    Lyrics,
 }
 
 /// Takes count from 0.
@@ -36,6 +42,8 @@ pub enum Event<'a> {
         done: usize,
         total: usize,
     },
+    /// Follows each `Progress`, with all the stages in one figure.
+    Outlook(Outlook),
     /// A take's recipe so far: before each window is rendered, and when its codes are complete. Any of them replays
     /// as the whole song.
     Recipe {
@@ -74,6 +82,11 @@ pub struct Song {
     pub warnings: Vec<String>,
     /// The same, each with its kind and its field.
     pub messages: Vec<Message>,
+    /// If the request asked for [`lrc`](super::Request::lrc).
+    pub lyrics: Option<SyncedLyrics>,
+    /// What ranked a replaced span: the log-probability, in nats a frame, of the codes of the 2.56 s after it. None if
+    /// nothing follows it.
+    pub log_likelihood: Option<f64>,
 }
 
 /// Seconds of finished work. Stages that overlap add up to more than `wall_s`. In a batch, `prefill_s` and `ar_s` are

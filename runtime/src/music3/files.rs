@@ -9,17 +9,20 @@ use m3_message::{Field, Message, message};
 use m3_model::files::{check_writable, sha256_of_file};
 use m3_quant::atomic;
 
+use super::event::Song;
 use super::recipe::Recipe;
 use super::request::Request;
-use crate::audio::{AudioWriter, Container, Format, Signal};
+use super::tags::RecipeTags;
+use crate::audio::{AudioWriter, Container, Format, Signal, Tags};
 
 /// One take's audio file and its recipe, while they are written. Hand it the take's events: each recipe to
-/// [`save`](Self::save), its samples to [`write`](Self::write), and its last recipe to [`finish`](Self::finish).
+/// [`save`](Self::save), its samples to [`write`](Self::write), and the finished song to [`finish_song`](Self::finish_song).
 pub struct SongFiles {
     /// None for a stream.
     audio: Option<PathBuf>,
     recipe: PathBuf,
     format: Format,
+    tags: Option<RecipeTags>,
     writer: Option<AudioWriter>,
     /// Whether the recipe's file is an empty one of ours, which only holds the name.
     reserved: bool,
@@ -37,6 +40,7 @@ impl SongFiles {
             audio: None,
             recipe,
             format,
+            tags: None,
             writer: None,
             reserved: false,
             earlier: None,
@@ -122,6 +126,18 @@ impl SongFiles {
         self.expected = (is_usual || beside.iter().any(is_alike)).then(|| recipe.clone());
     }
 
+    /// Gives the audio file tags, such as those of [`Request::tags`], before any samples. A stream has none.
+    pub fn set_tags(&mut self, tags: &Tags) -> Result<()> {
+        tags.validate()?;
+        self.tags = self.audio.as_ref().map(|_| tags.into());
+        self.writer.iter_mut().try_for_each(|writer| writer.set_tags(tags))
+    }
+
+    /// Where any synced lyrics go: beside the recipe.
+    pub fn lrc_path(&self) -> PathBuf {
+        self.recipe.with_extension("lrc")
+    }
+
     fn cannot_write(&self) -> String {
         format!("cannot write {}", self.audio_path().unwrap_or(Path::new("the stream")).display())
     }
@@ -133,7 +149,10 @@ impl SongFiles {
 
     fn with_format(&self, recipe: &Recipe) -> Recipe {
         let sample_format = Some(self.format.samples.unwrap_or_default().name().to_owned());
-        Recipe { sample_format, normalize_db: self.format.normalize, ..recipe.clone() }
+        let Format { normalize: normalize_db, sample_rate, loudness: loudness_lufs, true_peak: true_peak_db, .. } =
+            self.format;
+        let tags = self.tags.clone();
+        Recipe { sample_format, normalize_db, sample_rate, loudness_lufs, true_peak_db, tags, ..recipe.clone() }
     }
 
     /// Writes the recipe so far.
@@ -146,9 +165,16 @@ impl SongFiles {
         Ok(())
     }
 
+    /// Does what [`finish`](Self::finish) does, and writes the song's synced lyrics if it has them.
+    pub fn finish_song(&mut self, song: &Song) -> Result<Vec<Message>> {
+        let notices = self.finish(&song.recipe)?;
+        song.lyrics.iter().try_for_each(|lyrics| atomic::write(&self.lrc_path(), lyrics.to_string()))?;
+        Ok(notices)
+    }
+
     /// Gives the audio its name, and saves the recipe with the audio's hash. Returns what the user should know.
     pub fn finish(&mut self, recipe: &Recipe) -> Result<Vec<Message>> {
-        self.writer.take().map_or(Ok(()), AudioWriter::finish).with_context(|| self.cannot_write())?;
+        let warnings = self.writer.take().map(AudioWriter::close).transpose().with_context(|| self.cannot_write())?;
         let audio_sha256 = self.audio_path().map(sha256_of_file).transpose()?;
         let recipe = Recipe { audio_sha256, ..self.with_format(recipe) };
         self.save(&recipe)?;
@@ -161,7 +187,7 @@ impl SongFiles {
                  damaged, which `m3-convert verify` would show"
             )
         });
-        Ok(self.moved_recipe().into_iter().chain(mismatch).collect())
+        Ok(warnings.into_iter().flatten().chain(self.moved_recipe()).chain(mismatch).collect())
     }
 
     /// Where the recipe that had this one's name has gone, while its song is still there.
@@ -204,7 +230,7 @@ fn misses(made: &Recipe, expected: &Recipe) -> bool {
 }
 
 /// The audio files that share a file's stem.
-fn songs_beside(path: &Path) -> impl Iterator<Item = PathBuf> {
+pub(super) fn songs_beside(path: &Path) -> impl Iterator<Item = PathBuf> {
     Container::FILES.iter().map(|kind| path.with_extension(kind.extension())).filter(|audio| audio.exists())
 }
 

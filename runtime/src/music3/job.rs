@@ -1,18 +1,30 @@
 //! A request, checked against a model and turned into counts of tokens and frames.
 
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
 use m3_message::{Field, Message, message};
-use m3_model::Configs;
+use m3_model::{Configs, Weights};
 
+use super::adapters::Overlays;
+use super::edit::EarlierText;
+use super::lrc::Aligner;
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::StopReason;
 use super::request::Request;
 use super::trace::Trace;
 use super::windows::{Geometry, MAX_FRAMES};
 use crate::arithmetic::{DitArithmetic, KvType};
+
+/// The steps after a replaced span that rank its candidates. They go through the weights in one pass.
+const SCORED_STEPS: usize = 64;
+
+/// Each costs a pass over the song's opening.
+const MAX_EARLIER_TEXTS: usize = 64;
 
 /// Ways to look inside a run, for comparing it with the reference.
 #[derive(Clone, Copy, Default)]
@@ -31,13 +43,27 @@ pub struct Arithmetic {
     pub kv_type: KvType,
 }
 
+/// An edit is composed as several simpler jobs, which are copies of its own with some fields changed.
+#[derive(Clone)]
 pub struct Job<'a> {
     /// Its place in its batch.
     pub index: usize,
     pub request: &'a Request,
     pub probe: Probe<'a>,
     pub arithmetic: Arithmetic,
+    pub overlays: Overlays,
     pub prompt: Prompt,
+    /// The request's, less those that change nothing.
+    pub earlier_text: Vec<(EarlierText, Prompt)>,
+    pub aligner: Option<Aligner>,
+    /// The takes that it composes.
+    pub takes: Range<usize>,
+    known: Cow<'a, [Vec<u32>]>,
+    known_to_end: bool,
+    /// The renderer has had the steps before this one, with an earlier text.
+    pub first_sent: usize,
+    /// For an audition, the steps after its last that each take's cache has room for.
+    pub scored_steps: Option<usize>,
     pub geometry: Geometry,
     /// The stop code is held back until the song has this many frames.
     pub min_frames: usize,
@@ -45,7 +71,7 @@ pub struct Job<'a> {
     /// The codes of the trace to force, or none.
     pub forced: Vec<Vec<u32>>,
     /// Set by the thread that renders, for the one that composes.
-    failed: AtomicBool,
+    failed: Arc<AtomicBool>,
 }
 
 impl<'a> Job<'a> {
@@ -54,11 +80,11 @@ impl<'a> Job<'a> {
         request: &'a Request,
         probe: Probe<'a>,
         arithmetic: Arithmetic,
-        configs: &Configs,
+        overlays: Overlays,
+        weights: &Weights,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        request.validate()?;
-        let settings = &request.settings;
+        let (settings, configs) = (&request.settings, weights.configs());
         let geometry = Geometry::new(&configs.condition_encoder, settings.hop_frames);
         let min_frames = settings.min_duration.map_or(0, |seconds| geometry.frames_lasting(seconds));
         let cap = settings.duration.map_or(MAX_FRAMES, |seconds| (seconds * geometry.frame_rate()) as usize);
@@ -76,9 +102,63 @@ impl<'a> Job<'a> {
                 trace.noise(window.index, window.latents, configs.transformer.in_channels)?;
             }
         }
-        let prompt = tokenizer.prompt(&request.caption, &request.lyrics)?;
-        let failed = false.into();
-        Ok(Self { index, request, probe, arithmetic, prompt, geometry, min_frames, max_frames, forced, failed })
+        let prompt = tokenizer.prompt(&request.caption, &request.lyrics, request.literal_lyrics)?;
+        let earlier_text = earlier_text(request, max_frames, &prompt, tokenizer)?;
+        Ok(Self {
+            index,
+            request,
+            probe,
+            arithmetic,
+            overlays,
+            aligner: request.lrc.then(|| Aligner::new(weights, tokenizer, &prompt)).transpose()?,
+            prompt,
+            takes: 0..request.takes,
+            known: Cow::Borrowed(&request.known),
+            known_to_end: request.known_to_end,
+            first_sent: earlier_text.last().map_or(0, |(text, _)| text.frames + 1),
+            earlier_text,
+            scored_steps: None,
+            geometry,
+            min_frames,
+            max_frames,
+            forced,
+            failed: Arc::default(),
+        })
+    }
+
+    /// For each earlier text, a job that follows the song with it, and sends the steps for which it holds.
+    pub fn openings(&self) -> impl Iterator<Item = Self> {
+        self.earlier_text.iter().scan(0, |next, (text, prompt)| {
+            let first_sent = std::mem::replace(next, text.frames + 1);
+            Some(Self {
+                prompt: prompt.clone(),
+                max_frames: text.frames.min(self.max_frames),
+                first_sent,
+                ..self.clone()
+            })
+        })
+    }
+
+    /// If a span is replaced, a job whose takes are the candidates, and end with the span.
+    pub fn audition(&self) -> Option<Self> {
+        let redraw = self.request.redraw.as_ref().filter(|redraw| redraw.frames.start + 1 < self.known().len())?;
+        let end = redraw.frames.end.min(self.known().len() - 1);
+        let scored_steps = SCORED_STEPS.min(self.known().len() - 1 - end);
+        Some(Self {
+            takes: 0..self.takes.len().max(if scored_steps > 0 { redraw.candidates } else { 1 }),
+            known: self.known[..=redraw.frames.start].to_vec().into(),
+            known_to_end: false,
+            first_sent: 0,
+            scored_steps: Some(scored_steps),
+            min_frames: end,
+            max_frames: end,
+            ..self.clone()
+        })
+    }
+
+    /// A job that makes one take from other codes.
+    pub fn with_codes(&self, take: usize, codes: Vec<Vec<u32>>) -> Self {
+        Self { takes: take..take + 1, known: codes.into(), ..self.clone() }
     }
 
     pub fn fail(&self) {
@@ -102,20 +182,21 @@ impl<'a> Job<'a> {
 
     /// The steps that a recipe has decided.
     pub fn known(&self) -> &[Vec<u32>] {
-        &self.request.known[..self.request.known.len().min(self.max_frames + 1)]
+        &self.known[..self.known.len().min(self.max_frames + 1)]
     }
 
     /// Why the song ends after its known steps, if it does.
     pub fn known_ending(&self) -> Option<StopReason> {
         match self.known().len() {
             steps if steps > self.max_frames => Some(StopReason::Duration),
-            steps => (self.request.known_to_end && steps > self.min_frames.max(1)).then_some(StopReason::End),
+            steps => (self.known_to_end && steps > self.min_frames.max(1)).then_some(StopReason::End),
         }
     }
 
     /// The steps that all takes have in common.
     pub fn shared_steps(&self) -> usize {
-        let prefix = match (self.request.takes, self.request.prefix_frames) {
+        let prefix = match (self.takes.len(), self.request.prefix_frames) {
+            _ if self.scored_steps.is_some() => 0,
             (1, _) => self.steps(),
             (_, 0) => 0,
             (_, frames) => frames + 1,
@@ -125,7 +206,7 @@ impl<'a> Job<'a> {
 
     /// The positions that the longest outcome needs.
     pub fn positions(&self) -> usize {
-        self.prompt_len() + self.steps()
+        self.prompt_len() + self.steps() + self.scored_steps.unwrap_or(0)
     }
 
     /// What the user should know before the work starts.
@@ -140,12 +221,40 @@ impl<'a> Job<'a> {
             );
             notices.push(message!(Quality, warning, Field::Duration));
         }
-        if self.request.takes > 1 && self.shared_steps() == self.steps() {
+        if let Some(audition) = self.audition() {
+            let unranked = "nothing follows the span, so there is nothing to rank its versions by";
+            notices.extend((audition.scored_steps == Some(0)).then(|| message!(Other, unranked).about(Field::To)));
+        } else if self.request.takes > 1 && self.shared_steps() == self.steps() {
             let shared = "the takes share the whole song's codes; give fewer ";
             notices.push(message!(Other, shared, Field::PrefixFrames, " or a longer ", Field::Duration));
         }
         notices
     }
+}
+
+fn earlier_text(
+    request: &Request,
+    max_frames: usize,
+    last: &Prompt,
+    tokenizer: &Tokenizer,
+) -> Result<Vec<(EarlierText, Prompt)>> {
+    let too_many =
+        format!("the song has had {MAX_EARLIER_TEXTS} edits with new text; start it afresh from its codes with ");
+    ensure!(
+        request.earlier_text.len() <= MAX_EARLIER_TEXTS,
+        message!(Invalid, too_many, Field::Replay, " and new text")
+    );
+    let mut texts: Vec<(EarlierText, Prompt)> = Vec::new();
+    for text in &request.earlier_text {
+        let frames = text.frames.min(max_frames).min(request.known.len().saturating_sub(1));
+        if frames > texts.last().map_or(0, |(before, _)| before.frames) {
+            let prompt = tokenizer.prompt(&text.caption, &text.lyrics, text.literal_lyrics)?;
+            texts.pop_if(|(_, before)| before.ids == prompt.ids);
+            texts.push((EarlierText { frames, ..text.clone() }, prompt));
+        }
+    }
+    texts.pop_if(|(_, before)| before.ids == last.ids);
+    Ok(texts)
 }
 
 fn check_codes(steps: &[Vec<u32>], source: &str, configs: &Configs) -> Result<()> {

@@ -1,11 +1,16 @@
 //! MiniMax Music 3: a prompt format, the loops that run its five networks, and what goes in and out.
 
+mod adapters;
 mod compose;
+mod edit;
 mod engine;
 mod event;
 mod files;
 mod job;
+mod lrc;
+mod outlook;
 mod overrides;
+mod pasted;
 mod plan;
 mod prompt;
 mod recipe;
@@ -19,15 +24,20 @@ pub mod text;
 mod trace;
 mod windows;
 
+pub use adapters::Adapter;
+pub use edit::EarlierText;
 pub use engine::{Devices, Engine};
 pub use event::{Event, Listener, Report, Song, Stage, Times};
 pub use files::SongFiles;
 pub use job::Probe;
+pub use lrc::SyncedLyrics;
+pub use outlook::Outlook;
 pub use overrides::{Overrides, Start};
 pub use plan::{Plan, Residency};
 pub use prompt::{Prompt, Tokenizer};
 pub use recipe::{Recipe, StopReason};
 pub use request::{MAX_TAKES, Preset, Request, Settings};
+pub use tags::RecipeTags;
 pub(crate) use tags::tags_beside;
 pub use trace::{Seam, Trace};
 

@@ -1,5 +1,7 @@
 //! From a caption and lyrics to the two rows of token ids that guidance compares.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use m3_message::{Field, Message, message};
 use m3_model::Weights;
@@ -22,6 +24,8 @@ pub struct Prompt {
     pub notices: Vec<String>,
     /// The same, each with its kind and its field.
     pub messages: Vec<Message>,
+    /// The cleaned lyrics, and their tokens' positions.
+    pub(super) lyrics: (String, Range<usize>),
 }
 
 pub struct Tokenizer {
@@ -56,17 +60,25 @@ impl Tokenizer {
         Ok(Self { plain, template, unconditional, stop, first_code })
     }
 
-    pub fn prompt(&self, caption: &str, lyrics: &str) -> Result<Prompt> {
+    pub(super) fn token_ends(&self, text: &str) -> Result<Vec<usize>> {
+        self.plain.ends(text)
+    }
+
+    /// See [`Request::literal_lyrics`](super::Request::literal_lyrics).
+    pub fn prompt(&self, caption: &str, lyrics: &str, literal_lyrics: bool) -> Result<Prompt> {
         let mut notices = Vec::new();
         if lyrics.contains(r"\n") && !lyrics.trim().contains('\n') {
             notices.push(r"`\n` in the lyrics is two characters, not a line break; use real ones".to_owned());
         }
-        let (caption, (lyrics, moved)) = (text::caption(caption)?, text::lyrics(lyrics)?);
-        let (mut text, mut ids) = (String::new(), Vec::new());
+        let (caption, (lyrics, changes)) = (text::caption(caption)?, text::lyrics(lyrics, literal_lyrics)?);
+        notices.extend(changes);
+        let (mut text, mut ids, mut spans) = (String::new(), Vec::new(), Vec::new());
         for ((control, control_ids), words) in self.template.iter().zip([&caption, &lyrics, ""]) {
             text.extend([control, words]);
             ids.extend(control_ids);
+            let first = ids.len();
             ids.extend(self.plain.encode(words)?);
+            spans.push(first..ids.len());
         }
         let too_long =
             || format!("the caption and lyrics come to {} tokens, and the model takes {MAX_TOKENS}", ids.len());
@@ -74,11 +86,7 @@ impl Tokenizer {
         let mut unconditional = ids.clone();
         unconditional[1..ids.len() - 2].fill(self.unconditional);
 
-        if !moved.is_empty() {
-            let lines = Vec::from_iter(moved.iter().map(usize::to_string)).join(", ");
-            notices.push(format!("words after a section tag were moved to a line of their own (lyrics line {lines})"));
-        }
         let messages = notices.iter().map(|notice| message!(Text, notice.as_str()).about(Field::Lyrics)).collect();
-        Ok(Prompt { text, ids: [ids, unconditional], notices, messages })
+        Ok(Prompt { text, ids: [ids, unconditional], notices, messages, lyrics: (lyrics, spans.swap_remove(1)) })
     }
 }

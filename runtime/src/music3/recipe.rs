@@ -6,17 +6,19 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use m3_kernels::Precision;
-use m3_message::{Field, message};
 use m3_model::files::{decode_text, read_up_to};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::adapters::Adapter;
+use super::edit::EarlierText;
 use super::request::{Request, Settings};
+use super::tags::RecipeTags;
 use super::windows::MAX_FRAMES;
 use crate::arithmetic::{DitArithmetic, KvType};
 use crate::audio::{Format, PEAK_LEVELS, SampleFormat};
 
-pub(crate) const FORMAT: u32 = 2;
+pub(crate) const FORMAT: u32 = 3;
 
 /// A recipe of 9,000 frames is under 1 MB.
 const MAX_BYTES: u64 = 16 << 20;
@@ -43,12 +45,21 @@ pub struct Recipe {
     pub made_by: String,
     pub caption: String,
     pub lyrics: String,
+    /// See [`Request::literal_lyrics`]. A recipe of format 1 or 2 lacks it, and its lyrics are literal.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub literal_lyrics: bool,
+    /// What an edit with new text has left of the old, in the song's order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_text: Vec<EarlierText>,
     pub settings: Settings,
     pub seed: u64,
     pub noise_seed: u64,
     pub variant: String,
     /// The SHA-256 of each of the variant's files, where the package lists it.
     pub files: BTreeMap<String, Option<String>>,
+    /// Those that were used at run time, each with its hash.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<Adapter>,
     pub backend: String,
     pub precision: String,
     /// The one that was used, and so never `Auto`. A recipe of format 1 has none, and was made with `Stored`.
@@ -64,6 +75,17 @@ pub struct Recipe {
     pub sample_format: Option<String>,
     pub normalize_db: Option<f32>,
     pub audio_sha256: Option<String>,
+    /// The file's, if it is not the model's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample_rate: Option<u32>,
+    /// The loudness that the file was brought to, and any ceiling that was asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loudness_lufs: Option<f32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub true_peak_db: Option<f32>,
+    /// None if the file has no tags.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tags: Option<RecipeTags>,
     /// The codes of each step. Step 0 is never heard, so there is one more than there are frames.
     pub codes: Vec<Vec<u32>>,
 }
@@ -75,11 +97,12 @@ impl Recipe {
         let value: Value = serde_json::from_str(json).context("it is not valid JSON")?;
         match value["m3_recipe"].as_u64() {
             None => bail!("it is not a recipe; give the .json file that m3-run wrote beside a song"),
-            Some(1 | 2) => {}
+            Some(1..=3) => {}
             Some(format) => bail!("it has recipe format {format}, and this release reads up to {FORMAT}; update m3"),
         }
         // From the text again, so that an error gives its line.
-        let recipe: Self = serde_json::from_str(json)?;
+        let mut recipe: Self = serde_json::from_str(json)?;
+        recipe.literal_lyrics |= recipe.m3_recipe < 3;
         ensure!(recipe.frames() <= MAX_FRAMES, "it has {} frames, and the limit is {MAX_FRAMES}", recipe.frames());
         ensure!(recipe.stop_reason.is_none() || recipe.frames() > 0, "it has an ending, but no frames");
         ensure!(
@@ -87,7 +110,8 @@ impl Recipe {
             "its normalize_db is not from -60 to 0"
         );
         // As text, since the fault is in the file and not in any option.
-        recipe.replay().validate().map_err(|error| anyhow!("its settings are out of range: {error}"))?;
+        let checked = recipe.replay().validate().and(recipe.level().validate());
+        checked.map_err(|error| anyhow!("its settings are out of range: {error}"))?;
         Ok(recipe)
     }
 
@@ -109,11 +133,26 @@ impl Recipe {
         if self.precision == "exact" { Precision::Exact } else { Precision::Fast }
     }
 
-    /// `format`, with this recipe's samples and level where it gives none, so that a replay is the same file.
+    /// `format`, with this recipe's samples, rate and level where it gives none, so that a replay is the same file.
     pub fn complete(&self, format: Format) -> Format {
         let is_own = |samples: &SampleFormat| self.sample_format.as_deref() == Some(samples.name());
         let samples = SampleFormat::ALL.iter().copied().find(is_own).filter(|&samples| format.container.holds(samples));
-        Format { samples: format.samples.or(samples), normalize: format.normalize.or(self.normalize_db), ..format }
+        let rate = self.sample_rate.filter(|&rate| Format { sample_rate: Some(rate), ..format }.validate().is_ok());
+        let own = self.level();
+        let Format { normalize, loudness, .. } = if format.sets_level() { format } else { own };
+        Format {
+            samples: format.samples.or(samples),
+            sample_rate: format.sample_rate.or(rate),
+            normalize,
+            loudness,
+            true_peak: format.true_peak.or(loudness.and(own.true_peak)),
+            ..format
+        }
+    }
+
+    fn level(&self) -> Format {
+        let (normalize, loudness, true_peak) = (self.normalize_db, self.loudness_lufs, self.true_peak_db);
+        Format { normalize, loudness, true_peak, ..Format::default() }
     }
 
     pub fn frames(&self) -> usize {
@@ -129,20 +168,12 @@ impl Recipe {
             noise_seed: Some(self.noise_seed),
             dit_arithmetic: self.dit_arithmetic.or(Some(DitArithmetic::Stored)),
             kv_type: self.kv_type.or(Some(KvType::F16)),
+            adapters: self.adapters.clone(),
+            literal_lyrics: self.literal_lyrics,
+            earlier_text: self.earlier_text.clone(),
             known: self.codes.clone(),
             known_to_end: self.stop_reason == Some(StopReason::End),
             ..Request::new(&self.caption, &self.lyrics)
         }
-    }
-
-    /// A request that keeps this song's first `frames` and goes on with another seed, to the stop code.
-    /// It keeps the noise seed, so that the kept part sounds the same up to its last windows.
-    pub fn continue_from(&self, frames: usize, seed: u64) -> Result<Request> {
-        let too_many = || format!(" is {frames}, but the recipe has only {}", self.frames());
-        ensure!(frames <= self.frames(), message!(Invalid, Field::PrefixFrames, too_many()));
-        let mut request = Request { seed, known_to_end: false, ..self.replay() };
-        request.known.truncate(frames + 1);
-        request.settings.duration = None;
-        Ok(request)
     }
 }

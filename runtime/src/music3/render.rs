@@ -14,6 +14,7 @@ use super::windows::Window;
 use crate::arithmetic::DitArithmetic;
 use crate::nn::condition::{Encoder, nearest_frame};
 use crate::nn::dit::{self, Dit};
+use crate::nn::overlay::Overlay;
 use crate::nn::{Loader, dac};
 
 /// The share of its noise that a pinned latent keeps at time 1, in the reference.
@@ -31,6 +32,7 @@ pub struct Renderer {
     device: Device,
     configs: Configs,
     pub arithmetic: DitArithmetic,
+    pub overlay: Overlay,
     encoder: Encoder,
     dit: Dit,
     vocoder: dac::Decoder,
@@ -112,14 +114,20 @@ impl<Shape: PartialEq> Cached<Shape> {
 }
 
 impl Renderer {
-    pub fn load(device: &Device, weights: &Weights, arithmetic: DitArithmetic) -> Result<Self> {
+    pub fn load(device: &Device, weights: &Weights, job: &Job) -> Result<Self> {
+        let (arithmetic, overlay) = (job.arithmetic.dit, &job.overlays.dit);
         let (configs, loader) = (weights.configs(), |component| Loader::new(device, weights, component));
         Ok(Self {
             device: device.clone(),
             configs: configs.clone(),
             arithmetic,
+            overlay: overlay.clone(),
             encoder: Encoder::load(&loader(Component::ConditionEncoder))?,
-            dit: Dit::load(&loader(Component::Transformer), &configs.transformer, arithmetic == DitArithmetic::Int8)?,
+            dit: Dit::load(
+                &loader(Component::Transformer).with_overlay(overlay),
+                &configs.transformer,
+                arithmetic == DitArithmetic::Int8,
+            )?,
             vocoder: dac::Decoder::load(
                 &loader(Component::Vocoder),
                 &VOCODER_NAMES,

@@ -10,10 +10,12 @@ use m3_kernels::random;
 use m3_message::{Field, Message, message};
 use m3_model::Configs;
 
-use super::compose::Update;
+use super::compose::{Candidate, Update};
 use super::engine::Devices;
 use super::event::{Event, Listener, Report, Song, Stage, Times, timed};
 use super::job::Job;
+use super::lrc::SyncedLyrics;
+use super::outlook::{Pace, Position};
 use super::recipe::{Recipe, StopReason};
 use super::render::{Overlap, Session, Sessions};
 use super::trace::Trace;
@@ -37,6 +39,9 @@ struct Take {
     denoised: Option<Vec<f32>>,
     overlap: Overlap,
     master: Master,
+    /// Its codes to the end, if a span of them was replaced.
+    chosen: Option<Candidate>,
+    lyrics: Option<SyncedLyrics>,
     song: Option<Song>,
 }
 
@@ -46,6 +51,11 @@ pub struct RenderJob<'a> {
     listener: &'a mut dyn Listener,
     takes: Vec<Take>,
     started: Instant,
+    pace: Pace,
+    /// Whether the composer has a thread of its own.
+    pub overlaps: bool,
+    /// The take that is being denoised, since when, and the share of its window that is done.
+    under_way: Option<(usize, Instant, f64)>,
     pub times: Times,
     trace: Option<Trace>,
     traced_audio: Vec<f32>,
@@ -67,6 +77,8 @@ impl<'a> RenderJob<'a> {
             denoised: None,
             overlap: Overlap::default(),
             master: Master::new(job.geometry.sample_rate()),
+            chosen: None,
+            lyrics: None,
             song: None,
         };
         Self {
@@ -75,14 +87,31 @@ impl<'a> RenderJob<'a> {
             listener,
             takes: (0..job.request.takes).map(take).collect(),
             started: Instant::now(),
+            pace: Pace::default(),
+            overlaps: false,
+            under_way: None,
             times: Times::default(),
             trace: job.probe.trace.then(Trace::default),
             traced_audio: Vec::new(),
         }
     }
 
-    pub fn tell(&mut self, event: Event) -> Result<()> {
+    fn tell(&mut self, event: Event) -> Result<()> {
         self.listener.event(event)
+    }
+
+    pub fn tell_progress(&mut self, stage: Stage, done: usize, total: usize) -> Result<()> {
+        self.tell(Event::Progress { stage, done, total })?;
+        let position = |(index, take): (usize, &Take)| Position {
+            frames: take.recipe.frames(),
+            has_ended: take.recipe.stop_reason.is_some(),
+            windows: take.next_window as f64 + self.under_way.filter(|it| it.0 == index).map_or(0.0, |it| it.2),
+        };
+        let takes = Vec::from_iter(self.takes.iter().enumerate().map(position));
+        let under_way_s = self.under_way.map_or(0.0, |(_, since, _)| since.elapsed().as_secs_f64());
+        let rendering_s = self.times.flow_s + self.times.vocoder_s + under_way_s;
+        let outlook = self.pace.outlook(self.job, &takes, rendering_s, self.overlaps);
+        self.tell(Event::Outlook(outlook))
     }
 
     pub fn notify(&mut self, message: &Message) -> Result<()> {
@@ -104,7 +133,7 @@ impl<'a> RenderJob<'a> {
 
     pub fn accept(&mut self, update: Update) -> Result<()> {
         match update {
-            Update::Progress { stage, done, total } => self.tell(Event::Progress { stage, done, total }),
+            Update::Progress { stage, done, total } => self.tell_progress(stage, done, total),
             Update::Step { takes, codes, mixed } => {
                 for take in &mut self.takes[takes] {
                     take.steps_heard += 1;
@@ -116,6 +145,17 @@ impl<'a> RenderJob<'a> {
                     take.recipe.codes.push(codes.clone());
                 }
                 self.tell_composed()
+            }
+            Update::Chosen(candidates) => {
+                for (take, candidate) in self.takes.iter_mut().zip(candidates) {
+                    take.recipe.seed = candidate.seed;
+                    take.chosen = Some(candidate);
+                }
+                Ok(())
+            }
+            Update::Synced { take, lyrics } => {
+                self.takes[take].lyrics = Some(lyrics);
+                Ok(())
             }
             Update::Failed(error) => Err(error),
             Update::Ended { takes, reason, times } => {
@@ -137,11 +177,7 @@ impl<'a> RenderJob<'a> {
     fn tell_composed(&mut self) -> Result<()> {
         let done = self.takes.iter().map(|take| take.recipe.frames()).max().unwrap_or(0);
         let ended = self.takes.iter().all(|take| take.recipe.stop_reason.is_some());
-        self.tell(Event::Progress {
-            stage: Stage::Compose,
-            done,
-            total: if ended { done } else { self.job.steps() - 1 },
-        })
+        self.tell_progress(Stage::Compose, done, if ended { done } else { self.job.steps() - 1 })
     }
 
     /// Tells of `done` units of the current window, each window having `units`.
@@ -156,17 +192,19 @@ impl<'a> RenderJob<'a> {
         });
         let total = windows.sum::<usize>() * units;
         let done = self.takes.iter().map(|take| take.next_window).sum::<usize>() * units + done;
-        self.tell(Event::Progress { stage, done, total })
+        self.tell_progress(stage, done, total)
     }
 
     /// The first take with a window to render. A window waits for one frame more than it needs, which shows that it
-    /// is not the last.
+    /// is not the last, and the last waits for any synced lyrics.
     fn next_window(&self) -> Option<(usize, Window)> {
         let is_ready = |take: &Take| {
             take.song.is_none() && (take.recipe.stop_reason.is_some() || take.frames.len() > WINDOW_FRAMES)
         };
-        let (index, take) = self.takes.iter().enumerate().find(|(_, take)| is_ready(take))?;
-        Some((index, self.job.geometry.window(take.next_window, take.recipe.frames())))
+        self.takes.iter().enumerate().filter(|(_, take)| is_ready(take)).find_map(|(index, take)| {
+            let window = self.job.geometry.window(take.next_window, take.recipe.frames());
+            (!window.is_last || take.lyrics.is_some() || self.job.aligner.is_none()).then_some((index, window))
+        })
     }
 
     pub fn has_window(&self) -> bool {
@@ -188,7 +226,9 @@ impl<'a> RenderJob<'a> {
         };
         let audio = timed(&mut self.times.vocoder_s, || session.decode(&window, &latents))
             .inspect_err(|_| self.takes[take].denoised = Some(latents))?;
+        self.under_way = Some((take, Instant::now(), 1.0));
         self.tell_rendered(Stage::Vocoder, 1, 1)?;
+        self.under_way = None;
         self.deliver(take, &window, audio)
     }
 
@@ -200,7 +240,8 @@ impl<'a> RenderJob<'a> {
         }
         // Codes from an earlier recipe were drawn with another seed, or other weights.
         if recipe.codes.len() < self.job.known().len() {
-            (recipe.codes, recipe.stop_reason) = (self.job.known().to_vec(), self.job.known_ending());
+            let known = self.takes[take].chosen.as_ref().map_or(self.job.known(), |chosen| &chosen.codes);
+            (recipe.codes, recipe.stop_reason) = (known.to_vec(), self.job.known_ending());
         }
         // A shared opening is drawn with the first take's seed.
         if take > 0 && recipe.codes.len() < self.job.shared_steps() {
@@ -229,9 +270,11 @@ impl<'a> RenderJob<'a> {
         let latents = session.denoise(window, &frames, &noise, &mut overlap, &mut || {
             between_steps(self)?;
             done += 1;
+            self.under_way = Some((take, start, done as f64 / steps as f64));
             self.tell_rendered(Stage::Flow, done, steps)
         });
         self.takes[take].overlap = overlap;
+        self.under_way = None;
         let latents = latents?;
         self.times.flow_s += start.elapsed().as_secs_f64();
 
@@ -263,7 +306,9 @@ impl<'a> RenderJob<'a> {
             messages.extend(stuck(&take.recipe.codes, self.job.geometry.frame_rate()));
             let warnings = messages.iter().map(Message::to_string).collect();
             let samples = take.master.samples();
-            let song = take.song.insert(Song { recipe: take.recipe.clone(), samples, warnings, messages });
+            let (lyrics, log_likelihood) = (take.lyrics.take(), take.chosen.as_ref().and_then(|it| it.log_likelihood));
+            let recipe = take.recipe.clone();
+            let song = take.song.insert(Song { recipe, samples, warnings, messages, lyrics, log_likelihood });
             self.listener.event(Event::Finished { take: index, song })?;
         }
         Ok(())

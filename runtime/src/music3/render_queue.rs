@@ -7,7 +7,7 @@ use m3_message::{Kind, Message, message};
 
 use super::compose::Update;
 use super::engine::Devices;
-use super::event::{Event, Stage};
+use super::event::Stage;
 use super::job::Job;
 use super::render::Sessions;
 use super::render_job::RenderJob;
@@ -47,6 +47,7 @@ impl<'a> RenderQueue<'a> {
         jobs.iter().filter(|job| self.open[job.index].is_none()).for_each(Job::fail);
         self.each(|rendering| {
             rendering.restart();
+            rendering.overlaps = false;
             rendering.notify(&message!(
                 OutOfMemory,
                 "the device has less free memory than it reported, so the song goes on with one half of the model \
@@ -81,7 +82,7 @@ impl<'a> RenderQueue<'a> {
     pub fn tell_loaded(&mut self, halves: usize, seconds: f64) -> Result<()> {
         self.each(|rendering| {
             rendering.times.load_s += seconds;
-            rendering.tell(Event::Progress { stage: Stage::Load, done: halves, total: 2 })
+            rendering.tell_progress(Stage::Load, halves, 2)
         })
     }
 

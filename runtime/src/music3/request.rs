@@ -1,16 +1,18 @@
 //! What to make.
 
-use anyhow::Result;
-use m3_message::Field;
+use anyhow::{Result, ensure};
+use m3_message::{Field, message};
 use serde::{Deserialize, Serialize};
 
+use super::adapters::{Adapter, MAX_ADAPTERS};
+use super::edit::{EarlierText, Redraw};
 use super::windows::{HOP_FRAMES, WINDOW_FRAMES};
 use crate::arithmetic::{DitArithmetic, KvType};
 use crate::request::within;
 
 /// The most takes of one request.
 pub const MAX_TAKES: usize = 16;
-const MAX_SECONDS: f64 = 360.0;
+pub const MAX_SECONDS: f64 = 360.0;
 
 /// How a song is sampled and rendered. The defaults are the reference pipeline's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -95,6 +97,16 @@ pub struct Request {
     pub dit_arithmetic: Option<DitArithmetic>,
     /// Likewise.
     pub kv_type: Option<KvType>,
+    /// Up to 8, which add up.
+    pub adapters: Vec<Adapter>,
+    /// Whether each [`Song`](super::Song) comes with synced lyrics. That changes no sample.
+    pub lrc: bool,
+    /// Whether time stamps, headings and the like stay in the lyrics, where the model sings them.
+    pub literal_lyrics: bool,
+    /// In the song's order.
+    pub(crate) earlier_text: Vec<EarlierText>,
+    /// The span of the known codes that is drawn again.
+    pub(crate) redraw: Option<Redraw>,
     /// Codes from a recipe, for each step that is already decided.
     pub(crate) known: Vec<Vec<u32>>,
     /// Whether the stop code followed them.
@@ -114,6 +126,11 @@ impl Request {
             prefix_frames: 0,
             dit_arithmetic: None,
             kv_type: None,
+            adapters: Vec::new(),
+            lrc: false,
+            literal_lyrics: false,
+            earlier_text: Vec::new(),
+            redraw: None,
             known: Vec::new(),
             known_to_end: false,
         }
@@ -132,6 +149,10 @@ impl Request {
         within(Field::HopFrames, settings.hop_frames, 1..=WINDOW_FRAMES)?;
         within(Field::UncondInterval, settings.uncond_interval, 1..=1000)?;
         within(Field::Takes, self.takes, 1..=MAX_TAKES)?;
+        self.redraw.iter().try_for_each(|redraw| within(Field::Candidates, redraw.candidates, 1..=MAX_TAKES))?;
+        let too_many = message!(Invalid, Field::Lora, format!(" takes up to {MAX_ADAPTERS} adapters"));
+        ensure!(self.adapters.len() <= MAX_ADAPTERS, too_many);
+        self.adapters.iter().try_for_each(Adapter::validate)?;
         within(Field::PrefixFrames, self.prefix_frames, 0..=super::windows::MAX_FRAMES)
     }
 

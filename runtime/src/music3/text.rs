@@ -1,13 +1,13 @@
 //! From what people type and paste to the text that the model was trained on.
 //!
 //! [`caption`] and [`lyrics`] give what the diffusers pipeline gives, character for character, except where it would
-//! lose words or miss a section tag. Whitespace matters: it changes the tokens, and so the song.
-
-use std::sync::LazyLock;
+//! lose words, miss a section tag, or sing what is no lyric. Whitespace matters: it changes the tokens, and so the song.
 
 use anyhow::{Result, ensure};
 use fancy_regex::{Captures, Regex, Replacer};
 use m3_message::{Field, message};
+
+use super::pasted;
 
 /// Far above the 5,000 tokens of a prompt, and small enough to refuse a wrong file at once.
 pub const MAX_BYTES: usize = 200_000;
@@ -18,14 +18,19 @@ const DEEPEST_BOLD: usize = 32;
 /// The lyrics of a song with no singing.
 pub const INSTRUMENTAL: &str = "[intro]\n[instrumental]\n[solo]\n[instrumental]\n[outro]";
 
+/// What all lyrics begin with.
+pub(super) const START: &str = "[start]\n";
+
 /// Compiles a pattern once. `\s` gets Python's meaning, which takes in four control characters more than Unicode's.
 macro_rules! regex {
     ($pattern:literal) => {{
-        static REGEX: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(&$pattern.replace(r"\s", r"[\s\x1c-\x1f]")).expect("a valid pattern"));
+        static REGEX: std::sync::LazyLock<fancy_regex::Regex> = std::sync::LazyLock::new(|| {
+            fancy_regex::Regex::new(&$pattern.replace(r"\s", r"[\s\x1c-\x1f]")).expect("a valid pattern")
+        });
         &*REGEX
     }};
 }
+pub(super) use regex;
 
 fn is_space(character: char) -> bool {
     character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
@@ -36,7 +41,7 @@ fn is_line_break(character: char) -> bool {
     matches!(character, '\n' | '\r' | '\x0b' | '\x0c' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}')
 }
 
-fn replace(text: &str, regex: &Regex, with: impl Replacer) -> Result<String> {
+pub(super) fn replace(text: &str, regex: &Regex, with: impl Replacer) -> Result<String> {
     Ok(regex.try_replacen(text, 0, with)?.into_owned())
 }
 
@@ -76,14 +81,19 @@ fn without_markdown(line: &str) -> Result<String> {
     Ok(replace(&line, regex!(r"(?<!\*)\*([^*]+)\*(?!\*)"), "$1")?.trim_end_matches(is_space).to_owned())
 }
 
-/// Puts each section tag on a line of its own, in lower case. Also returns the numbers of the lines whose words were
-/// moved off a tag's line, where the reference would drop them.
-pub fn lyrics(text: &str) -> Result<(String, Vec<usize>)> {
+/// Puts each section tag on a line of its own, in lower case, and unless `literal` takes out what is no lyric. Also
+/// returns what the user should know.
+pub fn lyrics(text: &str, literal: bool) -> Result<(String, Vec<String>)> {
     let text = portable(text, "lyrics text", Field::Lyrics)?;
+    let (numbered, mut notices) = match literal {
+        true => ((1..).zip(text.split('\n').map(String::from)).collect(), Vec::new()),
+        false => pasted::tidy(&text)?,
+    };
     let empty = "the lyrics are empty; for a song with no words, use ";
-    ensure!(!text.chars().all(is_space), message!(Invalid, empty, Field::Instrumental).about(Field::Lyrics));
+    let is_empty = numbered.iter().all(|(_, line)| line.chars().all(is_space));
+    ensure!(!is_empty, message!(Invalid, empty, Field::Instrumental).about(Field::Lyrics));
     let (mut lines, mut moved) = (Vec::new(), Vec::new());
-    for (number, line) in (1..).zip(text.split('\n')) {
+    for &(number, ref line) in &numbered {
         let line = replace(line, regex!(r"^[ \t]*#{1,6}[ \t]*(?=[*_]*\[[^\]]+\])"), "")?;
         let line = replace(&line, regex!(r"^[ \t]*([*_]{1,3})((?:\[[^\]]+\][ \t]*)+):?\1"), "$2")?;
         let Some(tags) = regex!(r"^[ \t]*(\[[^\]]+\][ \t]*)+").find(&line)? else {
@@ -99,12 +109,30 @@ pub fn lyrics(text: &str) -> Result<(String, Vec<usize>)> {
     }
     let text = lines.join("\n").replace("] ", "]\n").replace(" [", "\n[").replace(" ^ ", "\n");
     let text = replace(&text, regex!(r"\[[^\]]+\]"), |tag: &Captures| tag[0].to_lowercase())?;
-    Ok((format!("[start]\n{text}"), moved))
+    if !moved.is_empty() {
+        // The reference would drop them.
+        notices.push(format!(
+            "words after a section tag were moved to a line of their own ({})",
+            pasted::lines_named(&moved)
+        ));
+    }
+    Ok((format!("{START}{text}"), notices))
+}
+
+/// The lines of cleaned lyrics that have words to sing, each with its first byte.
+pub(super) fn sung_lines(lyrics: &str) -> impl Iterator<Item = (usize, &str)> {
+    let lines =
+        lyrics.split('\n').scan(0, |next, line| Some((std::mem::replace(next, *next + line.len() + 1), line.trim())));
+    lines.filter(|(_, line)| line.contains(char::is_alphanumeric) && !(line.starts_with('[') && line.ends_with(']')))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn lyrics(text: &str) -> Result<(String, Vec<String>)> {
+        super::lyrics(text, false)
+    }
 
     const CLEAN: &str = "[Verse]\ncafé lights\n[Chorus]\nla";
 
@@ -112,7 +140,8 @@ mod tests {
     fn words_on_a_tags_line_move_to_the_next() {
         let expected = lyrics(CLEAN).unwrap().0;
         assert_eq!(expected, "[start]\n[verse]\ncafé lights\n[chorus]\nla");
-        assert_eq!(lyrics("[Verse] café lights\n [Chorus]: la").unwrap(), (expected, vec![1, 2]));
+        let (text, notices) = lyrics("[Verse] café lights\n [Chorus]: la").unwrap();
+        assert!(text == expected && notices[0].ends_with("(lyrics line 1, 2)"));
     }
 
     #[test]

@@ -31,15 +31,15 @@ impl Depth {
         let hidden = config.hidden_size;
         let block = |index: usize| {
             let layer = model.at("layers").at(index);
-            let attention = |name| layer.at("attn").linear(name);
+            let attention = |name| layer.at("attn").layer(name);
             Ok(Block {
                 attention_norm: layer.rms_norm("input_layernorm", EPS)?,
                 qkv: [attention("to_q")?, attention("to_k")?, attention("to_v")?],
                 qk_norm: None,
                 attention_out: attention("to_out")?,
                 mlp_norm: layer.rms_norm("post_attention_layernorm", EPS)?,
-                gate_up: [layer.linear("gate_proj")?, layer.linear("up_proj")?],
-                down: layer.linear("down_proj")?,
+                gate_up: [layer.layer("gate_proj")?, layer.layer("up_proj")?],
+                down: layer.layer("down_proj")?,
             })
         };
         let blocks = (0..config.num_layers).map(block).collect::<Result<_>>()?;

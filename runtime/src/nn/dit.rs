@@ -72,26 +72,21 @@ impl Dit {
 
     /// With `int8`, the blocks multiply in int8. The layers before and after them never do.
     pub fn load(model: &Loader, config: &Transformer, int8: bool) -> Result<Self> {
-        let Transformer { in_channels: channels, ff_inner_dim: inner, .. } = *config;
+        let channels = config.in_channels;
         let hidden = config.num_attention_heads * config.attention_head_dim;
         let block = |index: usize| {
             let block = model.at("transformer_blocks").at(index).with_int8(int8);
-            let attention = |name| block.at("attn").linear(name);
-            let ff_in = block.tensor("ff_in.weight")?;
-            let ff_bias = block.vector("ff_in.bias")?;
-            let half = |first: usize| -> Result<Projection> {
-                let bias = Some(ff_bias.slice_cols(first..first + inner));
-                Ok(Projection { bias, ..block.projection("ff_in", ff_in.slice_rows(first..first + inner))? })
-            };
+            let attention = |name| block.at("attn").layer(name);
+            // Unlike the language model's, this gate is the second half.
+            let [up, gate] = block.split_layer("ff_in")?;
             Ok(Block {
                 attention_norm: block.layer_norm("norm1", EPS)?,
                 qkv: [attention("to_q")?, attention("to_k")?, attention("to_v")?],
                 qk_norm: None,
                 attention_out: attention("to_out.0")?,
                 mlp_norm: block.layer_norm("norm2", EPS)?,
-                // Unlike the language model's, this gate is the second half.
-                gate_up: [half(inner)?, half(0)?],
-                down: block.biased_linear("ff_out")?,
+                gate_up: [gate, up],
+                down: block.layer("ff_out")?,
             })
         };
         let blocks = (0..config.num_layers).map(block).collect::<Result<_>>()?;

@@ -1,13 +1,17 @@
 //! Puts a component's tensors on a device, by name. Their shapes were checked when the package was opened.
 
 use std::fmt::Display;
+use std::ops::Range;
 
 use anyhow::Result;
 use m3_kernels::ops::{Norm, Projection};
 use m3_kernels::{Device, Matrix, View};
 use m3_model::config::Validate;
+use m3_model::lora::Delta;
 use m3_model::{Component, Weights};
 use m3_quant::Tensor;
+
+use super::overlay::{self, Bypass, Layer, Overlay};
 
 pub struct Loader<'a> {
     pub device: &'a Device,
@@ -15,11 +19,17 @@ pub struct Loader<'a> {
     component: Component,
     prefix: String,
     int8: bool,
+    overlay: Option<&'a Overlay>,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(device: &'a Device, weights: &'a Weights<dyn Validate>, component: Component) -> Self {
-        Self { device, weights, component, prefix: String::new(), int8: false }
+        Self { device, weights, component, prefix: String::new(), int8: false, overlay: None }
+    }
+
+    /// The same loader, whose tensors have some adapters' deltas.
+    pub fn with_overlay(self, overlay: &'a Overlay) -> Self {
+        Self { overlay: Some(overlay), ..self }
     }
 
     /// The same loader, whose linear layers multiply in int8 if `int8`.
@@ -36,8 +46,37 @@ impl<'a> Loader<'a> {
         self.weights.shape(self.component, &format!("{}{name}", self.prefix)).is_some()
     }
 
+    fn stored(&self, name: &str) -> Result<(Tensor, Vec<(&'a Delta, f32)>)> {
+        let name = format!("{}{name}", self.prefix);
+        let deltas = self.overlay.map(|overlay| overlay.deltas(self.component, &name));
+        Ok((self.weights.tensor(self.component, &name)?, deltas.unwrap_or_default()))
+    }
+
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.weights.tensor(self.component, &format!("{}{name}", self.prefix))
+        let (tensor, deltas) = self.stored(name)?;
+        overlay::merged(self.device, tensor, &deltas)
+    }
+
+    /// One of a block's linear layers, with its bias if it has one.
+    pub fn layer(&self, module: &str) -> Result<Layer> {
+        self.split_layer(module).map(|[layer]| layer)
+    }
+
+    /// The same, cut into equal parts by its outputs.
+    pub fn split_layer<const PARTS: usize>(&self, module: &str) -> Result<[Layer; PARTS]> {
+        let loader = self.at(module);
+        let (tensor, mut deltas) = loader.stored("weight")?;
+        let low_rank = Vec::from_iter(deltas.extract_if(.., |(delta, _)| delta.factors().is_some()));
+        let tensor = overlay::merged(self.device, tensor, &deltas)?;
+        let bias = loader.has("bias").then(|| loader.vector("bias")).transpose()?;
+        let part = |rows: Range<usize>| {
+            let bias = bias.as_ref().map(|bias| bias.slice_cols(rows.clone()));
+            let projection = Projection { bias, ..self.projection(module, tensor.slice_rows(rows.clone()))? };
+            Ok(Layer { projection, bypass: Bypass::load(self.device, &low_rank, rows, tensor.shape()[1])? })
+        };
+        let rows = tensor.shape()[0] / PARTS;
+        let parts = (0..PARTS).map(|index| part(index * rows..(index + 1) * rows)).collect::<Result<Vec<_>>>()?;
+        Ok(parts.try_into().unwrap_or_else(|_| unreachable!("one for each part")))
     }
 
     /// A tensor's values, as one row.

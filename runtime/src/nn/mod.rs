@@ -7,6 +7,7 @@ pub mod depth;
 pub mod dit;
 pub mod hubert;
 mod loader;
+pub mod overlay;
 pub mod qwen3;
 pub mod rvq;
 pub mod stack;

@@ -76,8 +76,8 @@ pub struct Args {
     #[arg(conflicts_with_all = ["dtype", "spec", "lm_type", "depth_type", "dit_type"])]
     fit: Option<u64>,
 
-    /// The length of song that must fit, in seconds
-    #[arg(long, value_name = "S", requires = "fit", default_value_t = 60, value_parser = value_parser!(u16).range(1..=360))]
+    /// The length of song that must fit, in seconds or as m:ss
+    #[arg(long, value_name = "TIME", requires = "fit", default_value_t = 60, value_parser = whole_seconds)]
     fit_duration: u16,
 
     /// Where to write the chosen types, as a spec [default: fit-<MiB>MiB-<S>s.toml]
@@ -207,4 +207,10 @@ impl Args {
         };
         specs.into_iter().map(with_spec).collect()
     }
+}
+
+fn whole_seconds(text: &str) -> anyhow::Result<u16> {
+    let seconds = m3::parse_time(text)?;
+    anyhow::ensure!((1.0..=360.0).contains(&seconds), "give a length in 1..=360 seconds");
+    Ok(seconds.ceil() as u16)
 }

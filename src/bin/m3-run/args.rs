@@ -7,16 +7,9 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, Parser, Subcommand};
 use m3::audio::{Container, SampleFormat};
 use m3::internal::bench::Part;
-use m3::{Backend, DitArithmetic, KvType, Options, Precision, Preset};
+use m3::{Adapter, Backend, DitArithmetic, KvType, Options, Precision, Preset, parse_time};
 use m3_model::Family;
 use tempfile::TempDir;
-
-const EXAMPLES: &str = "Examples:
-  m3-run --model audio-cpp/MiniMax-Music3-GGUF --caption \"Ambient piano\" --instrumental
-  m3-run --caption \"Slow indie folk, warm female vocal\" --lyrics-file lyrics.txt --out song.flac
-  m3-run --caption \"Ambient piano\" --instrumental --takes 4 --preset draft --out-dir drafts
-  m3-run --replay drafts/take_03.json --preset reference --out best.wav
-  m3-run --demo";
 
 pub const PRESETS: [(&str, Preset); 3] =
     [("reference", Preset::Reference), ("fast", Preset::Fast), ("draft", Preset::Draft)];
@@ -26,13 +19,16 @@ pub const DIT_ARITHMETICS: [(&str, DitArithmetic); 3] =
 
 pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType::Q8_0)];
 
-/// Turns a caption and lyrics into a song with MiniMax-Music3.
+/// Turns a caption and lyrics into a song with MiniMax-Music3, or text into speech with Higgs Audio.
 #[derive(Parser)]
-#[command(name = "m3-run", version, after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(name = "m3-run", version, arg_required_else_help = true)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, allow_negative_numbers = true)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
+    /// Print no progress: only notes, warnings, errors and the names of the files
+    #[arg(short, long, global = true)]
+    pub quiet: bool,
     #[command(flatten)]
     pub song: Song,
 }
@@ -43,6 +39,8 @@ pub enum Command {
     Serve(crate::serve::Args),
     /// Turn text into speech with Higgs Audio v3, in any voice or in that of a recording
     Speak(Box<crate::speak::Args>),
+    /// Change a finished file's format, loudness or tags, without running the model
+    Export(Box<crate::export::Args>),
     /// List the GPUs and the CPU with their memory, and say which would be used
     Devices {
         /// Print JSON
@@ -78,7 +76,7 @@ pub struct Bench {
     #[arg(long = "type", value_name = "T", default_value = "q4_0")]
     pub spec: String,
     /// Seconds of audio [default: 60 on a GPU; on the CPU, 2 of song or 1 of speech]
-    #[arg(long, value_name = "S")]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub duration: Option<f64>,
     /// Denoising steps [default: 30 on a GPU, 1 on the CPU]
     #[arg(long, value_name = "N")]
@@ -104,9 +102,15 @@ pub struct Song {
     #[command(flatten)]
     pub text: Text,
     #[command(flatten)]
+    pub editing: Editing,
+    #[command(flatten)]
     pub model: Model,
     #[command(flatten)]
+    pub adapters: Adapters,
+    #[command(flatten)]
     pub output: Output,
+    #[command(flatten)]
+    pub finishing: crate::finishing::Args,
     #[command(flatten)]
     pub composing: Composing,
     #[command(flatten)]
@@ -120,16 +124,16 @@ pub struct Song {
 #[derive(Args)]
 #[command(next_help_heading = "Text")]
 pub struct Text {
-    /// The music: genre, mood, tempo, voice, instruments
+    /// The music: genre, mood, tempo, voice, instruments; --help shows the best form
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "caption_file")]
-    #[arg(required_unless_present_any = ["caption_file", "replay", "resume", "demo"])]
+    #[arg(required_unless_present_any = ["caption_file", "replay", "resume", "replace", "demo"])]
     pub caption: Option<String>,
     /// The caption, from a file (- for standard input)
     #[arg(long, value_name = "FILE")]
     pub caption_file: Option<PathBuf>,
     /// The words, under section tags such as [verse] and [chorus]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["lyrics_file", "instrumental"])]
-    #[arg(required_unless_present_any = ["lyrics_file", "instrumental", "replay", "resume", "demo"])]
+    #[arg(required_unless_present_any = ["lyrics_file", "instrumental", "replay", "resume", "replace", "demo"])]
     pub lyrics: Option<String>,
     /// The lyrics, from a file (- for standard input)
     #[arg(long, value_name = "FILE", conflicts_with = "instrumental")]
@@ -137,12 +141,41 @@ pub struct Text {
     /// No words
     #[arg(long)]
     pub instrumental: bool,
+    /// Keep time stamps, headings and the like in the lyrics, where the model sings them
+    #[arg(long)]
+    pub literal_lyrics: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "From an earlier song")]
+pub struct Editing {
     /// Render a song again from its recipe; other options override the recipe's
-    #[arg(long, value_name = "RECIPE", conflicts_with_all = ["resume", "seed", "takes", "prefix_frames"])]
+    #[arg(long, value_name = "RECIPE", conflicts_with_all = ["resume", "replace", "seed", "takes", "prefix_frames"])]
     pub replay: Option<PathBuf>,
-    /// Keep a recipe's first --prefix-frames frames (or all), and go on with a new seed
-    #[arg(long = "continue", value_name = "RECIPE")]
+    /// Keep a song up to --from (or all of it), and go on with a new seed
+    #[arg(long = "continue", value_name = "RECIPE", conflicts_with = "replace")]
     pub resume: Option<PathBuf>,
+    /// Draw the span between --from and --to again, with any new text, and keep the rest
+    #[arg(long, value_name = "RECIPE")]
+    pub replace: Option<PathBuf>,
+    /// Where the new part begins, such as 45 or 1:05
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub from: Option<f64>,
+    /// Where the replaced span ends
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub to: Option<f64>,
+    /// How much --continue adds; with a longer --duration, the least that it adds
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub extend: Option<f64>,
+    /// The versions of the span that --replace draws, and ranks by how well the song goes on after each [default: 8]
+    #[arg(long, value_name = "N")]
+    pub candidates: Option<usize>,
+}
+
+impl Editing {
+    pub fn recipe(&self) -> Option<&PathBuf> {
+        self.replay.as_ref().or(self.resume.as_ref()).or(self.replace.as_ref())
+    }
 }
 
 #[derive(Args)]
@@ -161,6 +194,17 @@ pub struct Model {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Adapters")]
+pub struct Adapters {
+    /// Use a LoRA or LoKr for this run, at one strength, or as FILE:LM:DIT at one in each network; repeatable
+    #[arg(long, value_name = "FILE[:STRENGTH]")]
+    pub lora: Vec<Adapter>,
+    /// Leave out a recipe's adapters
+    #[arg(long, conflicts_with = "lora")]
+    pub no_lora: bool,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Output")]
 pub struct Output {
     /// A .wav, .flac or .mp3 file, or - to stream WAV [default: song.wav, never replacing a file]
@@ -175,24 +219,24 @@ pub struct Output {
     /// The samples of a WAV or FLAC file [default: s16]
     #[arg(long, value_name = "FORMAT", value_parser = sample_formats())]
     pub sample_format: Option<SampleFormat>,
-    /// Scale the song so that its peak is at this level, in dBFS
-    #[arg(long, value_name = "DB", num_args = 0..=1, default_missing_value = "-1")]
-    pub normalize: Option<f32>,
+    /// Write synced lyrics beside the song; their timing is unverified. With --replay and --out NAME.lrc, only those
+    #[arg(long)]
+    pub lrc: bool,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Composing")]
 pub struct Composing {
-    /// Cut the song, with a fade, after this many seconds [default: run to its end, at most 360]
-    #[arg(long, value_name = "S")]
+    /// Cut the song, with a fade, at this time [default: its end, at most 6:00]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub duration: Option<f64>,
-    /// Do not let the song end before this many seconds
-    #[arg(long, value_name = "S")]
+    /// Do not let the song end before this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub min_duration: Option<f64>,
     /// Decides the song [default: drawn, and printed]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// Make this many songs at once, with consecutive seeds (1 to 16)
+    /// Make this many songs at once, up to 16; with --replace, keep the best so many
     #[arg(long, value_name = "K")]
     pub takes: Option<usize>,
     /// The opening frames, 25 a second, that takes share or that --continue keeps
@@ -279,10 +323,10 @@ pub struct Inspect {
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
     /// Take the codes, the frame count and the noise from a trace
-    #[arg(long, value_name = "TRACE", conflicts_with_all = ["replay", "resume"])]
+    #[arg(long, value_name = "TRACE", conflicts_with_all = ["replay", "resume", "replace"])]
     pub force: Option<PathBuf>,
     /// Write the values at every seam as safetensors
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["replay", "resume"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["replay", "resume", "replace"])]
     pub trace: Option<PathBuf>,
 }
 

@@ -27,6 +27,17 @@ pub fn container(out: &Path) -> Result<Container> {
     }
 }
 
+/// The file for synced lyrics, if they are all that is wanted.
+pub fn lyrics_alone(args: &Song) -> Result<Option<&Path>> {
+    let out =
+        args.output.out.as_deref().filter(|out| out.extension().is_some_and(|end| end.eq_ignore_ascii_case("lrc")));
+    let Some(out) = out else { return Ok(None) };
+    if args.editing.replay.is_none() {
+        return Err(usage("--out NAME.lrc syncs the lyrics of a finished song; give its recipe with --replay"));
+    }
+    check_writable(out).map(|()| Some(out))
+}
+
 /// The format that the options ask for. A recipe's is the default where it can be.
 pub fn format(args: &Song, takes: usize, recipe: Option<&Recipe>) -> Result<Format> {
     let output = &args.output;
@@ -34,10 +45,10 @@ pub fn format(args: &Song, takes: usize, recipe: Option<&Recipe>) -> Result<Form
     if output.out.is_some() && takes > 1 {
         return Err(usage("--out names one file; for several --takes, use --out-dir"));
     }
-    if is_stream && output.normalize.is_some() {
-        return Err(usage("--normalize needs the whole song, so it cannot go with --out -"));
+    if is_stream {
+        args.finishing.check_for_stream()?;
     }
-    let mut format = Format::default();
+    let mut format = args.finishing.format(Format::default());
     let is_written = !(args.inspect.dry_run || args.inspect.print_prompt);
     let kind = |out| match is_written {
         true => container(out),
@@ -46,10 +57,11 @@ pub fn format(args: &Song, takes: usize, recipe: Option<&Recipe>) -> Result<Form
     };
     format.container = output.out.as_deref().map(kind).transpose()?.or(output.format).unwrap_or_default();
     format.samples = output.sample_format;
-    format.normalize = output.normalize;
-    format.validate().map_err(misuse)?;
     format = recipe.map_or(format, |recipe| recipe.complete(format));
-    format.normalize.take_if(|_| is_stream);
+    format.validate().map_err(misuse)?;
+    if is_stream {
+        (format.normalize, format.loudness, format.true_peak) = (None, None, None);
+    }
     Ok(format)
 }
 
@@ -83,16 +95,18 @@ pub fn open(args: &Song, takes: usize, format: Format, signal: Signal) -> Result
             (0..takes).map(|_| SongFiles::create_unused(names(), format, signal)).collect::<Result<_>>()?
         }
     };
+    let lyrics = Vec::from_iter(files.iter().filter(|_| args.output.lrc).map(SongFiles::lrc_path));
+    lyrics.iter().try_for_each(|path| check_writable(path))?;
     let reports = [&args.inspect.metrics, &args.inspect.trace].into_iter().flatten().map(PathBuf::as_path);
     reports.clone().try_for_each(check_writable)?;
 
     let (text, songs) =
         (&args.text, files.iter().flat_map(|files| files.audio_path().into_iter().chain([files.recipe_path()])));
-    let inputs = [&text.caption_file, &text.lyrics_file, &args.inspect.force].into_iter().flatten();
+    let inputs =
+        [&text.caption_file, &text.lyrics_file, &args.inspect.force, &args.finishing.cover].into_iter().flatten();
     // A song may replace the recipe that it comes from, but a report may not.
-    let recipes = text.replay.iter().chain(&text.resume);
-    all_differ(songs.chain(reports.clone()), inputs)?;
-    all_differ(reports, recipes)?;
+    all_differ(songs.chain(lyrics.iter().map(PathBuf::as_path)).chain(reports.clone()), inputs)?;
+    all_differ(reports, args.editing.recipe().into_iter())?;
     Ok(files)
 }
 

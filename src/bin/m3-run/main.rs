@@ -6,6 +6,9 @@ mod calibrate;
 mod destinations;
 mod devices;
 mod eval;
+mod export;
+mod finishing;
+mod help;
 mod inspect;
 mod interrupt;
 mod material;
@@ -22,8 +25,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
-use m3::internal::terminal::{escaped, say, worded};
+use clap::{CommandFactory, FromArgMatches};
+use m3::internal::terminal::{be_quiet, escaped, say, worded};
 
 use self::args::{Cli, Command};
 
@@ -54,10 +57,14 @@ fn print(line: impl fmt::Display) -> Result<()> {
 }
 
 fn run(cli: Cli) -> Result<()> {
+    if cli.quiet {
+        be_quiet();
+    }
     match cli.command {
         None => song::run(&cli.song),
         Some(Command::Serve(args)) => serve::run(&args),
         Some(Command::Speak(args)) => speak::run(&args),
+        Some(Command::Export(args)) => export::run(&args),
         Some(Command::Devices { json, hardware }) => devices::run(json, &hardware),
         Some(Command::Selftest { quick, hardware }) => selftest::run(quick, &hardware),
         Some(Command::Bench(args)) => bench::run(&args),
@@ -84,7 +91,8 @@ fn outlive_the_terminal_if_logging() {
 fn main() -> ExitCode {
     #[cfg(unix)]
     outlive_the_terminal_if_logging();
-    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let Err(error) = run(cli) else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }

@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long = "recipe", value_name = "RECIPE", num_args = 1..)]
     pub recipes: Vec<PathBuf>,
     /// The most seconds of each song [default: 15, but for one long song of calibrate's own]
-    #[arg(long, value_name = "S")]
+    #[arg(long, value_name = "TIME", value_parser = m3::parse_time)]
     pub duration: Option<f64>,
     /// Denoising steps for each window [default: for eval, the recipe's or the preset's; for calibrate, 8]
     #[arg(long, value_name = "N")]

@@ -1,78 +1,103 @@
-//! Progress on standard error: a bar for each stage on a terminal, and now and then a line in a log.
+//! Progress on standard error: one bar on a terminal, and now and then a line in a log.
 
+use std::fmt::Display;
 use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use m3::internal::terminal::say;
-use m3::{Field, Message, Stage};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use m3::internal::terminal::{inform, is_quiet, say};
+use m3::{Field, Message, Outlook, Stage};
+use m3_runtime::time::Clock;
 
 const LOG_EVERY: Duration = Duration::from_secs(15);
+const BAR_UNITS: f64 = 1000.0;
 
-struct Line {
-    name: &'static str,
-    bar: ProgressBar,
-    logged: Option<(Instant, usize)>,
-}
-
-#[derive(Default)]
 pub struct Progress {
-    bars: MultiProgress,
-    lines: Vec<Line>,
+    bar: ProgressBar,
+    /// What the last event of progress said.
+    activity: &'static str,
+    /// A log has a line for each activity when it begins.
+    logged: Vec<&'static str>,
+    last_line: Instant,
 }
 
-fn label(stage: Stage) -> (&'static str, &'static str) {
-    match stage {
-        Stage::Load => ("loading", "halves"),
-        Stage::Prompt => ("prompt", "tokens"),
-        Stage::Compose => ("composing", "frames"),
-        Stage::Flow => ("denoising", "steps"),
-        Stage::Vocoder => ("vocoder", "windows"),
-        _ => ("working", "parts"),
+impl Default for Progress {
+    fn default() -> Self {
+        let style = ProgressStyle::with_template("{prefix:>9} [{bar:24}] {wide_msg}").expect("a valid template");
+        let bar = if is_quiet() { ProgressBar::hidden() } else { ProgressBar::new(BAR_UNITS as u64) };
+        let bar = bar.with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear);
+        Self { bar, activity: "loading", logged: Vec::new(), last_line: Instant::now() }
     }
 }
 
 impl Progress {
-    pub fn say(&self, line: impl std::fmt::Display) {
-        self.bars.suspend(|| say(line));
+    /// Even with `--quiet`.
+    pub fn say(&self, line: impl Display) {
+        self.bar.suspend(|| say(line));
+    }
+
+    pub fn inform(&self, line: impl Display) {
+        self.bar.suspend(|| inform(line));
     }
 
     pub fn tell(&self, label: &str, message: &Message) {
         self.say(format_args!("{label}: {}", message.worded(Field::as_flag)));
     }
 
+    /// Notes the stage, for the outlook that follows.
+    pub fn enter(&mut self, stage: Stage) {
+        self.activity = match stage {
+            Stage::Load => "loading",
+            Stage::Prompt => "prompt",
+            Stage::Compose => "composing",
+            Stage::Flow => "denoising",
+            Stage::Vocoder => "vocoder",
+            Stage::Audition => "ranking",
+            Stage::Lyrics => "syncing",
+            _ => "working",
+        };
+    }
+
+    pub fn song(&mut self, outlook: &Outlook) {
+        // With no length, the bar shows how much of what is composed has been rendered.
+        self.show(self.activity, outlook.made / outlook.length.unwrap_or(outlook.composed), describe(outlook));
+    }
+
+    /// For work that is counted in a stage's own units.
     pub fn update(&mut self, stage: Stage, done: usize, total: usize) {
-        self.show(label(stage), done, total, 0);
+        self.enter(stage);
+        self.show(self.activity, done as f64 / total as f64, format!("{done}/{total}"));
     }
 
     /// The length of a piece is not known until it ends, so its rows are only counted.
     pub fn speaking(&mut self, piece: usize, pieces: usize, rows: usize) {
-        self.show(("speaking", "pieces"), piece, pieces, rows);
+        let more = if rows > 0 { format!(" and {rows} rows") } else { String::new() };
+        self.show("speaking", piece as f64 / pieces as f64, format!("{piece}/{pieces} pieces{more}"));
     }
 
-    fn show(&mut self, (name, unit): (&'static str, &str), done: usize, total: usize, rows: usize) {
-        let more = if rows > 0 { format!(" and {rows} rows") } else { String::new() };
-        let index = self.lines.iter().position(|line| line.name == name).unwrap_or_else(|| {
-            let template = format!("{name:>9} [{{bar:30}}] {{pos}}/{{len}} {unit}{{msg}}, {{eta}} left");
-            let style = ProgressStyle::with_template(&template).expect("a valid template").progress_chars("=> ");
-            self.lines.push(Line { name, bar: self.bars.add(ProgressBar::new(0).with_style(style)), logged: None });
-            self.lines.len() - 1
-        });
-        let Line { bar, logged, .. } = &mut self.lines[index];
-        bar.set_length(total as u64);
-        bar.set_position(done as u64);
-        bar.set_message(more.clone());
-        let is_due = logged
-            .is_none_or(|(when, count)| (done > count || rows > 0) && (done == total || when.elapsed() > LOG_EVERY));
-        if is_due && !stderr().is_terminal() {
-            say(format_args!("{name}: {done}/{total} {unit}{more}"));
-            *logged = Some((Instant::now(), done));
+    fn show(&mut self, activity: &'static str, share: f64, text: String) {
+        let is_new = !self.logged.contains(&activity);
+        if (is_new || self.last_line.elapsed() > LOG_EVERY) && !stderr().is_terminal() {
+            inform(format_args!("{activity}: {text}"));
+            self.logged.extend(is_new.then_some(activity));
+            self.last_line = Instant::now();
         }
+        self.bar.set_prefix(activity);
+        self.bar.set_message(text);
+        self.bar.set_position((share * BAR_UNITS) as u64);
     }
 }
 
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.lines.iter().for_each(|line| line.bar.finish_and_clear());
+fn describe(&Outlook { made, composed, length, may_end_sooner, seconds_left, .. }: &Outlook) -> String {
+    let (most, about) = if may_end_sooner { ("at most ", "at most") } else { ("", "about") };
+    let mut text = format!("{} of ", Clock(made));
+    text += &length.map_or("music".into(), |length| format!("{most}{}", Clock(length)));
+    if length.is_none_or(|length| composed < length) {
+        text += &format!(", {} composed", Clock(composed));
+    }
+    match seconds_left {
+        Some(seconds) => text + &format!(", {about} {} left", Clock(seconds.ceil())),
+        None if length.is_none() => text + "; the model decides the length",
+        None => text,
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use m3::internal::demo;
 use m3::internal::terminal::{say, show_loading};
-use m3::serve::{Server, Settings};
+use m3::serve::{Server, Settings, Sources};
 
 use crate::args::{Hardware, Model};
 use crate::{print, usage};
@@ -25,6 +25,9 @@ pub struct Args {
     /// The folder for jobs, songs and recipes
     #[arg(long, value_name = "DIR", default_value = "m3-songs")]
     songs: PathBuf,
+    /// A folder of adapters, which jobs may use by name
+    #[arg(long, value_name = "DIR")]
+    adapters: Option<PathBuf>,
     /// The key that clients must send as a bearer token [default: $M3_API_KEY, which other users cannot see]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
@@ -51,13 +54,17 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let key = args.key()?;
+    args.adapters.iter().try_for_each(|folder| m3::Adapter::list(folder).map(drop)).context("cannot use --adapters")?;
     let address = SocketAddr::new(args.host, args.port);
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
     let mut options = args.hardware.options(&args.model.variant);
     let (name, demo) = args.model.name()?;
     let settings = Settings {
-        package: m3::internal::locate(&name, None, &mut options, show_loading())?,
+        sources: Sources {
+            package: m3::internal::locate(&name, None, &mut options, show_loading())?,
+            adapters: args.adapters.clone(),
+        },
         options,
         notice: demo.as_ref().map(|_| demo::NOTICE),
         folder: args.songs.clone(),

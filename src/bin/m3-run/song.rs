@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use m3::audio::Tags;
 use m3::internal::demo;
-use m3::internal::terminal::{note, say, show_loading};
+use m3::internal::terminal::{inform, note, say, show_loading};
 use m3::{
-    Backend, DitArithmetic, Event, Field, Kind, Model, Overrides, Recipe, Report, Request, SongFiles, Start, StopReason,
+    Backend, DitArithmetic, Event, Field, Kind, Model, Options, Overrides, Recipe, Report, Request, SongFiles, Start,
+    StopReason,
 };
 use serde_json::json;
 
@@ -17,17 +19,27 @@ use crate::progress::Progress;
 use crate::{destinations, inspect, metrics, misuse, print, text, usage};
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
+const UNVERIFIED: &str = "the lyrics' timing is unverified on the real model; check it by ear";
+const UNHEARD: &str = "a replaced span's seams have not been heard on the real model; listen at both ends";
 
 pub fn run(args: &Song) -> Result<()> {
     let started = Instant::now();
-    let recipe = args.text.replay.as_ref().or(args.text.resume.as_ref()).map(Recipe::read).transpose()?;
-    let request = request(args, recipe.as_ref())?;
+    let recipe = args.editing.recipe().map(Recipe::read).transpose()?;
+    let start = match &recipe {
+        Some(recipe) if args.editing.replay.is_some() => Start::Replay(recipe),
+        Some(recipe) if args.editing.replace.is_some() => Start::Replace(recipe),
+        Some(recipe) => Start::Continue(recipe),
+        None => Start::Afresh,
+    };
+    let request = request(args, start)?;
+    if let Some((out, recipe)) = destinations::lyrics_alone(args)?.zip(recipe.as_ref()) {
+        return sync_lyrics(args, recipe.clone(), request, out);
+    }
     let format = destinations::format(args, request.takes, recipe.as_ref())?;
+    let tags = tags(args, &request, start)?;
     let probes = inspect::Probes::read(&args.inspect, &request)?;
 
-    let mut options = args.hardware.options(&args.model.variant);
-    options.preferred_variant = recipe.as_ref().map(|recipe| recipe.variant.clone());
-    options.precision = args.hardware.precision.or(recipe.as_ref().map(Recipe::arithmetic)).unwrap_or_default();
+    let mut options = options(args, recipe.as_ref());
     options.no_download = args.inspect.dry_run || args.inspect.print_prompt;
     if args.inspect.print_prompt {
         // The text needs no GPU, and should not wait for its self-test.
@@ -54,27 +66,37 @@ pub fn run(args: &Song) -> Result<()> {
     if keeps_int8 && recipe.as_ref().is_some_and(|it| it.arithmetic() != options.precision || !model.made(it)) {
         say("note: the DiT multiplies in int8, as the recipe says; --dit-arithmetic stored is more accurate");
     }
-    say(format_args!("variant {} on {}", model.variant(), model.device()));
+    inform(format_args!("variant {} on {}", model.variant(), model.device()));
     if args.inspect.dry_run {
         return print(model.plan(&request)?).and_then(|()| model.ensure_fits(&request));
     }
 
     let mut files = destinations::open(args, request.takes, format, model.signal())?;
-    if let Some((path, recipe)) = args.text.replay.as_deref().zip(recipe.as_ref()) {
+    for (files, tags) in files.iter_mut().zip(tags.iter().cycle()) {
+        files.set_tags(tags)?;
+    }
+    if let Some((path, recipe)) = args.editing.replay.as_deref().zip(recipe.as_ref()) {
         files[0].expect(recipe, Some(path));
     }
-    say(if args.model.demo { demo::NOTICE } else { m3::serve::SONG_LICENCE });
+    inform(if args.model.demo { demo::NOTICE } else { m3::serve::SONG_LICENCE });
     match request.takes as u64 {
-        1 => say(format_args!("seed {}", request.seed)),
-        takes => say(format_args!("seeds {} to {}", request.seed, request.seed.wrapping_add(takes - 1))),
+        _ if args.editing.replace.is_some() => inform(format_args!("seeds from {}", request.seed)),
+        1 => inform(format_args!("seed {}", request.seed)),
+        takes => inform(format_args!("seeds {} to {}", request.seed, request.seed.wrapping_add(takes - 1))),
     }
+    args.editing.replace.iter().for_each(|_| inform(UNHEARD));
 
     let opening = started.elapsed();
     let verify = format!("m3-convert verify \"{}\" --variant {}", name.display(), model.variant());
     let report = generate(&mut model, &request, &probes, &mut files, &verify);
     let report = report.inspect_err(|_| files.iter().flat_map(SongFiles::remains).for_each(|notice| note(&notice)))?;
     if let Some(path) = &args.inspect.metrics {
-        let describe = |m3::Song { recipe, samples, .. }: &m3::Song| json!({"seed": recipe.seed, "frames": recipe.frames(), "samples": samples, "stop_reason": recipe.stop_reason});
+        let describe = |m3::Song { recipe, samples, log_likelihood, .. }: &m3::Song| {
+            json!({
+                "seed": recipe.seed, "frames": recipe.frames(), "samples": samples, "stop_reason": recipe.stop_reason,
+                "log_likelihood": log_likelihood
+            })
+        };
         let Recipe { backend, variant, precision, dit_arithmetic, kv_type, .. } = &report.songs[0].recipe;
         let takes = Vec::from_iter(report.songs.iter().map(describe));
         let run = json!({
@@ -90,12 +112,49 @@ pub fn run(args: &Song) -> Result<()> {
             opening,
         )?;
     }
-    say(format_args!("done in {:.1} s", started.elapsed().as_secs_f64()));
+    inform(format_args!("done in {:.1} s", started.elapsed().as_secs_f64()));
     files.iter().filter_map(SongFiles::audio_path).try_for_each(|path| print(path.display()))
 }
 
-fn request(args: &Song, recipe: Option<&Recipe>) -> Result<Request> {
-    let Song { text: given, composing, rendering, .. } = args;
+/// The weights and the precision are by default the recipe's.
+fn options(args: &Song, recipe: Option<&Recipe>) -> Options {
+    let mut options = args.hardware.options(&args.model.variant);
+    options.preferred_variant = recipe.map(|recipe| recipe.variant.clone());
+    options.precision = args.hardware.precision.or(recipe.map(Recipe::arithmetic)).unwrap_or_default();
+    options
+}
+
+fn tags(args: &Song, request: &Request, start: Start) -> Result<Option<Tags>> {
+    let Some(mut given) = args.finishing.tags()? else { return Ok(None) };
+    if let Some((recipe, path)) = start.recipe().zip(args.editing.recipe()) {
+        given.cover = given.cover.or_else(|| recipe.cover(path));
+        if given.cover.is_none() && recipe.tags.as_ref().is_some_and(|tags| tags.cover_sha256.is_some()) {
+            say("note: the song had a cover, but its audio is not beside the recipe; give the image with --cover");
+        }
+    }
+    Ok(request.tags(&given, start))
+}
+
+fn sync_lyrics(args: &Song, mut recipe: Recipe, request: Request, out: &Path) -> Result<()> {
+    let mut options = options(args, Some(&recipe));
+    let (name, _demo) = args.model.name()?;
+    let mut model = Model::load_for(Model::locate(&name, &mut options, show_loading())?, &options, &request, note)?;
+    recipe.adapters = request.adapters;
+    let mut progress = Progress::default();
+    let lyrics = model.sync_lyrics(&recipe, |event| {
+        if let Event::Progress { stage, done, total } = event {
+            progress.update(stage, done, total);
+        }
+        Ok(())
+    })?;
+    drop(progress);
+    m3_quant::atomic::write(out, lyrics.to_string())?;
+    inform(UNVERIFIED);
+    print(out.display())
+}
+
+fn request(args: &Song, start: Start) -> Result<Request> {
+    let Song { text: given, editing, adapters, composing, rendering, .. } = args;
     if [&given.caption_file, &given.lyrics_file].iter().all(|path| path.as_deref() == Some(Path::new("-"))) {
         return Err(usage("only one of --caption-file and --lyrics-file can be standard input"));
     }
@@ -103,6 +162,13 @@ fn request(args: &Song, recipe: Option<&Recipe>) -> Result<Request> {
     overrides.caption = text::given("--caption", &given.caption, &given.caption_file)?;
     overrides.lyrics = text::given("--lyrics", &given.lyrics, &given.lyrics_file)?;
     overrides.instrumental = given.instrumental;
+    overrides.literal_lyrics = given.literal_lyrics;
+    overrides.from = editing.from;
+    overrides.to = editing.to;
+    overrides.extend = editing.extend;
+    overrides.candidates = editing.candidates;
+    overrides.lora = (adapters.no_lora || !adapters.lora.is_empty()).then(|| adapters.lora.clone());
+    overrides.lrc = args.output.lrc;
     overrides.duration = composing.duration;
     overrides.min_duration = composing.min_duration;
     overrides.seed = composing.seed;
@@ -121,21 +187,23 @@ fn request(args: &Song, recipe: Option<&Recipe>) -> Result<Request> {
     overrides.kv_type = args.hardware.kv_type;
 
     let has_text = overrides.caption.is_some() || overrides.lyrics.is_some() || overrides.instrumental;
-    let start = match recipe {
-        Some(recipe) if given.replay.is_some() => Start::Replay(recipe),
-        Some(recipe) => Start::Continue(recipe),
-        None => {
-            // Only the demo may leave the text out.
-            overrides.caption.get_or_insert(DEMO_CAPTION.into());
-            overrides.instrumental = overrides.lyrics.is_none();
-            Start::Afresh
-        }
-    };
+    if start.recipe().is_none() {
+        // Only the demo may leave the text out.
+        overrides.caption.get_or_insert(DEMO_CAPTION.into());
+        overrides.instrumental = overrides.lyrics.is_none();
+    }
     // A song takes too long for this to be found out by ear.
-    if given.replay.is_some() && (has_text || overrides.ar_guidance.is_some() || overrides.top_k.is_some()) {
+    if editing.replay.is_some() && (has_text || overrides.ar_guidance.is_some() || overrides.top_k.is_some()) {
         say(
             "note: --replay keeps the recipe's codes, whatever the text, --ar-guidance and --top-k; to draw new ones, \
-             use --continue with --prefix-frames",
+             use --replace, or --continue with --from",
+        );
+    }
+    // Before any download.
+    if let Some(missing) = adapters.lora.iter().find(|adapter| !adapter.path.exists()) {
+        bail!(
+            "cannot use --lora {}: there is no such file; a strength follows a colon, as in :0.8",
+            missing.path.display()
         );
     }
     overrides.request(start).map_err(misuse)
@@ -153,14 +221,15 @@ fn generate(
     probes.generate(model, request, |event| {
         match event {
             Event::Message(notice) => progress.tell("note", notice),
-            Event::Progress { stage, done, total } => {
+            Event::Progress { stage, .. } => {
                 stop_if_interrupted()?;
-                progress.update(stage, done, total);
+                progress.enter(stage);
             }
+            Event::Outlook(outlook) => progress.song(&outlook),
             Event::Recipe { take, recipe } => files[take].save(recipe)?,
             Event::Audio { take, samples } => files[take].write(samples)?,
             Event::Finished { take, song } => {
-                let notices = files[take].finish(&song.recipe)?;
+                let notices = files[take].finish_song(song)?;
                 let name = files[take].audio_path().unwrap_or(Path::new("the stream")).display();
                 let why = match (song.recipe.stop_reason, request.settings.duration) {
                     (Some(StopReason::End), _) => "the model ended the song",
@@ -169,12 +238,22 @@ fn generate(
                     (_, None) => "the limit of 360 s cut the song, so it fades out",
                 };
                 let (seconds, recipe) = (song.samples as f64 / sample_rate, files[take].recipe_path().display());
-                progress.say(format_args!("{name}: {seconds:.1} s; {why}; recipe in {recipe}"));
+                progress.inform(format_args!("{name}: {seconds:.1} s; {why}; recipe in {recipe}"));
+                if let Some(score) = song.log_likelihood {
+                    let seed = song.recipe.seed;
+                    progress.inform(format_args!(
+                        "{name}: seed {seed}; what follows the span scores {score:.2} nats a frame"
+                    ));
+                }
+                if song.lyrics.is_some() {
+                    progress.inform(format_args!("{}: {UNVERIFIED}", files[take].lrc_path().display()));
+                }
                 for notice in notices {
                     match notice.kind() {
                         Kind::Mismatch => {
                             progress.say(format_args!("warning: {}:\n  {verify}", notice.worded(Field::as_flag)))
                         }
+                        Kind::Quality => progress.tell(&format!("warning: {name}"), &notice),
                         _ => progress.tell("note", &notice),
                     }
                 }

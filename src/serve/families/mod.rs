@@ -1,5 +1,6 @@
-//! All that the server must know of a family of models, and the fields that every family's jobs have.
+//! All that the server must know of a family of models.
 
+mod common;
 mod songs;
 mod speech;
 
@@ -7,17 +8,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::common::Arithmetic;
+pub use self::common::{COVER_FILE, Common};
 pub use self::songs::SONG_LICENCE;
 pub use self::speech::{CONSENT, SPEECH_LICENCE};
+use super::Sources;
 use super::error::Refusal;
 use super::fields::{self, Object};
 use super::job::Job;
 use super::page::Files;
 use super::queue::Queue;
-use crate::audio::{Container, Format, SampleFormat};
+use crate::audio::Tags;
 use crate::{Message, Options, Precision, Recipe, Residency};
 
 type Notify<'a> = &'a mut dyn FnMut(&Message);
@@ -33,7 +36,7 @@ pub struct About {
     /// Its part of the OpenAPI description.
     pub schemas: &'static str,
     pub page: Files,
-    pub load: fn(&Path, &Options, Notify) -> Result<Box<dyn Loaded>>,
+    pub load: fn(&Sources, &Options, Notify) -> Result<Box<dyn Loaded>>,
 }
 
 pub fn of(package: &Path) -> &'static About {
@@ -50,6 +53,11 @@ pub trait Desk: Send + Sync {
 
     /// Checks a new job's own fields, and fills in what depends on chance, so that it runs the same after a restart.
     fn admit(&self, fields: Object, queue: &Queue) -> Result<Admitted>;
+
+    /// More fields for its entry in `/v1/models`.
+    fn extras(&self) -> Object {
+        Object::new()
+    }
 
     /// Text as the model will see it.
     fn prompt(&self, body: &Object) -> Result<Value>;
@@ -77,6 +85,8 @@ pub struct Admitted {
     pub attachment: Option<Vec<u8>>,
     /// Its weights and its format come before the server's.
     pub recipe: Option<Recipe>,
+    /// Those of the job that it comes from, and in the end its own.
+    pub tags: Tags,
 }
 
 /// What the server has to offer.
@@ -92,60 +102,17 @@ pub struct Offer {
     pub notice: Option<&'static str>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Arithmetic {
-    Fast,
-    Exact,
-}
-
-impl From<Arithmetic> for Precision {
-    fn from(name: Arithmetic) -> Self {
-        if matches!(name, Arithmetic::Exact) { Self::Exact } else { Self::Fast }
-    }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Common {
-    pub variant: Option<String>,
-    pub precision: Option<Arithmetic>,
-    pub format: Option<Container>,
-    pub sample_format: Option<SampleFormat>,
-    pub normalize: Option<f32>,
-    /// Only the speech route sets it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub sample_rate: Option<u32>,
-}
-
-impl Common {
-    pub fn of(job: &Job) -> Result<Self> {
-        job.look(|state| fields::read(&state.record.request))
-    }
-
-    /// Takes these fields out of a new job's.
-    pub fn take(body: &mut Object) -> Result<Self> {
-        let own = fields::object(Self::default());
-        fields::read(&Object::from_iter(own.keys().filter_map(|name| body.remove_entry(name))))
-    }
-
-    pub fn format(&self) -> Format {
-        let mut format = Format::default();
-        format.container = self.format.unwrap_or_default();
-        format.samples = self.sample_format;
-        format.normalize = self.normalize;
-        format.sample_rate = self.sample_rate;
-        format
-    }
-}
-
 impl Offer {
     pub fn admit(&self, mut common: Common, own: Object, queue: &Queue) -> Result<Admitted> {
-        common.format().validate()?;
+        let given = common.given_tags()?;
         let unknown = || Refusal::field("variant", format!("variant must be one of: {}", self.variants.join(", ")));
         ensure!(common.variant.iter().all(|name| self.variants.contains(name)), unknown());
         let mut admitted = self.desk.admit(own, queue)?;
+        admitted.tags = given.or(admitted.tags);
+        admitted.tags.validate()?;
+        common.keep(&admitted.tags);
         let recipe = admitted.recipe.as_ref();
+        recipe.map_or(common.format(), |recipe| recipe.complete(common.format())).validate()?;
         let variant = recipe.map(|recipe| &recipe.variant).filter(|name| self.variants.contains(name));
         common.variant.get_or_insert_with(|| variant.unwrap_or(&self.variants[0]).clone());
         let is_exact = recipe.map_or(self.precision, Recipe::arithmetic) == Precision::Exact;

@@ -1,6 +1,6 @@
 //! Music 3. A job's fields are the command line's options, and the speech route is that of the model's official server.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,12 +8,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{About, Admitted, Common, Desk, Loaded, Offer};
+use crate::audio::Tags;
 use crate::serve::error::{Refusal, in_job};
 use crate::serve::fields::{self, Object, refuse};
 use crate::serve::job::{Job, take_file};
 use crate::serve::queue::Queue;
 use crate::serve::recorder::{Files, Recorder};
-use crate::{Event, Listener, Model, Overrides, Prompter, Recipe, Report, Request, Residency, SongFiles, Stage, Start};
+use crate::{
+    Adapter, Event, Field, Listener, Model, Overrides, Prompter, Recipe, Report, Request, Residency, SongFiles, Stage,
+    Start,
+};
 
 pub const SONG_LICENCE: &str = "Made with MiniMax-Music3, under the MiniMax-Music3 Community License.";
 
@@ -25,7 +29,10 @@ pub static ABOUT: About = About {
     max_body_bytes: 2 << 20,
     schemas: include_str!("songs.json"),
     page: crate::serve::page::SONGS,
-    load: |dir, options, notify| Ok(Box::new(Model::load_with(dir, options, notify)?)),
+    load: |sources, options, notify| {
+        let model = Model::load_with(&sources.package, options, notify)?;
+        Ok(Box::new(Studio { model, adapters: Adapters(sources.adapters.clone()) }))
+    },
 };
 
 const MAX_FRAMES: u32 = 9000;
@@ -39,6 +46,47 @@ struct Song {
     replay: Option<Source>,
     #[serde(rename = "continue")]
     resume: Option<Source>,
+    replace: Option<Source>,
+}
+
+struct Studio {
+    model: Model,
+    adapters: Adapters,
+}
+
+struct SongDesk {
+    prompter: Prompter,
+    adapters: Adapters,
+    /// Why the model cannot sync lyrics, if it cannot.
+    cannot_sync: Option<String>,
+}
+
+/// The folder of those that jobs may name. It is read each time, so that one can be added while the server runs.
+#[derive(Clone)]
+struct Adapters(Option<PathBuf>);
+
+impl Adapters {
+    fn list(&self) -> Vec<Adapter> {
+        self.0.iter().flat_map(Adapter::list).flatten().collect()
+    }
+
+    fn names(&self) -> Vec<String> {
+        self.list().iter().map(Adapter::name).collect()
+    }
+
+    /// A client's text, or its recipe, only ever picks from the folder. It never becomes a path.
+    fn resolve(&self, adapter: &mut Adapter) -> Result<()> {
+        let name = adapter.name();
+        let unknown = || match self.names().join(", ") {
+            names if names.is_empty() => {
+                format!("there is no adapter `{name}`; the server offers those in --adapters DIR")
+            }
+            names => format!("there is no adapter `{name}`; the server has: {names}"),
+        };
+        let found = self.list().into_iter().find(|offered| offered.name() == name);
+        adapter.path = found.ok_or_else(|| Refusal::field("lora", unknown()))?.path;
+        Ok(())
+    }
 }
 
 /// A recipe: that of a take on this server, or one that is sent whole.
@@ -61,30 +109,41 @@ impl Source {
                 Ok(Recipe::read(job.file(take, "json")).map_err(Refusal::internal)?)
             }
             (None, Some(recipe)) => Recipe::from_json(&recipe.to_string()).context("cannot read the recipe"),
-            _ => bail!("replay and continue take either a job and a take, or a recipe"),
+            _ => bail!("replay, continue and replace take either a job and a take, or a recipe"),
         }
     }
 }
 
 impl Song {
-    fn request(&self, recipe: Option<&Recipe>) -> Result<Request> {
-        let start = if self.replay.is_some() { Start::Replay } else { Start::Continue };
-        self.overrides.request(recipe.map_or(Start::Afresh, start))
+    /// A sound job has at most one.
+    fn sources(&self) -> impl Iterator<Item = &Source> {
+        [&self.replay, &self.resume, &self.replace].into_iter().flatten()
     }
 
-    fn of(job: &Job) -> Result<(Self, Request, Option<Recipe>)> {
+    fn start<'a>(&self, recipe: Option<&'a Recipe>) -> Start<'a> {
+        match recipe {
+            Some(recipe) if self.replay.is_some() => Start::Replay(recipe),
+            Some(recipe) if self.replace.is_some() => Start::Replace(recipe),
+            Some(recipe) => Start::Continue(recipe),
+            None => Start::Afresh,
+        }
+    }
+
+    fn request(&self, recipe: Option<&Recipe>, adapters: &Adapters) -> Result<Request> {
+        let mut request = self.overrides.request(self.start(recipe))?;
+        request.adapters.iter_mut().try_for_each(|adapter| adapters.resolve(adapter))?;
+        Ok(request)
+    }
+
+    fn of(job: &Job, adapters: &Adapters) -> Result<(Self, Request, Option<Recipe>)> {
         let mut song: Self = job.look(|state| fields::read(&state.record.request))?;
         // A stored job shows the lyrics and the seed that it came to have.
         song.overrides.instrumental = false;
         song.overrides.seed.take_if(|_| song.replay.is_some());
         let recipe =
             job.attachment(ABOUT.attachment)?.map(|json| Recipe::from_json(&String::from_utf8(json)?)).transpose()?;
-        ensure!(
-            recipe.is_some() == (song.replay.is_some() || song.resume.is_some()),
-            "{} is missing",
-            ABOUT.attachment
-        );
-        let request = song.request(recipe.as_ref())?;
+        ensure!(recipe.is_some() == song.sources().next().is_some(), "{} is missing", ABOUT.attachment);
+        let request = song.request(recipe.as_ref(), adapters)?;
         ensure!(
             request.takes == job.look(|state| state.record.takes.len()),
             "its record has the wrong number of takes"
@@ -106,9 +165,10 @@ struct Speech {
 struct Text {
     caption: String,
     lyrics: String,
+    literal_lyrics: bool,
 }
 
-impl Desk for Prompter {
+impl Desk for SongDesk {
     fn job_for_speech(&self, body: Object) -> Result<Object> {
         for name in ["temperature", "top_p", "top_k", "repetition_penalty"] {
             refuse(&body, name, |_| false, "is not supported: sampling is fixed here; /v1/jobs has more options")?;
@@ -134,10 +194,20 @@ impl Desk for Prompter {
 
     fn admit(&self, fields: Object, queue: &Queue) -> Result<Admitted> {
         let mut song: Song = fields::read_strictly(&fields)?;
-        ensure!(song.replay.is_none() || song.resume.is_none(), "replay cannot go with continue");
-        let recipe = song.replay.as_ref().or(song.resume.as_ref()).map(|source| source.recipe(queue)).transpose()?;
-        let request = song.request(recipe.as_ref())?;
-        Prompter::prompt(self, &request)?;
+        ensure!(song.sources().count() <= 1, "replay cannot go with continue, nor either with replace");
+        let recipe = song.sources().next().map(|source| source.recipe(queue)).transpose()?;
+        let request = song.request(recipe.as_ref(), &self.adapters)?;
+        self.prompter.prompt(&request)?;
+        // The job's own come first, as it may have been renamed since its recipe was written.
+        let parent = song.sources().find_map(|source| queue.get(source.job.as_ref()?).ok());
+        let mut tags = parent.and_then(|job| Common::tags_of(&job).ok()?).unwrap_or_default();
+        let Tags { title, artist, album, lyrics, .. } =
+            request.tags(&tags, recipe.as_ref().map_or(Start::Afresh, Start::Continue)).unwrap_or_default();
+        (tags.title, tags.artist, tags.album) = (title, artist, album);
+        if request.lrc {
+            let wordless = lyrics.is_none().then(|| "the song has no words to sync; leave out lrc".to_owned());
+            self.cannot_sync.clone().or(wordless).map_or(Ok(()), |why| Err(Refusal::field(Field::Lrc.name(), why)))?;
+        }
         let seeds = (0..request.takes as u64).map(|take| request.seed.wrapping_add(take)).collect();
         song.overrides.caption = Some(request.caption);
         song.overrides.lyrics = Some(request.lyrics);
@@ -147,52 +217,64 @@ impl Desk for Prompter {
             seeds,
             attachment: recipe.as_ref().map(|it| it.to_json().into()),
             recipe,
+            tags,
         })
     }
 
+    fn extras(&self) -> Object {
+        fields::object(json!({"adapters": self.adapters.names(), "lrc": self.cannot_sync.is_none()}))
+    }
+
     fn prompt(&self, body: &Object) -> Result<Value> {
-        let Text { caption, lyrics } = fields::read_strictly(body)?;
-        let prompt = Prompter::prompt(self, &Request::new(caption, lyrics))?;
+        let Text { caption, lyrics, literal_lyrics } = fields::read_strictly(body)?;
+        let mut request = Request::new(caption, lyrics);
+        request.literal_lyrics = literal_lyrics;
+        let prompt = self.prompter.prompt(&request)?;
         let notices = Vec::from_iter(prompt.messages.iter().map(|notice| notice.worded(in_job)));
         Ok(json!({"text": prompt.text, "tokens": prompt.ids[0].len(), "notices": notices}))
     }
 }
 
-impl Loaded for Model {
+impl Loaded for Studio {
     fn try_out(&mut self) -> Result<Offer> {
         let mut request = Request::new("music", crate::INSTRUMENTAL);
         request.settings.duration = Some(0.04);
         request.settings.min_duration = Some(0.01);
         request.settings.steps = 1;
-        self.generate(&request, |_| Ok(()))?;
+        self.model.generate(&request, |_| Ok(()))?;
+        (request.lyrics, request.lrc) = ("la".into(), true);
+        let cannot_sync = self.model.plan(&request).err().map(|error| crate::Message::word_error(&error, in_job));
         Ok(Offer {
             about: &ABOUT,
-            desk: Box::new(self.prompter()),
-            variants: vec![self.variant().into()],
+            desk: Box::new(SongDesk { prompter: self.model.prompter(), adapters: self.adapters.clone(), cannot_sync }),
+            variants: vec![self.model.variant().into()],
             precision: Default::default(),
-            backend: self.backend(),
-            sample_rate: self.sample_rate(),
+            backend: self.model.backend(),
+            sample_rate: self.model.sample_rate(),
             notice: None,
         })
     }
 
     fn check(&self) -> Result<()> {
-        Model::check(self)
+        self.model.check()
     }
 
     fn residency(&self, jobs: &[Arc<Job>]) -> Option<Residency> {
-        let requests = jobs.iter().map(|job| Some(Song::of(job).ok()?.1)).collect::<Option<Vec<_>>>()?;
-        self.plan_batch(&requests).ok()?.residency
+        let requests =
+            jobs.iter().map(|job| Some(Song::of(job, &self.adapters).ok()?.1)).collect::<Option<Vec<_>>>()?;
+        self.model.plan_batch(&requests).ok()?.residency
     }
 
     fn run(&mut self, jobs: Vec<Arc<Job>>) {
-        let signal = self.signal();
+        let signal = self.model.signal();
         let start = |job: &Arc<Job>| {
-            let (song, request, recipe) = Song::of(job)?;
+            let (song, request, recipe) = Song::of(job, &self.adapters)?;
             let format = Common::of(job)?.format();
             let format = recipe.as_ref().map_or(format, |recipe| recipe.complete(format));
+            let tags = Common::tags_of(job)?.and_then(|given| request.tags(&given, song.start(recipe.as_ref())));
             let create = |path: &Path| {
                 let mut files = SongFiles::create(path, format, signal)?;
+                tags.iter().try_for_each(|tags| files.set_tags(tags))?;
                 if let Some((source, recipe)) = song.replay.as_ref().zip(recipe.as_ref()) {
                     let name = take_file(source.take.unwrap_or(1).saturating_sub(1), "json");
                     files.expect(
@@ -206,7 +288,7 @@ impl Loaded for Model {
         };
         let mut batch =
             Vec::from_iter(jobs.into_iter().filter_map(|job| start(&job).map_err(|error| job.fail(error)).ok()));
-        self.generate_batch(&mut batch);
+        self.model.generate_batch(&mut batch);
     }
 }
 
@@ -220,14 +302,17 @@ impl Listener for Recorder {
                     Stage::Prompt => "prompt",
                     Stage::Compose => "compose",
                     Stage::Flow => "flow",
+                    Stage::Audition => "audition",
+                    Stage::Lyrics => "lyrics",
                     _ => "vocoder",
                 };
                 self.progress(name, done, total)
             }
+            Event::Outlook(outlook) => self.outlook(outlook),
             Event::Recipe { take, recipe } => self.recipe(take, recipe),
             Event::Audio { take, samples } => self.audio(take, samples),
             Event::Finished { take, song } => {
-                self.finished(take, song.samples, song.recipe.stop_reason, Some(&song.recipe), &song.messages)
+                self.finished(take, song.samples, song.recipe.stop_reason, Some(song), &song.messages)
             }
             _ => Ok(()),
         }

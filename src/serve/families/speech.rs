@@ -31,7 +31,7 @@ pub static ABOUT: About = About {
     max_body_bytes: 32 << 20,
     schemas: include_str!("speech.json"),
     page: &[],
-    load: |dir, options, notify| Ok(Box::new(Speaker::load_with(dir, options, notify)?)),
+    load: |sources, options, notify| Ok(Box::new(Speaker::load_with(&sources.package, options, notify)?)),
 };
 
 /// Clients of this route send all sorts, `model` among them. What is not refused is ignored.
@@ -106,7 +106,13 @@ impl Desk for Prompter {
         let request = overrides.request(voice)?;
         self.pieces(&request)?;
         overrides.seed = Some(request.seed);
-        Ok(Admitted { fields: fields::object(overrides), seeds: vec![request.seed], attachment, recipe: None })
+        Ok(Admitted {
+            fields: fields::object(overrides),
+            seeds: vec![request.seed],
+            attachment,
+            recipe: None,
+            tags: Default::default(),
+        })
     }
 
     fn prompt(&self, body: &Object) -> Result<Value> {

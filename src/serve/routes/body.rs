@@ -13,6 +13,7 @@ use futures_util::StreamExt;
 use tempfile::SpooledTempFile;
 
 use super::blocking;
+use crate::audio::Cover;
 use crate::serve::Shared;
 use crate::serve::error::{Refusal, Reply, Wording};
 use crate::serve::fields::{self, Object};
@@ -47,7 +48,8 @@ pub async fn handle<T: Send + 'static>(
 }
 
 async fn receive(server: &Shared, request: Request) -> Reply<SpooledTempFile> {
-    let limit = server.offer.about.max_body_bytes;
+    let cover = if request.uri().path().starts_with("/v1/jobs") { Cover::MAX_BYTES.div_ceil(3) * 4 } else { 0 };
+    let limit = server.offer.about.max_body_bytes + cover;
     let mut spool = SpooledTempFile::new_in(IN_MEMORY, server.queue.scratch());
     let mut chunks = request.into_body().into_data_stream();
     let mut len = 0;

@@ -4,6 +4,7 @@ mod audio;
 mod body;
 mod events;
 mod jobs;
+mod library;
 mod speech;
 
 use std::sync::Arc;
@@ -12,14 +13,14 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{AppendHeaders, IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{get, patch, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 
 use super::error::{Refusal, Reply, in_job};
 use super::record::Status;
-use super::{Shared, page};
+use super::{Shared, fields, page};
 
 type Server = State<Arc<Shared>>;
 
@@ -39,8 +40,13 @@ pub fn router(server: Arc<Shared>) -> Router {
         .route("/v1/session", post(session))
         .route("/v1/events", get(events::of_all))
         .route("/v1/jobs", get(jobs::list).post(jobs::submit))
-        .route("/v1/jobs/{id}", get(jobs::show).delete(jobs::delete))
+        .route("/v1/jobs/{id}", get(jobs::show).patch(library::rename).delete(jobs::delete))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/v1/jobs/{id}/retry", post(library::retry))
+        .route("/v1/jobs/{id}/cover", get(library::cover))
+        .route("/v1/jobs/{id}/takes/{take}", patch(library::mark))
+        .route("/v1/jobs/{id}/takes/{take}/export", post(library::export))
+        .route("/v1/jobs/{id}/takes/{take}/lrc", get(jobs::lrc))
         .route("/v1/jobs/{id}/events", get(events::of_job))
         .route("/v1/jobs/{id}/takes/{take}/audio", get(audio::audio))
         .route("/v1/jobs/{id}/takes/{take}/recipe", get(jobs::recipe))
@@ -69,6 +75,10 @@ fn description(schemas: &str) -> Value {
         .into_iter()
         .flatten()
         .for_each(|(name, schema)| whole["components"]["schemas"][name] = schema.clone());
+    let schemas = &mut whole["components"]["schemas"];
+    for (name, schema) in fields::object(&schemas["Export"]["properties"]) {
+        schemas["Submission"]["properties"][name] = schema;
+    }
     whole
 }
 
@@ -104,9 +114,9 @@ async fn health(State(server): Server) -> (StatusCode, Json<Value>) {
     }
 }
 
-async fn models(State(server): Server) -> Json<Value> {
+async fn models(State(server): Server) -> Reply<Json<Value>> {
     let offer = &server.offer;
-    Json(json!({"object": "list", "data": [{
+    let mut model = fields::object(json!({
         "id": offer.about.id,
         "object": "model",
         "created": 0,
@@ -115,7 +125,9 @@ async fn models(State(server): Server) -> Json<Value> {
         "backend": offer.backend,
         "sample_rate": offer.sample_rate,
         "notice": offer.notice,
-    }]}))
+    }));
+    model.extend(blocking(move || Ok(server.offer.desk.extras())).await?);
+    Ok(Json(json!({"object": "list", "data": [model]})))
 }
 
 async fn prompt(State(server): Server, request: Request) -> Reply<Json<Value>> {

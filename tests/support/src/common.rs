@@ -155,7 +155,7 @@ impl Folder {
     pub fn command(&self, words: &str) -> Command {
         let mut command = self.bare(words);
         let has = |options: &[&str]| options.iter().any(|option| words.contains(option));
-        let from_recipe = has(&["--replay", "--continue"]);
+        let from_recipe = has(&["--replay", "--continue", "--replace"]);
         for (option, value, given) in [
             ("--model", PACKAGE.to_str().unwrap(), false),
             ("--backend", "cpu", false),

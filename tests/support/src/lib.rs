@@ -1,7 +1,9 @@
 //! What the integration tests share: a tiny package, a folder to run the programs in, and a client for the server.
 
+pub mod adapters;
 pub mod common;
 pub mod earlier;
+pub mod editing;
 pub mod gpu;
 pub mod listener;
 pub mod server;

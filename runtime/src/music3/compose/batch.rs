@@ -72,9 +72,9 @@ impl<'a> Lane<'a> {
     pub fn all_at(job: &'a Job, step: usize, previous: Option<Vec<u32>>) -> Vec<Self> {
         let lane = |takes, end| Self { job, takes, steps: step..end, previous: previous.clone() };
         if step < job.shared_steps() {
-            return vec![lane(0..job.request.takes, job.shared_steps())];
+            return vec![lane(job.takes.clone(), job.shared_steps())];
         }
-        (0..job.request.takes).map(|take| lane(take..take + 1, job.steps())).collect()
+        job.takes.clone().map(|take| lane(take..take + 1, job.steps())).collect()
     }
 
     fn seed(&self) -> u64 {
@@ -177,11 +177,7 @@ impl<'a> Batch<'a> {
         let watched = lanes.iter().any(|lane| lane.job.probe.trace || lane.job.probe.force.is_some());
         let slots = if device.backend().is_asynchronous() && !watched { RUN_AHEAD } else { 1 };
         let spans = |lane: &Lane| [0, 1].map(|row| cache.span(lane.job, lane.takes.start, row, lane.steps.start));
-        let (count, rows, configs) = (lanes.len(), 2 * lanes.len(), &networks.configs);
-        let codes = |codebook| match codebook {
-            0 => configs.language_model.semantic_vocab_size + 1,
-            _ => configs.depth_decoder.audio_vocab_size,
-        };
+        let (count, rows) = (lanes.len(), 2 * lanes.len());
         let state = State {
             x: device.buffer(rows, hidden)?,
             spans: device.upload(&Vec::from_iter(lanes.iter().flat_map(spans)), Span::WORDS)?,
@@ -190,7 +186,7 @@ impl<'a> Batch<'a> {
             codes: device.buffer(rows, codebooks)?,
             tokens: device.buffer(codebooks * rows, hidden)?,
             states: device.buffer(codebooks * rows, hidden)?,
-            logits: (0..codebooks).map(|codebook| device.buffer(rows, codes(codebook))).collect::<Result<_>>()?,
+            logits: networks.logits(rows)?,
             rings: [device.buffer(count, slots * codebooks)?, device.buffer(count, slots * hidden)?],
         };
         for (index, lane) in lanes.iter().enumerate() {

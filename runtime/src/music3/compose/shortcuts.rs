@@ -60,6 +60,12 @@ impl Shortcuts {
         };
         let [inputs, qkvs] = &self.0[position - 2];
         program.push(look_up(inputs, x));
-        networks.depth.stack.forward_from(program, x, context, |qkv| look_up(qkvs, qkv).into());
+        let stack = &networks.depth.stack;
+        program.push(look_up(qkvs, &stack.qkv(x, context)));
+        stack.finish_block(program, 0, x, context);
+        for index in 1..stack.blocks.len() {
+            stack.project(program, index, x, context);
+            stack.finish_block(program, index, x, context);
+        }
     }
 }

@@ -1,0 +1,192 @@
+//! The adapters that a request names, and the shelf that keeps them bound between requests.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use anyhow::{Context, Error, Result, ensure};
+use m3_message::{Field, message};
+use m3_model::lora::{self, Base, Lora};
+use m3_model::{Component, Weights};
+use serde::{Deserialize, Serialize};
+
+use super::prompt::Tokenizer;
+use crate::nn::overlay::Overlay;
+
+pub const MAX_ADAPTERS: usize = 8;
+const MAX_STRENGTH: f32 = 100.0;
+
+/// A LoRA, LoKr or difference file to use for one request. The package stays as it is.
+///
+/// It parses from `FILE`, `FILE:STRENGTH` or `FILE:LM_STRENGTH:DIT_STRENGTH`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Adapter {
+    /// A safetensors file, or the folder that PEFT saved.
+    pub path: PathBuf,
+    /// In the language model, which decides the codes.
+    pub lm_strength: f32,
+    /// In the DiT, which decides their sound.
+    pub dit_strength: f32,
+    /// A recipe has it, and then a file with any other content is refused.
+    pub sha256: Option<String>,
+}
+
+impl Adapter {
+    /// At one strength in both networks.
+    pub fn new(path: impl Into<PathBuf>, strength: f32) -> Self {
+        Self { path: path.into(), lm_strength: strength, dit_strength: strength, sha256: None }
+    }
+
+    /// The last part of its path, on whatever system that was written, without `.safetensors`.
+    pub fn name(&self) -> String {
+        let path = self.path.to_string_lossy();
+        let mut parts = path.rsplit(['/', '\\']).filter(|part| !["", "adapter_model.safetensors"].contains(part));
+        parts.next().unwrap_or_default().trim_end_matches(".safetensors").into()
+    }
+
+    /// All in a folder, by name.
+    pub fn list(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
+        let is_adapter = |path: &PathBuf| {
+            let file = Lora { path: path.clone(), strength: 1.0 }.file();
+            file.is_file()
+                && file.extension().is_some_and(|end| end == "safetensors")
+                && !m3_model::files::is_litter(path)
+        };
+        let paths = m3_model::files::list(folder.as_ref())?.into_iter().filter(is_adapter);
+        let mut adapters = Vec::from_iter(paths.map(|path| Self::new(path, 1.0)));
+        adapters.sort_by_key(Self::name);
+        Ok(adapters)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let is_sound = [self.lm_strength, self.dit_strength].iter().all(|strength| strength.abs() <= MAX_STRENGTH);
+        let limit = format!(" takes strengths from -{MAX_STRENGTH} to {MAX_STRENGTH}");
+        ensure!(is_sound, message!(Invalid, Field::Lora, limit));
+        Ok(())
+    }
+}
+
+impl FromStr for Adapter {
+    type Err = Error;
+
+    /// Colons are common in paths, so one only begins a strength if a number follows it.
+    fn from_str(text: &str) -> Result<Self> {
+        fn split(text: &str) -> Option<(&str, f32)> {
+            text.rsplit_once(':').and_then(|(rest, number)| Some((rest, number.parse().ok()?)))
+        }
+        let (rest, dit_strength) = split(text).unwrap_or((text, 1.0));
+        let (path, lm_strength) = split(rest).unwrap_or((rest, dit_strength));
+        let adapter = Self { dit_strength, ..Self::new(path, lm_strength) };
+        adapter.validate().map(|()| adapter)
+    }
+}
+
+impl fmt::Display for Adapter {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}:{}:{}", self.path.display(), self.lm_strength, self.dit_strength)
+    }
+}
+
+/// A list of adapters in JSON, each as it is typed.
+pub(crate) mod typed {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Adapter;
+
+    pub fn serialize<S: Serializer>(adapters: &Option<Vec<Adapter>>, serializer: S) -> Result<S::Ok, S::Error> {
+        adapters.as_ref().map(|list| Vec::from_iter(list.iter().map(Adapter::to_string))).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Adapter>>, D::Error> {
+        let parse = |list: Vec<String>| list.iter().map(|text| text.parse().map_err(D::Error::custom)).collect();
+        Option::deserialize(deserializer)?.map(parse).transpose()
+    }
+}
+
+/// A request's adapters, bound to the model.
+#[derive(Clone, Default)]
+pub struct Overlays {
+    pub lm: Overlay,
+    pub dit: Overlay,
+    /// As a recipe has them.
+    pub records: Vec<Adapter>,
+}
+
+struct Bound {
+    /// The file, its length and its date.
+    key: (PathBuf, u64, Option<SystemTime>),
+    sha256: String,
+    adapter: Arc<lora::Adapter>,
+}
+
+/// Planning reads adapters too, and has no `&mut`.
+#[derive(Default)]
+pub struct Shelf(Mutex<Vec<Bound>>);
+
+impl Shelf {
+    pub fn bind(&self, adapters: &[Adapter], weights: &Weights, tokenizer: &Tokenizer) -> Result<Overlays> {
+        let mut shelf = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut overlays = Overlays::default();
+        for wanted in adapters {
+            let cannot_use = || message!(Invalid, "cannot use ", (Field::Lora, wanted.path.display()));
+            let lora = Lora { path: std::path::absolute(&wanted.path).with_context(cannot_use)?, strength: 1.0 };
+            let file = lora.file().metadata().with_context(|| match wanted.sha256 {
+                Some(_) => message!(
+                    Invalid,
+                    format!("the recipe's adapter {} is missing; give its place with ", wanted.path.display()),
+                    Field::Lora
+                ),
+                None => cannot_use(),
+            })?;
+            let key = (lora.file(), file.len(), file.modified().ok());
+            if shelf.iter().all(|bound| bound.key != key) {
+                // Each takes its size in f32, so only those in use stay.
+                shelf.retain(|bound| Arc::strong_count(&bound.adapter) > 1);
+                let base = Base::of_weights(weights, tokenizer.first_code, tokenizer.stop);
+                let adapter = lora::Adapter::load_onto(&lora, &base).with_context(cannot_use)?.into();
+                shelf.push(Bound { key: key.clone(), sha256: lora.record()?.sha256, adapter });
+            }
+            let Bound { sha256, adapter, .. } = shelf.iter().find(|bound| bound.key == key).expect("it was just bound");
+            let changed = format!(
+                "{} is not the adapter that the recipe was made with; to use it, give it with ",
+                wanted.path.display()
+            );
+            ensure!(wanted.sha256.as_ref().is_none_or(|hash| hash == sha256), message!(Invalid, changed, Field::Lora));
+
+            for (overlay, component, strength) in [
+                (&mut overlays.lm, Component::LanguageModel, wanted.lm_strength),
+                (&mut overlays.dit, Component::Transformer, wanted.dit_strength),
+            ] {
+                overlay.0.extend((strength != 0.0 && adapter.changes(component)).then(|| (adapter.clone(), strength)));
+            }
+            // JSON holds only Unicode.
+            let path = lora.path.to_string_lossy().into_owned().into();
+            overlays.records.push(Adapter { path, sha256: Some(sha256.clone()), ..wanted.clone() });
+        }
+        Ok(overlays)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strengths_are_read_from_the_end() {
+        for (text, name, strengths) in [
+            ("a.safetensors", "a", [1.0, 1.0]),
+            (r"C:\loras\a b.safetensors:0.5", "a b", [0.5, 0.5]),
+            ("runs/12:30x/peft/:0:-1.5", "peft", [0.0, -1.5]),
+        ] {
+            let adapter: Adapter = text.parse().unwrap();
+            assert_eq!((&*adapter.name(), [adapter.lm_strength, adapter.dit_strength]), (name, strengths));
+            assert_eq!(adapter.to_string().parse::<Adapter>().unwrap(), adapter);
+        }
+        assert!(["a:nan", "a:1:inf", "a:101"].iter().all(|text| text.parse::<Adapter>().is_err()));
+    }
+}

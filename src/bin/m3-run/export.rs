@@ -1,0 +1,43 @@
+//! `m3-run export`: another format, level or tags for a finished file.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use m3::audio::{self, Format, SampleFormat};
+use m3::internal::terminal::warn;
+
+use crate::args::sample_formats;
+use crate::destinations::{all_differ, container, is_stream};
+use crate::{finishing, misuse, print, usage};
+
+const EXAMPLES: &str = "Examples:
+  m3-run export song.wav --out single.flac --loudness -14 --title \"Tin Roof\" --artist \"Me\" --cover cover.jpg
+  m3-run export single.flac --out single.mp3";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The file to read. Whatever no option changes is carried over
+    audio: PathBuf,
+    /// The file to write, whose extension decides its kind; it may be the same file
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// The samples of a WAV or FLAC file [default: the source's]
+    #[arg(long, value_name = "FORMAT", value_parser = sample_formats())]
+    sample_format: Option<SampleFormat>,
+    #[command(flatten)]
+    finishing: finishing::Args,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    if is_stream(&args.out) {
+        return Err(usage("export writes a file; give --out a name"));
+    }
+    let mut format = args.finishing.format(Format::default());
+    format.container = container(&args.out)?;
+    format.samples = args.sample_format;
+    format.validate().map_err(misuse)?;
+    all_differ([args.out.as_path()].into_iter(), args.finishing.cover.iter())?;
+    audio::export(&args.audio, &args.out, format, args.finishing.tags()?.as_ref())?.iter().for_each(warn);
+    print(args.out.display())
+}

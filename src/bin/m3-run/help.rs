@@ -1,0 +1,69 @@
+//! What `-h` and `--help` say beside the options.
+
+use clap::{Command, CommandFactory};
+
+use crate::args::Cli;
+
+/// The options that `-h` shows.
+const ESSENTIAL: [&str; 17] = [
+    "caption",
+    "lyrics_file",
+    "instrumental",
+    "replay",
+    "resume",
+    "replace",
+    "from",
+    "to",
+    "model",
+    "demo",
+    "out",
+    "duration",
+    "seed",
+    "takes",
+    "preset",
+    "loudness",
+    "quiet",
+];
+
+const SHORT: &str = "Try:
+  m3-run --demo
+  m3-run --caption \"Slow indie folk, warm female vocal\" --lyrics-file lyrics.txt --out song.flac
+  m3-run speak --text \"Hello.\" --out hello.wav
+
+--help has every option, and how to write a caption.";
+
+const LONG: &str = "A TIME is seconds, or minutes and seconds: 75.5 or 1:15.5.
+
+Captions:
+  One line of prose works, but users report that it often misses the genre. The model knows captions in this form, of a
+  few hundred words, which --caption-file reads:
+
+    Global Metadata
+    Basic Attributes: bpm is 84. key is G, and scale is major. Indie Folk.
+    Global Emotional Progression: Hushed at first, opening up in each chorus.
+    Sonics & Production Profile: A small wooden room, close microphones, little compression.
+    Vocal Details
+    Vocal Gender & Timbre: Singer A (Female), low and warm.
+    Vocal Style: Nearly spoken in the verses, held notes in the chorus.
+    Arrangement
+    Primary: Fingerpicked guitar throughout.
+    Secondary: Upright bass from the first chorus, fiddle in the bridge.
+    Groove & Foundation Progression: Brushed snare from the second verse.
+
+Examples:
+  m3-run --model audio-cpp/MiniMax-Music3-GGUF --caption \"Ambient piano\" --instrumental
+  m3-run --caption-file caption.txt --lyrics-file lyrics.txt --takes 4 --preset draft --out-dir drafts
+  m3-run --replace drafts/take_03.json --from 0:45 --to 1:05 --lyrics-file new-chorus.txt --out fixed.wav
+  m3-run --replay fixed.json --preset reference --loudness -14 --title \"Tin Roof\" --lrc --out final.flac
+  m3-run --demo";
+
+pub fn command() -> Command {
+    let command = Cli::command()
+        .after_help(SHORT)
+        .after_long_help(LONG)
+        .override_usage("m3-run [OPTIONS]\n       m3-run <COMMAND>");
+    command.mut_args(|arg| {
+        let is_essential = ESSENTIAL.contains(&arg.get_id().as_str());
+        arg.hide_short_help(!is_essential)
+    })
+}

@@ -1,0 +1,123 @@
+//! Looking after finished jobs: titles, favourites, trying again, and files for release.
+
+use std::fs::File;
+
+use anyhow::ensure;
+use axum::Json;
+use axum::extract::{Path, Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{AppendHeaders, IntoResponse};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Server, audio, blocking, body, jobs};
+use crate::audio::{Container, Tags};
+use crate::serve::error::{Refusal, Reply, in_job};
+use crate::serve::families::{Admitted, Common};
+use crate::serve::fields;
+use crate::serve::record::Status;
+use crate::serve::tape::Reader;
+
+#[derive(Default, Serialize, Deserialize)]
+struct JobChange {
+    title: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct TakeChange {
+    favourite: Option<bool>,
+}
+
+/// A file that is written already keeps its tags, and so its hash. An export has the new title.
+pub async fn rename(State(server): Server, Path(id): Path<String>, request: Request) -> Reply<Json<Value>> {
+    let job = server.queue.get(&id)?;
+    body::handle(server, request, in_job, move |_, body| {
+        let mut tags = Tags::default();
+        tags.title = fields::read_strictly::<JobChange>(&body)?.title;
+        tags.validate()?;
+        if body.contains_key("title") {
+            job.amend(|record| drop(record.request.insert("title".into(), tags.title.into())))
+                .map_err(Refusal::internal)?;
+        }
+        Ok(Json(job.view()))
+    })
+    .await
+}
+
+pub async fn mark(
+    State(server): Server,
+    Path((id, take)): Path<(String, String)>,
+    request: Request,
+) -> Reply<Json<Value>> {
+    let (job, take) = server.queue.take(&id, take.parse().ok())?;
+    body::handle(server, request, in_job, move |_, body| {
+        if let Some(favourite) = fields::read_strictly::<TakeChange>(&body)?.favourite {
+            job.amend(|record| record.takes[take].favourite = favourite).map_err(Refusal::internal)?;
+        }
+        Ok(Json(job.view()))
+    })
+    .await
+}
+
+/// A new job with all that this one had, even if the take that it came from is gone.
+pub async fn retry(State(server): Server, Path(id): Path<String>) -> Reply {
+    let job = server.queue.get(&id)?;
+    if !matches!(job.status(), Status::Failed | Status::Cancelled) {
+        return Err(Refusal::new(StatusCode::CONFLICT, "only a job that failed or was cancelled can be tried again"));
+    }
+    blocking(move || {
+        let record = job.look(|state| state.record.clone());
+        let admitted = Admitted {
+            seeds: record.takes.iter().map(|take| take.seed).collect(),
+            fields: record.request,
+            attachment: job.attachment(server.offer.about.attachment).map_err(Refusal::internal)?,
+            tags: Common::tags_of(&job).map_err(Refusal::internal)?.unwrap_or_default(),
+            recipe: None,
+        };
+        Ok(jobs::accepted(&*server.queue.submit(admitted, None)?))
+    })
+    .await
+}
+
+pub async fn cover(State(server): Server, Path(id): Path<String>) -> Reply {
+    let job = server.queue.get(&id)?;
+    let tags = blocking(move || Common::tags_of(&job).map_err(Refusal::internal)).await?;
+    let cover = tags.and_then(|tags| tags.cover).ok_or_else(|| Refusal::missing("that job has no cover"))?;
+    Ok(([(header::CONTENT_TYPE, cover.media_type().to_owned())], cover.bytes().to_vec()).into_response())
+}
+
+pub async fn export(State(server): Server, Path((id, take)): Path<(String, String)>, request: Request) -> Reply {
+    let (job, take) = server.queue.take(&id, take.parse().ok())?;
+    body::handle(server, request, in_job, move |_, mut body| {
+        let mut wanted = Common::take(&mut body)?;
+        let unused = body.keys().map(String::as_str).chain(wanted.variant.as_ref().map(|_| "variant"));
+        if let Some(name) = unused.chain(wanted.precision.map(|_| "precision")).next() {
+            return Err(
+                Refusal::field(name, format!("an export takes no `{name}`; /openapi.json lists its fields")).into()
+            );
+        }
+        let is_done = job.look(|state| state.record.takes[take].done);
+        ensure!(is_done, Refusal::new(StatusCode::CONFLICT, "that take is not whole"));
+        let own = Common::of(&job)?.format().container;
+        let bare = Refusal::new(StatusCode::CONFLICT, "that take is bare samples; replay it in another format");
+        ensure!(own != Container::Pcm, bare);
+        wanted.format.get_or_insert(own);
+        let (format, tags) = (wanted.format(), wanted.given_tags()?.or(Common::tags_of(&job)?.unwrap_or_default()));
+        format.validate()?;
+
+        let folder = tempfile::tempdir_in(&job.folder).map_err(Refusal::internal)?;
+        let (source, out) = (job.file(take, own.extension()), folder.path().join("export"));
+        let tags = Some(&tags).filter(|_| wanted.tags != Some(false));
+        let warnings = crate::audio::export(source, &out, format, tags).map_err(Refusal::internal)?;
+        let file = File::open(out).map_err(Refusal::internal)?;
+        let len = file.metadata()?.len();
+        let headers =
+            [(header::CONTENT_TYPE, audio::media_type(format.container)), (header::CONTENT_LENGTH, len.to_string())];
+        let warnings = warnings
+            .iter()
+            .map(|it| ("x-warning", it.worded(in_job).replace(|it: char| !(' '..='~').contains(&it), "?")));
+        Ok((headers, AppendHeaders(Vec::from_iter(warnings)), Reader::of(file, 0..len).into_body(folder))
+            .into_response())
+    })
+    .await
+}

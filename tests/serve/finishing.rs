@@ -1,0 +1,116 @@
+//! From a take to a finished song, as jobs.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use m3::audio::Tags;
+use m3_test_support::common::{Folder, PACKAGE, convert};
+use m3_test_support::server::*;
+use m3_test_support::{adapters, editing};
+use serde_json::{Value, json};
+
+const COVER: &[u8] = include_bytes!("../run/cover.png");
+
+fn id(job: &str) -> &str {
+    job.rsplit('/').next().unwrap()
+}
+
+fn patch(server: &Server, path: &str, body: Value) -> Answer {
+    server.send("PATCH", path, &[], &body.to_string())
+}
+
+#[test]
+fn edits_adapters_and_finished_files_are_the_command_lines() {
+    let folder = Folder::new();
+    convert(&PACKAGE, &folder.path("own"), &[("f32", false)]);
+    editing::add_heads(&folder.path("own"), &[(1, 0)]);
+    std::fs::create_dir(folder.path("loras")).unwrap();
+    folder.write("cover.png", COVER);
+    let server = Server::start(&folder, "--model own --adapters loras");
+    adapters::write(&folder.path("loras/warm.safetensors"), 0.3, false);
+    let model = &server.get("/v1/models").json()["data"][0];
+    assert!(model["adapters"] == json!(["warm"]) && model["lrc"] == true);
+
+    let cover = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(COVER));
+    let first = server.submit(&song(json!({
+        "duration": "0:02", "lora": ["warm:0.5:1"], "lrc": true, "loudness": -16, "sample_rate": 48000, "title": "雨",
+        "cover": cover
+    })));
+    let words = "--duration 2 --lora loras/warm.safetensors:0.5:1 --lrc --loudness -16 --sample-rate 48000";
+    folder.run(&format!("--model own {words} --title 雨 --cover cover.png --out a.wav"));
+    assert!(server.audio(&first, 1) == folder.read("a.wav"));
+    assert_eq!(server.get(&format!("{first}/takes/1/lrc")).bytes, folder.read("a.lrc"));
+    assert_eq!(server.get(&format!("{first}/cover")).bytes, COVER);
+
+    let source = json!({"job": id(&first)});
+    let replaced =
+        server.submit(&json!({"replace": source, "from": "0:00.4", "to": 1, "seed": 9, "takes": 2, "lyrics": "oh"}));
+    folder.run("--model own --replace a.json --from 0.4 --to 1 --seed 9 --takes 2 --lyrics oh --out-dir best");
+    assert!(server.audio(&replaced, 2) == folder.read("best/take_02.wav"));
+    assert_eq!(server.get(&replaced).json()["takes"][1]["seed"], folder.json("best/take_02.json")["seed"]);
+    let longer = server.submit(&json!({"continue": source, "from": 1, "extend": 2, "seed": 9}));
+    folder.run("--model own --continue a.json --from 1 --extend 2 --seed 9 --out c.wav");
+    assert!(server.audio(&longer, 1) == folder.read("c.wav"));
+
+    // Neither a name nor a recipe can reach a file outside the folder.
+    adapters::write(&folder.path("outside.safetensors"), 0.3, false);
+    let mut recipe = folder.json("a.json");
+    recipe["adapters"][0]["path"] = json!(folder.path("outside.safetensors"));
+    for body in [song(json!({"lora": ["../outside.safetensors"]})), json!({"replay": {"recipe": recipe}})] {
+        server.post("/v1/jobs", &body).refuses(400, "no adapter `outside`; the server has: warm");
+    }
+    for (body, words) in [
+        (json!({"continue": source, "duration": 2}), "leaves nothing to add"),
+        (json!({"replace": source, "from": "1:5", "to": 2}), "from: give seconds"),
+        (json!({"replace": source, "continue": source}), "cannot go with"),
+        (song(json!({"cover": "cover.png"})), "data:image"),
+        (song(json!({"lyrics": "[solo]", "lrc": true})), "no words to sync"),
+    ] {
+        server.post("/v1/jobs", &body).refuses(400, words);
+    }
+}
+
+#[test]
+fn titles_and_favourites_last_and_can_be_searched_and_exported() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    server.post("/v1/jobs", &song(json!({"lrc": true}))).refuses(400, "none that are known");
+    let [rain, sun] = ["Rain on the roof", "sun"]
+        .map(|words| server.submit(&song(json!({"lyrics": words, "takes": 2, "duration": 1}))));
+    let audio = server.audio(&sun, 2);
+    patch(&server, &sun, json!({"title": "Été"})).is(200);
+    patch(&server, &format!("{rain}/takes/2"), json!({"favourite": true})).is(200);
+    patch(&server, &sun, json!({"title": "a\nb"})).refuses(400, "one line");
+    patch(&server, &sun, json!({"status": "queued"})).refuses(400, "unknown field");
+    drop(server);
+
+    let server = Server::start(&folder, "");
+    for (query, job) in [("q=%C3%A9T%C3%89", &sun), ("q=ROOF+rain", &rain), ("favourite=true&q=folk", &rain)] {
+        let found = server.get(&format!("/v1/jobs?{query}")).json();
+        assert!(found["data"].as_array().unwrap().iter().map(|it| &it["id"]).eq([id(job)]), "{query}");
+    }
+    assert!(server.audio(&sun, 2) == audio);
+    let export = format!("{sun}/takes/2/export");
+    folder.write(
+        "out.flac",
+        server.post(&export, &json!({"format": "flac", "loudness": -18, "artist": "Me"})).is(200).bytes,
+    );
+    let tags = Tags::read(folder.path("out.flac")).unwrap();
+    assert_eq!([tags.title, tags.artist, tags.lyrics].map(Option::unwrap), ["Été", "Me", "sun"]);
+    server.post(&export, &json!({"steps": 3})).refuses(400, "takes no `steps`");
+}
+
+#[test]
+fn a_cancelled_job_can_be_tried_again_after_its_source_is_gone() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    let first = server.submit(&song(json!({})));
+    let audio = server.audio(&first, 1);
+    server.post(&format!("{first}/retry"), &json!({})).refuses(409, "failed or was cancelled");
+    let busy = server.occupy();
+    until(|| server.get(&busy).json()["outlook"]["made"].as_f64().filter(|&made| made > 0.0));
+    let replay = server.submit(&json!({"replay": {"job": id(&first)}}));
+    server.cancel(&replay);
+    server.cancel(&busy);
+    server.send("DELETE", &first, &[], "").is(204);
+    let again = server.post(&format!("{replay}/retry"), &json!({})).is(202);
+    assert!(server.audio(again.header("location"), 1) == audio);
+}
