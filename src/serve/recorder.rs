@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::job::{Job, Progress};
 use super::record::Status;
 use super::tape::Tape;
-use crate::audio::{AudioWriter, Format, Signal};
+use crate::audio::{AudioWriter, Format, Signal, Tags};
 use crate::{Cancelled, Message, Outlook, Recipe, Song, SongFiles};
 
 const LEVELS_A_SECOND: usize = 25;
@@ -75,6 +75,11 @@ impl Recorder {
         let tapes = job.look(|state| state.tapes.clone()).into_iter().enumerate();
         let tracks = tapes.map(|(take, tape)| tape.map(|tape| track(take, tape)).transpose()).collect::<Result<_>>()?;
         Ok(Self { tracks, signal, began: HashMap::new(), job: Some(job.clone()) })
+    }
+
+    /// For a call, whose answer is its only file.
+    pub fn tag_answer(&mut self, tags: &Tags) -> Result<()> {
+        self.tracks.iter_mut().flatten().try_for_each(|track| track.live.set_tags(tags))
     }
 
     /// Fails once the job is over, which stops the model's work on it.

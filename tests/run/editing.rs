@@ -23,7 +23,10 @@ fn a_replaced_song_keeps_the_codes_around_its_span_and_the_samples_before() {
         assert_eq!((edited.noise_seed, edited.stop_reason, new.len()), (5, original.stop_reason, samples.len()));
         // Frame 310 is first in the third window.
         let kept = values_of_windows(2);
-        assert!(new[..kept] == samples[..kept] && new[kept..kept + 9000] != samples[kept..kept + 9000], "{words}");
+        assert!(
+            new[..kept] == samples[..kept] && new[..values_of_windows(3)] != samples[..values_of_windows(3)],
+            "{words}"
+        );
         assert_eq!(edited.earlier_text.len(), usize::from(!words.is_empty()));
         folder.run("--replay b.json --out c.wav");
         assert!(folder.read("c.wav") == folder.read("b.wav") && folder.read("c.json") == folder.read("b.json"));

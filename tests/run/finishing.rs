@@ -9,10 +9,15 @@ const COVER: &[u8] = include_bytes!("cover.png");
 fn tags_change_no_sample_and_a_replay_has_them_again() {
     let folder = Folder::new();
     folder.write("cover.png", COVER);
-    folder.run("--sample-format f32 --no-tags --out bare.wav");
-    assert_eq!(Tags::read(folder.path("bare.wav")).unwrap(), Tags::default());
-    folder.run("--replay bare.json --out again.wav");
-    assert!(folder.read("again.wav") == folder.read("bare.wav"));
+    for (words, name, has_tags) in [
+        ("--sample-format f32", "bare.wav", false),
+        ("", "usual.mp3", true),
+        ("--no-tags", "none.flac", false),
+        ("--replay none.json", "again.flac", false),
+    ] {
+        folder.run(&format!("{words} --out {name}"));
+        assert_eq!(Tags::read(folder.path(name)).unwrap().comment.is_some(), has_tags, "{name}");
+    }
     folder.run("--sample-format f32 --title 雨 --cover cover.png --out tagged.wav");
     assert!(folder.samples("tagged.wav") == folder.samples("bare.wav"));
 
@@ -53,7 +58,7 @@ fn an_export_keeps_what_it_is_not_told_to_change() {
     );
 
     // A song with no tags gets them from its recipe, and other audio is not said to be the model's.
-    folder.run("--no-tags --out old.wav");
+    folder.run("--out old.wav");
     folder.write("other.wav", folder.read("old.wav"));
     for (name, is_ours) in [("old", true), ("other", false)] {
         export(&format!("{name}.wav --out f.flac"));

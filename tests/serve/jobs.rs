@@ -42,9 +42,9 @@ fn every_option_of_a_song_is_a_field_and_is_described() {
     let options = help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
     let mut others = Vec::from_iter(options.filter(|option| !fields.contains(&option.replace('-', "_"))));
     others.sort();
-    // These name files, belong to the server, or have routes of their own.
+    // These name files, belong to the server, have routes of their own, or are `lora: []` and `tags: false`.
     let expected = "backend caption-file demo device dry-run flow-device force lyrics-file memory-limit metrics \
-                    model out out-dir print-prompt profile threads trace";
+                    model no-lora no-tags out out-dir print-prompt profile threads trace";
     assert_eq!(others.join(" "), expected);
 }
 

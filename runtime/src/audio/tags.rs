@@ -6,8 +6,9 @@ use std::io::{BufReader, Cursor};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use lofty::config::{ParseOptions, WriteOptions};
+use lofty::id3::v2::Id3v2Tag;
 use lofty::picture::{MimeType, Picture, PictureInformation, PictureType};
 use lofty::prelude::{ItemKey, TagExt, TaggedFileExt};
 use lofty::probe::Probe;
@@ -43,7 +44,9 @@ impl Cover {
     /// Reads an image's file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let read = || Self::new(&read_up_to(File::open(&path)?, Self::MAX_BYTES as u64)?);
-        read().with_context(|| message!(Invalid, "cannot use ", (Field::Cover, path.as_ref().display())))
+        Ok(read().map_err(|error| {
+            message!(Invalid, "cannot use ", (Field::Cover, path.as_ref().display())).because(&error)
+        })?)
     }
 
     /// The image's file.
@@ -143,16 +146,17 @@ impl Tags {
     }
 
     pub(super) fn encoded(&self, kind: TagType) -> Result<Vec<u8>> {
-        let (tag, mut bytes) = (self.of_kind(kind), Vec::new());
-        if !tag.is_empty() {
-            tag.dump_to(&mut bytes, options())?;
-        }
-        Ok(bytes)
+        bytes_of(&self.of_kind(kind))
     }
 
     /// What goes before an MP3's frames.
     pub(super) fn id3(&self) -> Result<Vec<u8>> {
-        self.encoded(TagType::Id3v2)
+        // They come in the order of a hash table, and equal songs must be equal files.
+        let mut frames = Vec::from_iter(Id3v2Tag::from(self.of_kind(TagType::Id3v2)));
+        frames.sort_by(|a, b| b.id_str().cmp(a.id_str()));
+        let mut tag = Id3v2Tag::new();
+        frames.into_iter().for_each(|frame| drop(tag.insert(frame)));
+        bytes_of(&tag)
     }
 
     /// What goes after a WAV's samples. Some programs read only RIFF's own list, which has no cover or lyrics.
@@ -172,6 +176,14 @@ impl Tags {
         self.of_kind(TagType::VorbisComments).save_to(&mut file, options())?;
         Ok(file.into_inner())
     }
+}
+
+fn bytes_of(tag: &impl TagExt) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if !tag.is_empty() {
+        tag.dump_to(&mut bytes, options())?;
+    }
+    Ok(bytes)
 }
 
 /// Windows and many car players do not read ID3v2.4.

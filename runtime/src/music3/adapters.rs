@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Error, Result, ensure};
 use m3_message::{Field, message};
 use m3_model::lora::{self, Base, Lora};
 use m3_model::{Component, Weights};
@@ -133,22 +133,21 @@ impl Shelf {
         let mut shelf = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut overlays = Overlays::default();
         for wanted in adapters {
-            let cannot_use = || message!(Invalid, "cannot use ", (Field::Lora, wanted.path.display()));
-            let lora = Lora { path: std::path::absolute(&wanted.path).with_context(cannot_use)?, strength: 1.0 };
-            let file = lora.file().metadata().with_context(|| match wanted.sha256 {
-                Some(_) => message!(
-                    Invalid,
-                    format!("the recipe's adapter {} is missing; give its place with ", wanted.path.display()),
-                    Field::Lora
-                ),
-                None => cannot_use(),
-            })?;
+            let cannot_use =
+                |error: Error| message!(Invalid, "cannot use ", (Field::Lora, wanted.path.display())).because(&error);
+            let lora = Lora {
+                path: std::path::absolute(&wanted.path).map_err(|error| cannot_use(error.into()))?,
+                strength: 1.0,
+            };
+            let missing = format!("the recipe's adapter {} is missing; give its place with ", wanted.path.display());
+            ensure!(wanted.sha256.is_none() || lora.file().exists(), message!(Invalid, missing, Field::Lora));
+            let file = lora.file().metadata().map_err(|error| cannot_use(error.into()))?;
             let key = (lora.file(), file.len(), file.modified().ok());
             if shelf.iter().all(|bound| bound.key != key) {
                 // Each takes its size in f32, so only those in use stay.
                 shelf.retain(|bound| Arc::strong_count(&bound.adapter) > 1);
                 let base = Base::of_weights(weights, tokenizer.first_code, tokenizer.stop);
-                let adapter = lora::Adapter::load_onto(&lora, &base).with_context(cannot_use)?.into();
+                let adapter = lora::Adapter::load_onto(&lora, &base).map_err(cannot_use)?.into();
                 shelf.push(Bound { key: key.clone(), sha256: lora.record()?.sha256, adapter });
             }
             let Bound { sha256, adapter, .. } = shelf.iter().find(|bound| bound.key == key).expect("it was just bound");

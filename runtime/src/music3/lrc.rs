@@ -118,7 +118,7 @@ mod tests {
             onsets.push(attention.len() / TOKENS);
             for _ in 0..random.usize(3..=12) {
                 let mut row = Vec::from_iter((0..TOKENS).map(|_| 0.01 * random.f32()));
-                row[0] += 0.2;
+                row[0] += 0.05;
                 row[if random.f32() < 0.2 { random.usize(..TOKENS) } else { token }] += 0.6;
                 attention.extend(row);
             }

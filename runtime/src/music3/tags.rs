@@ -9,7 +9,7 @@ use super::overrides::Start;
 use super::recipe::Recipe;
 use super::request::Request;
 use super::text;
-use crate::audio::{Cover, Tags};
+use crate::audio::{Container, Cover, Tags};
 
 /// It names no variant and no version, so that equal songs stay equal files.
 const NOTE: &str = "Made by an AI model: MiniMax-Music3, run by m3";
@@ -43,16 +43,20 @@ impl Recipe {
 impl Request {
     /// The tags for its songs: those that are `given`, then the recipe's, the lyrics, and a note that a model made it.
     ///
-    /// None for the replay of a song that had none, unless some are given, so that it is the same file again.
-    pub fn tags(&self, given: &Tags, start: Start) -> Option<Tags> {
-        if matches!(start, Start::Replay(recipe) if recipe.tags.is_none()) && *given == Tags::default() {
-            return None;
-        }
-        let RecipeTags { title, artist, album, .. } = start.recipe().and_then(|it| it.tags.clone()).unwrap_or_default();
+    /// Unless some are given or the recipe has some, two kinds of song get none. One is a replay, so that it is the same
+    /// file again. The other is a WAV, as many programs take all that follows its header for samples.
+    pub fn tags(&self, given: &Tags, start: Start, container: Container) -> Option<Tags> {
+        let is_asked = *given != Tags::default() || start.recipe().is_some_and(|recipe| recipe.tags.is_some());
+        let is_usual = !matches!(container, Container::Wav | Container::Pcm) && !matches!(start, Start::Replay(_));
+        (is_asked || is_usual).then(|| given.clone().or(self.own_tags(start.recipe())))
+    }
+
+    fn own_tags(&self, recipe: Option<&Recipe>) -> Tags {
+        let RecipeTags { title, artist, album, .. } = recipe.and_then(|it| it.tags.clone()).unwrap_or_default();
         let cleaned = text::lyrics(&self.lyrics, self.literal_lyrics).ok().map(|(lyrics, _)| lyrics);
         let lyrics = cleaned.filter(|lyrics| text::sung_lines(lyrics).next().is_some());
         let lyrics = lyrics.map(|lyrics| lyrics.trim_start_matches(text::START).trim().to_owned());
-        Some(given.clone().or(Tags { title, artist, album, cover: None, lyrics, comment: Some(NOTE.into()) }))
+        Tags { title, artist, album, cover: None, lyrics, comment: Some(NOTE.into()) }
     }
 }
 
@@ -60,5 +64,5 @@ impl Request {
 pub fn tags_beside(audio: &Path) -> Tags {
     let is_its_own = |recipe: &Recipe| recipe.audio_sha256 == m3_model::files::sha256_of_file(audio).ok();
     let recipe = Recipe::read(audio.with_extension("json")).ok().filter(is_its_own);
-    recipe.and_then(|recipe| recipe.replay().tags(&Tags::default(), Start::Afresh)).unwrap_or_default()
+    recipe.map(|recipe| recipe.replay().own_tags(None)).unwrap_or_default()
 }

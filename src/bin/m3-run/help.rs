@@ -62,8 +62,11 @@ pub fn command() -> Command {
         .after_help(SHORT)
         .after_long_help(LONG)
         .override_usage("m3-run [OPTIONS]\n       m3-run <COMMAND>");
+    // So few options need no headings.
+    let is_long = std::env::args_os().any(|word| word == "--help" || word == "help");
     command.mut_args(|arg| {
         let is_essential = ESSENTIAL.contains(&arg.get_id().as_str());
-        arg.hide_short_help(!is_essential)
+        let arg = arg.hide_short_help(!is_essential);
+        if is_long { arg } else { arg.help_heading(None) }
     })
 }

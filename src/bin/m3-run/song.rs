@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use m3::audio::Tags;
+use m3::audio::{Container, Tags};
 use m3::internal::demo;
 use m3::internal::terminal::{inform, note, say, show_loading};
 use m3::{
@@ -36,7 +36,7 @@ pub fn run(args: &Song) -> Result<()> {
         return sync_lyrics(args, recipe.clone(), request, out);
     }
     let format = destinations::format(args, request.takes, recipe.as_ref())?;
-    let tags = tags(args, &request, start)?;
+    let tags = tags(args, &request, start, format.container)?;
     let probes = inspect::Probes::read(&args.inspect, &request)?;
 
     let mut options = options(args, recipe.as_ref());
@@ -124,7 +124,7 @@ fn options(args: &Song, recipe: Option<&Recipe>) -> Options {
     options
 }
 
-fn tags(args: &Song, request: &Request, start: Start) -> Result<Option<Tags>> {
+fn tags(args: &Song, request: &Request, start: Start, container: Container) -> Result<Option<Tags>> {
     let Some(mut given) = args.finishing.tags()? else { return Ok(None) };
     if let Some((recipe, path)) = start.recipe().zip(args.editing.recipe()) {
         given.cover = given.cover.or_else(|| recipe.cover(path));
@@ -132,7 +132,7 @@ fn tags(args: &Song, request: &Request, start: Start) -> Result<Option<Tags>> {
             say("note: the song had a cover, but its audio is not beside the recipe; give the image with --cover");
         }
     }
-    Ok(request.tags(&given, start))
+    Ok(request.tags(&given, start, container))
 }
 
 fn sync_lyrics(args: &Song, mut recipe: Recipe, request: Request, out: &Path) -> Result<()> {

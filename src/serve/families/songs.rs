@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{About, Admitted, Common, Desk, Loaded, Offer};
-use crate::audio::Tags;
+use crate::audio::{Container, Tags};
 use crate::serve::error::{Refusal, in_job};
 use crate::serve::fields::{self, Object, refuse};
 use crate::serve::job::{Job, take_file};
@@ -201,8 +201,8 @@ impl Desk for SongDesk {
         // The job's own come first, as it may have been renamed since its recipe was written.
         let parent = song.sources().find_map(|source| queue.get(source.job.as_ref()?).ok());
         let mut tags = parent.and_then(|job| Common::tags_of(&job).ok()?).unwrap_or_default();
-        let Tags { title, artist, album, lyrics, .. } =
-            request.tags(&tags, recipe.as_ref().map_or(Start::Afresh, Start::Continue)).unwrap_or_default();
+        let start = recipe.as_ref().map_or(Start::Afresh, Start::Continue);
+        let Tags { title, artist, album, lyrics, .. } = request.tags(&tags, start, Container::Flac).unwrap_or_default();
         (tags.title, tags.artist, tags.album) = (title, artist, album);
         if request.lrc {
             let wordless = lyrics.is_none().then(|| "the song has no words to sync; leave out lrc".to_owned());
@@ -271,7 +271,8 @@ impl Loaded for Studio {
             let (song, request, recipe) = Song::of(job, &self.adapters)?;
             let format = Common::of(job)?.format();
             let format = recipe.as_ref().map_or(format, |recipe| recipe.complete(format));
-            let tags = Common::tags_of(job)?.and_then(|given| request.tags(&given, song.start(recipe.as_ref())));
+            let tags = Common::tags_of(job)?
+                .and_then(|given| request.tags(&given, song.start(recipe.as_ref()), format.container));
             let create = |path: &Path| {
                 let mut files = SongFiles::create(path, format, signal)?;
                 tags.iter().try_for_each(|tags| files.set_tags(tags))?;
@@ -284,7 +285,9 @@ impl Loaded for Studio {
                 }
                 Ok(Files::Song(files.into()))
             };
-            anyhow::Ok((request, Recorder::start(job, format, signal, create)?))
+            let mut recorder = Recorder::start(job, format, signal, create)?;
+            tags.iter().try_for_each(|tags| recorder.tag_answer(tags))?;
+            anyhow::Ok((request, recorder))
         };
         let mut batch =
             Vec::from_iter(jobs.into_iter().filter_map(|job| start(&job).map_err(|error| job.fail(error)).ok()));
