@@ -61,8 +61,8 @@ fn a_trace_can_be_forced_and_metrics_describe_the_run() {
         "MiniMax-Music3",
         "variant q4_0-slim on the CPU",
         "prompt: ",
-        "composing: 10/10",
-        "denoising: 2/2",
+        "composing: 0:00 of at most",
+        "denoising: 0:00 of 0:00",
         "vocoder: ",
     ] {
         assert!(said.contains(stage), "{stage}: {said}");

@@ -159,15 +159,15 @@ impl Tags {
         bytes_of(&tag)
     }
 
-    /// What goes after a WAV's samples. Some programs read only RIFF's own list, which has no cover or lyrics.
+    /// What goes after a WAV's samples. RIFF's own list has no cover, lyrics or fixed encoding, and with it there, ffmpeg
+    /// would ignore this chunk.
     pub(super) fn riff_chunks(&self) -> Result<Vec<u8>> {
-        let list = Self { cover: None, lyrics: None, ..self.clone() }.encoded(TagType::RiffInfo)?;
         let mut id3 = self.id3()?;
         if id3.is_empty() {
-            return Ok(list);
+            return Ok(id3);
         }
         id3.resize(id3.len().next_multiple_of(2), 0);
-        Ok([&list, &b"id3 "[..], &(id3.len() as u32).to_le_bytes(), &id3].concat())
+        Ok([&b"id3 "[..], &(id3.len() as u32).to_le_bytes(), &id3].concat())
     }
 
     /// A FLAC file's header, with these tags in it.

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod compose;
+mod devices;
 mod edit;
 mod engine;
 mod event;
@@ -25,8 +26,9 @@ mod trace;
 mod windows;
 
 pub use adapters::Adapter;
+pub use devices::Devices;
 pub use edit::EarlierText;
-pub use engine::{Devices, Engine};
+pub use engine::Engine;
 pub use event::{Event, Listener, Report, Song, Stage, Times};
 pub use files::SongFiles;
 pub use job::Probe;

@@ -14,6 +14,7 @@ use super::adapters::Adapter;
 use super::edit::EarlierText;
 use super::request::{Request, Settings};
 use super::tags::RecipeTags;
+use super::text;
 use super::windows::MAX_FRAMES;
 use crate::arithmetic::{DitArithmetic, KvType};
 use crate::audio::{Format, PEAK_LEVELS, SampleFormat};
@@ -102,7 +103,8 @@ impl Recipe {
         }
         // From the text again, so that an error gives its line.
         let mut recipe: Self = serde_json::from_str(json)?;
-        recipe.literal_lyrics |= recipe.m3_recipe < 3;
+        let cleaned = |literal| text::lyrics(&recipe.lyrics, literal).ok().map(|(lyrics, _)| lyrics);
+        recipe.literal_lyrics |= recipe.m3_recipe < 3 && cleaned(true) != cleaned(false);
         ensure!(recipe.frames() <= MAX_FRAMES, "it has {} frames, and the limit is {MAX_FRAMES}", recipe.frames());
         ensure!(recipe.stop_reason.is_none() || recipe.frames() > 0, "it has an ending, but no frames");
         ensure!(

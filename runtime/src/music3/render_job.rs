@@ -11,7 +11,7 @@ use m3_message::{Field, Message, message};
 use m3_model::Configs;
 
 use super::compose::{Candidate, Update};
-use super::engine::Devices;
+use super::devices::Devices;
 use super::event::{Event, Listener, Report, Song, Stage, Times, timed};
 use super::job::Job;
 use super::lrc::SyncedLyrics;

@@ -6,7 +6,7 @@ use anyhow::{Error, Result, ensure};
 use m3_message::{Kind, Message, message};
 
 use super::compose::Update;
-use super::engine::Devices;
+use super::devices::Devices;
 use super::event::Stage;
 use super::job::Job;
 use super::render::Sessions;

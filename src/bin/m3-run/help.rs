@@ -25,12 +25,15 @@ const ESSENTIAL: [&str; 17] = [
     "quiet",
 ];
 
+/// The commands that it leaves out.
+const FOR_EXPERTS: [&str; 5] = ["selftest", "bench", "eval", "calibrate", "completions"];
+
 const SHORT: &str = "Try:
   m3-run --demo
   m3-run --caption \"Slow indie folk, warm female vocal\" --lyrics-file lyrics.txt --out song.flac
   m3-run speak --text \"Hello.\" --out hello.wav
 
---help has every option, and how to write a caption.";
+--help has every command and option, and how to write a caption.";
 
 const LONG: &str = "A TIME is seconds, or minutes and seconds: 75.5 or 1:15.5.
 
@@ -64,6 +67,8 @@ pub fn command() -> Command {
         .override_usage("m3-run [OPTIONS]\n       m3-run <COMMAND>");
     // So few options need no headings.
     let is_long = std::env::args_os().any(|word| word == "--help" || word == "help");
+    let command =
+        FOR_EXPERTS.iter().fold(command, |command, name| command.mut_subcommand(name, |it| it.hide(!is_long)));
     command.mut_args(|arg| {
         let is_essential = ESSENTIAL.contains(&arg.get_id().as_str());
         let arg = arg.hide_short_help(!is_essential);

@@ -131,7 +131,7 @@ impl Server {
         let request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
         let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
         match method {
-            "POST" => self.agent.run(request.body(body).unwrap()).unwrap(),
+            "POST" | "PATCH" => self.agent.run(request.body(body).unwrap()).unwrap(),
             _ => self.agent.run(request.body(()).unwrap()).unwrap(),
         }
     }

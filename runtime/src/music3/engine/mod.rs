@@ -1,16 +1,19 @@
-//! The whole pipeline: it plans memory, loads the model's halves, and runs them in turn or side by side.
+//! The whole pipeline: it loads the model's halves, and runs them in turn or side by side.
+
+mod planning;
 
 use std::sync::{Arc, mpsc};
 use std::{slice, thread};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use m3_kernels::profile::Profile;
-use m3_kernels::{Device, Precision, Queues};
-use m3_message::{Field, Kind, Message, message};
+use m3_kernels::{Device, Precision};
+use m3_message::{Kind, Message, message};
 use m3_model::{Component, FileWatch, Weights};
 
 use super::adapters::Shelf;
 use super::compose::{Composer, Room, Update};
+use super::devices::Devices;
 use super::event::{Event, Listener, Report, Stage, timed};
 use super::job::{Arithmetic, Job, Probe};
 use super::lrc::SyncedLyrics;
@@ -21,55 +24,9 @@ use super::render::{Renderer, Sessions};
 use super::render_job::RenderJob;
 use super::render_queue::RenderQueue;
 use super::request::Request;
-use crate::arithmetic::{DitArithmetic, KvType};
-use crate::memory;
+use crate::arithmetic::DitArithmetic;
 use crate::nn::Loader;
 use crate::nn::dit::Dit;
-
-/// The queues that compose and render.
-#[derive(Clone)]
-pub struct Devices {
-    pub compose: Device,
-    pub render: Device,
-    /// Whether they are different cards. If not, `render` is a fork of `compose`.
-    pub two_cards: bool,
-    /// Whether to compose on a second thread while rendering, rather than in turn. The samples are the same.
-    pub overlap: bool,
-    /// The most memory to use on each.
-    pub memory_limit: Option<u64>,
-    /// For the requests that name none.
-    pub dit_arithmetic: DitArithmetic,
-    pub kv_type: KvType,
-}
-
-impl Devices {
-    /// Two queues on one processor.
-    pub fn on(device: Device) -> Result<Self> {
-        let overlap = device.backend().capabilities().queues == Queues::Concurrent;
-        Ok(Self {
-            overlap,
-            render: device.fork()?,
-            compose: device,
-            two_cards: false,
-            memory_limit: None,
-            dit_arithmetic: DitArithmetic::Auto,
-            kv_type: KvType::F16,
-        })
-    }
-
-    /// The same queues, with their work tallied in `profile`.
-    pub fn profiled(self, profile: &Arc<Profile>) -> Self {
-        Self { compose: self.compose.profiled(profile), render: self.render.profiled(profile), ..self }
-    }
-
-    fn available(&self, device: &Device) -> Result<Option<u64>> {
-        memory::available(device, self.memory_limit)
-    }
-
-    pub(super) fn peak_bytes(&self) -> u64 {
-        self.compose.peak_bytes() + if self.two_cards { self.render.peak_bytes() } else { 0 }
-    }
-}
 
 /// The listener of a batch of one.
 struct Alone<'a> {
@@ -187,104 +144,6 @@ impl Engine {
         Job::new(index, request, probe, self.arithmetic(request), overlays, &self.weights, &self.tokenizer)
     }
 
-    /// Also checks the request.
-    pub fn plan(&self, request: &Request) -> Result<Plan> {
-        self.plan_batch([request])
-    }
-
-    /// That of the group that needs the most.
-    pub fn plan_batch<'a>(&self, requests: impl IntoIterator<Item = &'a Request>) -> Result<Plan> {
-        let plan = |group: Vec<&Request>| {
-            let jobs = group.into_iter().enumerate().map(|(index, request)| self.job(index, request, Probe::default()));
-            self.plan_jobs(&jobs.collect::<Result<Vec<_>>>()?)
-        };
-        let plans = self.groups(Vec::from_iter(requests), |request| request).into_iter().map(plan);
-        let need =
-            |plan: &Plan| (plan.residency.is_none(), plan.residency != Some(Residency::Resident), plan.peak_bytes());
-        plans.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(need).context("a batch needs a request")
-    }
-
-    fn plan_jobs(&self, jobs: &[Job]) -> Result<Plan> {
-        ensure!(!jobs.is_empty(), "a batch needs a request");
-        let (devices, dependable) = (&self.devices, self.dependable()?);
-        let composing = |room| {
-            let device = devices.compose.dry_run();
-            let composer = Composer::load(&device, &self.weights, &self.tokenizer, &jobs[0].overlays.lm)?;
-            composer.rehearse(jobs, room).map(|()| device.peak_bytes())
-        };
-        let render = devices.render.dry_run();
-        let renderer = Renderer::load(&render, &self.weights, &jobs[0])?;
-        jobs.iter().try_for_each(|job| renderer.rehearse(job))?;
-        let available = [devices.available(&devices.compose)?, devices.available(&devices.render)?];
-        let plan = |room| {
-            anyhow::Ok(Plan::new(
-                [composing(room)?, render.peak_bytes()],
-                room,
-                available,
-                dependable,
-                devices.two_cards,
-            ))
-        };
-        let ample = plan(Room::Ample)?;
-        let has_room = dependable.is_none_or(|dependable| ample.compose_bytes <= dependable);
-        if has_room && ample.residency == Some(Residency::Resident) {
-            return Ok(ample);
-        }
-        // Being resident saves more time than room does.
-        let tight = plan(Room::Tight)?;
-        Ok(if has_room && tight.residency != Some(Residency::Resident) { ample } else { tight })
-    }
-
-    fn dependable(&self) -> Result<Option<u64>> {
-        let bytes = memory::dependable(&self.devices.compose, self.devices.memory_limit)?;
-        Ok(bytes.map(|bytes| bytes.saturating_sub(self.overstated_bytes)))
-    }
-
-    /// The longest whole number of seconds at which a request would fit.
-    pub fn longest_duration(&self, request: &Request) -> Result<Option<usize>> {
-        let (mut job, mut range) = (self.job(0, request, Probe::default())?, 0..361usize);
-        while range.len() > 1 {
-            let seconds = range.start.midpoint(range.end);
-            job.max_frames = ((seconds as f64 * job.geometry.frame_rate()) as usize).max(1);
-            let fits = self.plan_jobs(slice::from_ref(&job))?.residency.is_some();
-            *if fits { &mut range.start } else { &mut range.end } = seconds;
-        }
-        Ok((range.start > 0).then_some(range.start))
-    }
-
-    /// Fails as [`generate`](Self::generate) would if a request does not fit in memory.
-    pub fn ensure_fits(&self, request: &Request) -> Result<()> {
-        let plan = self.plan(request)?;
-        plan.residency.map_or_else(|| Err(self.refusal(request, &plan)?.into()), |_| Ok(()))
-    }
-
-    /// Why a request cannot run, and what would.
-    fn refusal(&self, request: &Request, plan: &Plan) -> Result<Message> {
-        let mut refusal = message!(DoesNotFit, format!("not enough memory: variant {} {plan}; ", self.weights.name()));
-        let smaller_cache = Request { kv_type: Some(KvType::Q8_0), ..request.clone() };
-        let as_stored = |request: &Request| Request { dit_arithmetic: Some(DitArithmetic::Stored), ..request.clone() };
-        let fits = |request: &Request| self.plan(request).is_ok_and(|plan| plan.residency.is_some());
-        let (kv_type, stored) = ((Field::KvType, KvType::Q8_0), (Field::DitArithmetic, DitArithmetic::Stored));
-        if fits(&smaller_cache) {
-            refusal = refusal.then(kv_type).then(" would fit; ");
-        } else if fits(&as_stored(request)) {
-            refusal = refusal.then(stored).then(" would fit; ");
-        } else if fits(&as_stored(&smaller_cache)) {
-            refusal = refusal.then(kv_type).then(" with ").then(stored).then(" would fit; ");
-        }
-        if let Some(seconds) = self.longest_duration(request)? {
-            refusal = refusal.then((Field::Duration, seconds)).then(" would fit");
-            if request.settings.min_duration.is_some_and(|least| least >= seconds as f64) {
-                refusal = refusal.then(", without ").then(Field::MinDuration);
-            }
-            refusal = refusal.then("; ");
-        }
-        if request.takes > 1 {
-            refusal = refusal.then("fewer ").then(Field::Takes).then(" need less; ");
-        }
-        Ok(refusal.then("the smallest variant comes from `m3-convert --spec q4_0-depth-q4_k --slim-head`"))
-    }
-
     pub fn generate(
         &mut self,
         request: &Request,
@@ -385,17 +244,6 @@ impl Engine {
         });
         if let Err(error) = result {
             queue.fail(error);
-        }
-    }
-
-    fn plan_that_fits(&self, jobs: &[Job]) -> Result<Plan> {
-        let plan = self.plan_jobs(jobs)?;
-        match (plan.residency, jobs) {
-            (Some(_), _) => Ok(plan),
-            (None, [job]) => bail!(self.refusal(job.request, &plan)?),
-            (None, _) => {
-                bail!(message!(DoesNotFit, format!("not enough memory: the batch {plan}; give it fewer requests")))
-            }
         }
     }
 
