@@ -146,4 +146,9 @@ fn continuing_adds_something_or_says_why_not() {
         let length = folder.samples("b.wav").len() as f64 / 88_200.0;
         assert!((seconds..seconds + 0.1).contains(&length), "{words}: {length} s");
     }
+    // The lengths that continuing gave the recipe do not outlast it.
+    for words in ["--replay b.json --duration 1", "--continue b.json --from 0.4 --extend 0.6"] {
+        folder.run(&format!("{words} --out c.wav"));
+        assert!((25..=26).contains(&Recipe::read(folder.path("c.json")).unwrap().frames()), "{words}");
+    }
 }

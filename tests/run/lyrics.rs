@@ -73,6 +73,22 @@ fn words_that_only_look_like_those_stay() {
 }
 
 #[test]
+fn any_text_gives_lyrics_or_an_error() {
+    let parts = Vec::from_iter(
+        "\n|\n|\n\n| |[|]|(|)|【|】|**|# |```|:|：|0:12|00:01,5| --> |Chorus|la|雨|🎵|<p begin=1>|</p>|{| – "
+            .split('|'),
+    );
+    let mut random = fastrand::Rng::with_seed(1);
+    let texts =
+        (0..3000).map(|_| String::from_iter((0..random.usize(1..14)).map(|_| parts[random.usize(..parts.len())])));
+    assert!(texts.filter(|text| lyrics(text, false).is_ok()).count() > 2000);
+    // At the limit of size, none of these may run out of memory or of backtracking.
+    for (part, is_taken) in [("\n", true), ("0:01.0 --> 0:02.0\nla\n", true), ("1", true), ("[0:01]", false)] {
+        assert_eq!(lyrics(&(part.repeat(199_000 / part.len()) + "la"), false).is_ok(), is_taken, "{part}");
+    }
+}
+
+#[test]
 fn json_is_refused_and_old_recipes_keep_what_they_sang() {
     let folder = Folder::new();
     let request = r#"{"caption": "folk", "lyrics": "[Verse]\nla", "duration": 2}"#;
@@ -116,6 +132,9 @@ fn synced_lyrics_leave_the_audio_alone_and_need_known_heads() {
     assert!(lrc.contains("unverified") && lines.iter().map(|line| line.1).eq(["la la", "雨停了"]), "{lrc}");
     assert!(lines.is_sorted_by(|a, b| a.0 < b.0) && folder.read("both/take_02.lrc") != lrc.as_bytes());
 
+    folder.write("song.lrc", "mine");
+    folder.run("--model own --lrc");
+    assert!(folder.read("song.lrc") == b"mine" && folder.path("song-2.lrc").exists());
     folder.run("--model own --replay a.json --out only.lrc");
     assert!(folder.read("only.lrc") == lrc.as_bytes());
     folder.refuses("--model own --lrc --instrumental", 1, "no words to sync");

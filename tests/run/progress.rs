@@ -44,6 +44,6 @@ fn quiet_leaves_only_what_needs_attention() {
 fn short_help_is_short_and_long_help_teaches_the_caption() {
     let folder = Folder::new();
     let [short, long] = ["-h", "--help"].map(|option| says(0, folder.bare(option)));
-    assert!(short.lines().count() <= 60 && short.contains("speech") && !short.contains("--hop-frames"), "{short}");
+    assert!(short.lines().count() <= 50 && short.contains("speech") && !short.contains("--hop-frames <N>"), "{short}");
     assert!(long.contains("Basic Attributes: bpm is") && long.contains("--hop-frames"));
 }

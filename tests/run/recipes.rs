@@ -152,12 +152,20 @@ fn ctrl_c_keeps_both_recipes_and_the_earlier_audio() {
 #[test]
 fn a_recipe_of_each_format_still_replays() {
     let folder = Folder::new();
-    for sample in [include_str!("recipe-format-1.json"), include_str!("recipe-format-2.json")] {
+    folder.write("warm.safetensors", include_bytes!("warm.safetensors"));
+    let third = include_str!("recipe-format-3.json");
+    assert_eq!(Recipe::from_json(third).unwrap().to_json(), third.replace('\r', ""));
+    for sample in [include_str!("recipe-format-1.json"), include_str!("recipe-format-2.json"), third] {
         folder.write("old.json", sample);
         folder.run("--replay old.json --out new.wav");
         let (old, new) = (folder.json("old.json"), folder.json("new.json"));
         for key in ["caption", "lyrics", "settings", "seed", "noise_seed", "stop_reason", "sample_format", "codes"] {
             assert_eq!(new[key], old[key], "{key}");
+        }
+        for key in
+            ["/earlier_text", "/adapters/0/sha256", "/sample_rate", "/loudness_lufs", "/true_peak_db", "/tags/title"]
+        {
+            assert_eq!(new.pointer(key), old.pointer(key), "{key}");
         }
         assert_eq!(new["dit_arithmetic"], old["dit_arithmetic"].as_str().unwrap_or("stored"));
         assert_eq!(new["kv_type"], old["kv_type"].as_str().unwrap_or("f16"));

@@ -37,10 +37,16 @@ fn after_a_kill_finished_songs_are_there_and_accepted_jobs_run_again() {
     assert!((1..=3).all(|take| server.audio(&running, take) == server.audio(&again, take)));
 }
 
-/// Copies the sample folder, with a change to each record.
 fn sample(change: impl Fn(&mut Value)) -> Folder {
+    sample_of_format(1, change)
+}
+
+/// Copies a sample folder, with a change to each record.
+fn sample_of_format(format: u32, change: impl Fn(&mut Value)) -> Folder {
     let folder = Folder::new();
-    for job in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/serve/songs-format-1")).unwrap() {
+    for job in
+        fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/serve/songs-format-{format}"))).unwrap()
+    {
         let name = format!("songs/{}", job.as_ref().unwrap().file_name().display());
         fs::create_dir_all(folder.path(&name)).unwrap();
         for file in fs::read_dir(job.unwrap().path()).unwrap().map(Result::unwrap) {
@@ -67,6 +73,16 @@ fn a_folder_of_format_1_is_still_read() {
     let [first, next] = [DONE, INTERRUPTED].map(|job| server.get(&format!("{job}/takes/1/recipe")).json());
     assert!(next["codes"].as_array().unwrap().starts_with(first["codes"].as_array().unwrap()));
     assert_eq!([&next["seed"], &next["settings"]["duration"]], [&json!(9), &json!(0.2)]);
+}
+
+#[test]
+fn a_folder_of_format_2_is_still_read() {
+    let folder = sample_of_format(2, |_| ());
+    let server = Server::start(&folder, "");
+    let job = server.get(DONE).json();
+    assert!(job["request"]["title"] == "Rain" && job["takes"][0]["favourite"] == true);
+    assert!(server.audio(DONE, 1) == folder.read("songs/01900000000000000001/take_01.wav"));
+    assert_eq!(server.get(&format!("{DONE}/cover")).bytes, include_bytes!("../run/cover.png"));
 }
 
 #[test]

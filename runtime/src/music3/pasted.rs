@@ -9,6 +9,11 @@ use serde_json::Value;
 use super::text::{regex, replace};
 use crate::time::parse_time;
 
+/// Of the lines that a notice is about.
+const MOST_NAMED: usize = 20;
+/// Of one line of LRC.
+const MOST_STAMPS: usize = 64;
+
 /// Names that mean a section even on a bare line.
 const SECTIONS: [&str; 8] = ["intro", "verse", "pre-chorus", "chorus", "post-chorus", "bridge", "outro", "refrain"];
 /// Those that could be a sung word, and so need a heading's marks.
@@ -44,17 +49,21 @@ pub fn tidy(text: &str) -> Result<(Vec<(usize, String)>, Vec<String>)> {
         _ => 0..lines.len(),
     };
     let (mut kept, mut tagged, mut dropped) = (Vec::new(), Vec::new(), Vec::new());
+    let mut is_first = true;
     for (index, &line) in lines.iter().enumerate() {
-        let is_first = kept.iter().all(|(_, line): &(usize, String)| line.trim().is_empty());
         if !block.contains(&index) || is_fence(&line) {
             dropped.extend((!line.trim().is_empty()).then_some(index + 1));
+        } else if line.trim().is_empty() {
+            kept.push((index + 1, line.to_owned()));
         } else if let Some(heading) = heading(line)? {
             tagged.push(index + 1);
             kept.push((index + 1, heading));
+            is_first = false;
         } else if is_furniture(line, is_first)? {
             dropped.push(index + 1);
         } else {
             kept.push((index + 1, line.to_owned()));
+            is_first = false;
         }
     }
     for (numbers, what) in
@@ -66,7 +75,8 @@ pub fn tidy(text: &str) -> Result<(Vec<(usize, String)>, Vec<String>)> {
 }
 
 pub fn lines_named(numbers: &[usize]) -> String {
-    format!("lyrics line {}", Vec::from_iter(numbers.iter().map(usize::to_string)).join(", "))
+    let named = Vec::from_iter(numbers.iter().take(MOST_NAMED).map(usize::to_string)).join(", ");
+    format!("lyrics line {named}{}", if numbers.len() > MOST_NAMED { ", and more" } else { "" })
 }
 
 fn refuse_json(text: &str) -> Result<()> {
@@ -188,6 +198,8 @@ fn stamped_lines(text: &str) -> Result<Vec<String>> {
             let time = found.get(1).or(found.get(2)).map_or("", |time| time.as_str());
             times.push(parse_time(&time.replace(',', ".")).unwrap_or(now));
             line = &line[found[0].len()..];
+            let too_many = || format!("a line of the lyrics has over {MOST_STAMPS} time stamps; give the words alone");
+            ensure!(times.len() <= MOST_STAMPS, message!(Invalid, too_many()).about(Field::Lyrics));
         }
         worded += usize::from(line.contains(char::is_alphanumeric) && !line.trim_start().starts_with('['));
         // A line with no stamp follows the one before it.

@@ -83,7 +83,8 @@ pub fn check(args: &Song) -> Result<()> {
 pub fn open(args: &Song, takes: usize, format: Format, signal: Signal) -> Result<Vec<SongFiles>> {
     let extension = format.container.extension();
     let name = |number| if number == 1 { format!("song.{extension}") } else { format!("song-{number}.{extension}") };
-    let songs = (1u32..).map(|number| name(number).into());
+    let spares_lyrics = |audio: &PathBuf| !(args.output.lrc && audio.with_extension("lrc").exists());
+    let songs = (1u32..).map(|number| name(number).into()).filter(spares_lyrics);
     let files = match (&args.output.out, &args.output.out_dir) {
         (Some(path), _) if is_stream(path) => vec![SongFiles::stream(stdout(), songs, format, signal)?],
         (Some(path), _) => vec![SongFiles::create(path, format, signal)?],
@@ -91,7 +92,8 @@ pub fn open(args: &Song, takes: usize, format: Format, signal: Signal) -> Result
         (None, folder) => {
             let folder = folder.clone().unwrap_or_default();
             fs::create_dir_all(&folder).with_context(|| format!("cannot create --out-dir {}", folder.display()))?;
-            let names = || (1u32..).map(|number| folder.join(format!("take_{number:02}.{extension}")));
+            let names =
+                || (1u32..).map(|number| folder.join(format!("take_{number:02}.{extension}"))).filter(spares_lyrics);
             (0..takes).map(|_| SongFiles::create_unused(names(), format, signal)).collect::<Result<_>>()?
         }
     };

@@ -65,6 +65,7 @@ impl Args {
             (replay.dit_arithmetic, replay.kv_type) = (None, None);
             let mut request = Request::new(&recipe.caption, &recipe.lyrics);
             (request.settings, request.noise_seed) = (recipe.settings, Some(recipe.noise_seed));
+            (request.literal_lyrics, request.adapters) = (recipe.literal_lyrics, recipe.adapters);
             let codes = Trace::of_codes(&recipe.codes[..recipe.codes.len().min(frames.saturating_add(1))]);
             Ok(Song {
                 request,

@@ -100,10 +100,13 @@ impl Common {
     /// Those that a job was given, or none if its files are to have none.
     pub fn tags_of(job: &Job) -> Result<Option<Tags>> {
         let common = Self::of(job)?;
+        if common.tags == Some(false) {
+            return Ok(None);
+        }
         let mut tags = common.names();
         if common.cover.is_some() {
             tags.cover = Some(Cover::new(&job.attachment(COVER_FILE)?.context("the job's cover is missing")?)?);
         }
-        Ok((common.tags != Some(false)).then_some(tags))
+        Ok(Some(tags))
     }
 }

@@ -105,19 +105,19 @@ pub async fn export(State(server): Server, Path((id, take)): Path<(String, Strin
         let (format, tags) = (wanted.format(), wanted.given_tags()?.or(Common::tags_of(&job)?.unwrap_or_default()));
         format.validate()?;
 
-        let folder = tempfile::tempdir_in(&job.folder).map_err(Refusal::internal)?;
-        let (source, out) = (job.file(take, own.extension()), folder.path().join("export"));
+        // With this ending, the next start removes it if this process cannot.
+        let out = tempfile::Builder::new().suffix(".partial").tempfile_in(&job.folder).map_err(Refusal::internal)?;
+        let (source, out) = (job.file(take, own.extension()), out.into_temp_path());
         let tags = Some(&tags).filter(|_| wanted.tags != Some(false));
         let warnings = crate::audio::export(source, &out, format, tags).map_err(Refusal::internal)?;
-        let file = File::open(out).map_err(Refusal::internal)?;
+        let file = File::open(&out).map_err(Refusal::internal)?;
         let len = file.metadata()?.len();
         let headers =
             [(header::CONTENT_TYPE, audio::media_type(format.container)), (header::CONTENT_LENGTH, len.to_string())];
         let warnings = warnings
             .iter()
             .map(|it| ("x-warning", it.worded(in_job).replace(|it: char| !(' '..='~').contains(&it), "?")));
-        Ok((headers, AppendHeaders(Vec::from_iter(warnings)), Reader::of(file, 0..len).into_body(folder))
-            .into_response())
+        Ok((headers, AppendHeaders(Vec::from_iter(warnings)), Reader::of(file, 0..len).into_body(out)).into_response())
     })
     .await
 }

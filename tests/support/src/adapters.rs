@@ -16,7 +16,11 @@ pub const SEAMS: [&str; 4] = ["semantic_logits", "frame_hiddens", "latents.0", "
 /// A LoRA on most matrices of both networks' blocks, whose delta is about `size` times the weights. With `everything`,
 /// also every kind of delta that must be merged.
 pub fn write(path: &Path, size: f32, everything: bool) {
-    let (weights, mut file) = (weights("f32"), Trace::default());
+    write_for(&weights("f32"), path, size, everything);
+}
+
+pub fn write_for(weights: &Weights, path: &Path, size: f32, everything: bool) {
+    let mut file = Trace::default();
     let mut add = |name: String, shape: &[usize], deviation: f32| {
         let stream = file.seams.len() as u32;
         let values = (0..shape.iter().product()).map(|at| (deviation * random::normal(3, stream, at)).to_bits());

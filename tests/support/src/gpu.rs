@@ -9,7 +9,8 @@ use m3_kernels::suite::snr_db;
 use m3_model::{Component, Weights};
 use m3_runtime::music3::{Devices, Engine, Probe};
 
-use crate::common::{configs, edit, engine_on, generate, request, stopping_weights, traced, weights};
+use crate::adapters;
+use crate::common::{Folder, configs, edit, engine_on, generate, request, stopping_weights, traced, weights};
 
 pub fn takes_stop_by_themselves(on_gpu: fn(Weights) -> Engine) {
     let mut weights = weights("q4_0-slim");
@@ -77,15 +78,20 @@ pub fn activations_beyond_f16_agree_with_the_cpu(on_gpu: fn(Weights) -> Engine) 
 pub fn a_frame_at_the_real_widths(on_gpu: fn(Weights) -> Engine) {
     let mut configs = bench::configs(Some(Part::Ar), Some(1));
     configs.depth_decoder.num_layers = 1;
-    let weights = bench::synthetic_weights(&configs, "q4_0").unwrap();
-    let reference =
-        traced(&mut engine_on(weights.clone(), |options| options.precision = Precision::Exact), &request(1), None);
-    let mut card = on_gpu(weights);
-    let ours = traced(&mut card, &request(1), Some(&reference));
-    for name in ["semantic_logits", "depth_logits", "frame_hiddens"] {
-        let snr = snr_db(reference.seams[name].floats(), ours.seams[name].floats());
-        println!("{name}: {snr:.1} dB");
-        assert!(snr > 50.0, "{name}: {snr:.1} dB");
+    let (folder, weights) = (Folder::new(), bench::synthetic_weights(&configs, "q4_0").unwrap());
+    let mut adapted = request(1);
+    adapters::write_for(&weights, &folder.path("a.safetensors"), 0.3, false);
+    adapted.adapters = vec![m3::Adapter::new(folder.path("a.safetensors"), 1.0)];
+    let (mut cpu, mut card) =
+        (engine_on(weights.clone(), |options| options.precision = Precision::Exact), on_gpu(weights));
+    for request in [adapted, request(1)] {
+        let reference = traced(&mut cpu, &request, None);
+        let ours = traced(&mut card, &request, Some(&reference));
+        for name in ["semantic_logits", "depth_logits", "frame_hiddens"] {
+            let snr = snr_db(reference.seams[name].floats(), ours.seams[name].floats());
+            println!("{name}: {snr:.1} dB");
+            assert!(snr > 50.0, "{name}: {snr:.1} dB");
+        }
     }
     let (audio, report) = generate(&mut card, &request(1));
     assert!(generate(&mut card, &report.songs[0].recipe.replay()).0 == audio);
