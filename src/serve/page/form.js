@@ -1,167 +1,221 @@
-// The form. Its controls are named after the fields of `POST /v1/jobs`.
+// The form: what it holds, how a song's text and settings come into it, and sending it.
 
+import { adapters, checkAdapters, offerAdapters, setAdapters } from "./adapters.js";
 import { ask } from "./api.js";
+import { changesIn, check, fault, fieldsOf, fill, pointAt, valuesOf } from "./controls.js";
+import { button, choose, emit, find, on, write } from "./dom.js";
+import { showDrafts } from "./draft-list.js";
+import * as drafts from "./drafts.js";
+import { countTokens } from "./editor.js";
+import { VERBS, editFields, explain, isCopy, openingValues } from "./edits.js";
+import { EXAMPLES } from "./examples.js";
+import { FileFields } from "./file-fields.js";
+import { complain } from "./problems.js";
+import { everythingOf, recipeOf, soundOf, textOf } from "./settings.js";
+import { RENDERING, hasWords, presetWith, qualityOf, renderingOf, titleOf } from "./songs.js";
+import { clock, parseTime } from "./time.js";
 
-const SECTIONS = ["intro", "verse", "pre-chorus", "chorus", "bridge", "solo", "outro"];
-const OUTLINE = "Basic Attributes: \nEmotional Progression: \nSonics: \nVocal: ";
-// Other programs' pages have used localhost:8000, and so this storage.
-const DRAFT = "m3.draft";
-const MAX_TOKENS = "5,000";
-const EXAMPLES = {
-  Folk: {
-    caption: "Slow indie folk in a major key, 74 BPM. Fingerpicked guitar, upright bass, a warm female voice up close.",
-    lyrics: `[verse]
-Paper boats along the gutter
-Carry off the afternoon
-[chorus]
-Leave the porch light on for me
-I am only one street from the sea`,
-  },
-  Synth: {
-    caption: `Basic Attributes: fast synth-pop, 126 BPM, A minor.
-Emotional Progression: tense and clipped in the verse, wide open in the chorus.
-Sonics: arpeggiated bass, gated drums, glassy pads.
-Vocal: cool male tenor, doubled an octave up in the chorus.`,
-    lyrics: `[verse]
-Last tram humming through the rain
-Your number fading on my hand
-[chorus]
-Hold the signal, hold the line
-Every red light turns in time`,
-  },
-  Piano: { caption: "A slow nocturne in a minor key for felt piano and cello. No vocals, a small wooden room." },
-};
+/** A second press within this time is taken for a slip. */
+const SETTLE_MS = 600;
 
-const form = document.querySelector("#song");
-const { caption, lyrics, instrumental, variant, make } = form.elements;
-const [tokens, problem, banner] = ["#tokens", "#problem", "#source"].map((id) => form.querySelector(id));
+const form = find("#song");
+const controls = form.elements;
+const file = new FileFields(find("#file"), "m3.cover");
+const BLANK = { ...valuesOf(form), lora: [], cover: null };
 
-/** The fields that tie the next job to an earlier take, if any. */
-let source = {};
-let submitted, countTimer;
+/** The take that is being edited, if any. See edits.js. */
+let source = null;
+/** The text that is also in the library or among the examples, by field. */
+let safe = {};
 
-export function onSubmitted(listener) {
-  submitted = listener;
+const values = () => ({ ...valuesOf(form), lora: adapters(), cover: file.cover });
+const draft = () => ({ values: values(), source, safe });
+const pick = (from, names) => Object.fromEntries(names.filter((name) => name in from).map((name) => [name, from[name]]));
+
+function setValues(given) {
+  fill(form, given);
+  if (given.lora) setAdapters(given.lora);
+  if (given.cover !== undefined) file.cover = given.cover;
 }
 
-export function offer(model) {
-  const chosen = variant.value;
-  variant.replaceChildren(...model.variants.map((name) => new Option(name, name, false, name === chosen)));
-  const notice = document.querySelector("#notice");
-  const code = (textContent) => Object.assign(document.createElement("code"), { textContent });
-  notice.replaceChildren(...(model.notice ?? "").split("`").map((text, index) => (index % 2 ? code(text) : text)));
-  notice.hidden = !model.notice;
-  textChanged();
+const lengthClash = ({ duration, min_duration }) => min_duration > duration
+  ? `“At least” is ${clock(min_duration, 2)}, but “Length” cuts the song at ${clock(duration, 2)}. Change one of them.`
+  : "";
+
+/** Brings all that depends on the values up to date. */
+function show() {
+  const mode = source?.kind ?? "new";
+  for (const part of form.querySelectorAll("[data-modes]")) part.hidden = !part.dataset.modes.split(" ").includes(mode);
+  write(find("#source p"), source ? explain(source) : "");
+  write(controls.make, VERBS[mode]);
+  controls.words.disabled = controls.instrumental.checked;
+
+  const fields = fieldsOf(form);
+  const isCustom = presetWith(renderingOf(fields)) !== fields.preset;
+  find("#custom").hidden = !isCustom;
+  write(find("#custom span"), isCustom ? `Settings under Advanced change the quality to: ${qualityOf(fields)}.` : "");
+  find("#copy").hidden = !isCopy(source, values());
+  write(find("#clash"), lengthClash(fields));
+  write(find("#advanced .changes"), changesIn(find("#advanced")).join(" · "));
+  write(find("#file .changes"), [...changesIn(find("#file")), file.cover?.name].filter(Boolean).join(" · "));
+  if (mode === "replace") emit("span-typed", { ...source, from: parseTime(controls.from.value), to: parseTime(controls.to.value) });
+  showDrafts(draft(), openDraft);
+  countTokens();
 }
 
-/** Fills in a job's text. With `fields` and their `explanation`, the next job replays or continues one of its takes. */
-export function useText(request, fields = {}, explanation = "") {
-  setText(request);
-  setSource(fields, explanation);
-  // The take's own seed would only go the same way again.
-  if (source.continue) form.elements.seed.value = "";
-  (source.replay ? make : caption).focus({ preventScroll: true });
-  form.scrollIntoView();
+function changed() {
+  complain(find("#problem"));
+  find("#unsaved").hidden = drafts.save(draft());
+  show();
 }
 
-function setText(text) {
-  caption.value = text.caption;
-  instrumental.checked = Boolean(text.instrumental);
-  if (!text.instrumental) lyrics.value = text.lyrics;
-  textChanged();
+function goTo(control) {
+  changed();
+  control.focus({ preventScroll: true });
+  form.scrollTo(0, 0);
+  form.scrollIntoView({ block: "start" });
 }
 
-function setSource(fields, explanation) {
-  source = fields;
-  banner.hidden = !explanation;
-  banner.querySelector("p").textContent = explanation;
-  for (const group of form.querySelectorAll(".composing")) group.disabled = Boolean(source.replay);
-  make.textContent = source.replay ? "Re-render" : source.continue ? "Continue song" : "Make song";
+/** Ends an edit, and gives back the settings that it displaced. */
+function endEdit() {
+  if (source) setValues(source.before);
+  source = null;
 }
 
-function textChanged() {
-  form.elements.words.disabled = instrumental.checked;
-  const draft = { caption: caption.value, lyrics: lyrics.value, instrumental: instrumental.checked };
-  localStorage.setItem(DRAFT, JSON.stringify(draft));
-  clearTimeout(countTimer);
-  countTimer = setTimeout(countTokens, 250);
+function openDraft(other) {
+  drafts.setAside();
+  ({ source = null, safe } = other);
+  setValues({ ...BLANK, variant: controls.variant.value, ...other.values });
+  // It is this tab's now, and would otherwise stay in the list as an old version of itself.
+  if (drafts.save(draft())) drafts.discard(other);
+  goTo(controls.caption);
 }
 
-async function countTokens() {
-  const timer = countTimer;
-  let [text, isOver] = ["", false];
-  if (lyrics.value.trim() && !instrumental.checked) {
-    try {
-      const words = { caption: caption.value.trim() ? caption.value : ".", lyrics: lyrics.value };
-      const prompt = await ask("POST", "v1/prompt", words);
-      text = [`${prompt.tokens.toLocaleString("en")} of ${MAX_TOKENS} tokens`, ...prompt.notices].join("\n");
-    } catch (error) {
-      [text, isOver] = [error.message, true];
-    }
+/** Puts text in the form, after asking if that displaces unsent text. Gives false if the user cancels. */
+async function takeText(text, moreAnswers) {
+  const isExample = (name) => Object.values(EXAMPLES).some((example) => example[name] === controls[name].value);
+  const isDisplaced = (name) => name in text && text[name] !== controls[name].value && !isExample(name);
+  if (drafts.unsent(draft()).some(isDisplaced)) {
+    const question = "The form has text that you have not sent. If you replace it, it is kept under “Unsent drafts”.";
+    const answer = await choose(question, { replace: "Replace my text", ...moreAnswers });
+    if (answer !== "replace") return Boolean(answer);
+    drafts.save(draft());
+    drafts.setAside();
   }
-  if (timer !== countTimer) return;
-  tokens.textContent = text;
-  tokens.classList.toggle("over", isOver);
+  setValues(text);
+  safe = { ...safe, ...pick(text, drafts.TEXT) };
+  return true;
 }
 
-/** Puts `text` at the cursor, at the start of a line, and replaces nothing. */
-function insertLine(area, text) {
-  const at = area.selectionEnd;
-  area.setRangeText((at === 0 || area.value[at - 1] === "\n" ? "" : "\n") + text, at, at, "end");
-  area.focus();
-  textChanged();
+export async function useText({ request }) {
+  if (!(await takeText(textOf(request)))) return;
+  endEdit();
+  goTo(controls.caption);
 }
 
-function addButton(parent, className, textContent, onclick) {
-  const button = Object.assign(document.createElement("button"), { type: "button", className, textContent, onclick });
-  form.querySelector(parent).append(button);
+export async function useEverything(job) {
+  const recipe = job.takes[0].done ? await recipeOf(job, 1) : null;
+  if (!(await takeText(textOf(job.request)))) return;
+  endEdit();
+  setValues(everythingOf(job, recipe));
+  goTo(controls.caption);
 }
 
-function fields() {
-  const given = [...new FormData(form)].filter(([, value]) => value !== "").map(([name, value]) => {
-    const control = form.querySelector(`[name=${name}]`);
-    if (control.type === "checkbox") return [name, true];
-    return [name, control.matches("[type=number], [data-number]") ? Number(value) : value];
-  });
-  return { ...Object.fromEntries(given), ...source };
+/** Makes the next job an edit of a take. `span` has the seconds `from` and `to`. */
+export async function startEdit(kind, job, take, span) {
+  const { request } = job;
+  const sound = soundOf(request, await recipeOf(job, take));
+  const isUnderWay = source?.kind === kind && source.job === job.id && source.take === take;
+  if (isUnderWay) {
+    setValues(pick(openingValues(kind, span), ["from", "to"]));
+  } else {
+    // A re-render has no use for the form's text, and leaves it be.
+    if (kind !== "replay" && !(await takeText(textOf(request), { keep: "Use my text with this take" }))) return;
+    endEdit();
+    const opening = { ...sound, ...openingValues(kind, span) };
+    source = {
+      kind, take, sound,
+      job: job.id,
+      name: `take ${take} of “${titleOf(request)}”`,
+      seconds: job.takes[take - 1].seconds,
+      hasWords: hasWords(request.lyrics),
+      before: pick(values(), Object.keys(opening)),
+    };
+    setValues(opening);
+  }
+  goTo(kind === "replay" ? controls.make : controls.from);
+}
+
+/** Takes in what the server has to offer. */
+export function offer(model) {
+  const chosen = controls.variant.value;
+  controls.variant.replaceChildren(...model.variants.map((name) => new Option(name, name, false, name === chosen)));
+  offerAdapters(model.adapters);
+  controls.lrc.disabled = !model.lrc;
+  write(find("#sync-hint"), model.lrc ? "The timing is unverified on the real model." : "This model cannot sync lyrics.");
+  show();
+}
+
+async function request() {
+  check(form);
+  checkAdapters();
+  const fields = { ...fieldsOf(form), lora: adapters() };
+  if (lengthClash(fields)) throw fault("min_duration", lengthClash(fields));
+  fields.lrc &&= source?.kind === "replay" ? source.hasWords : hasWords(fields.lyrics ?? "");
+  return { ...(source ? editFields(source, fields) : fields), cover: await file.coverField() };
 }
 
 form.onsubmit = async (event) => {
   event.preventDefault();
   if (form.ariaBusy === "true") return;
-  [problem.textContent, form.ariaBusy] = ["", "true"];
+  form.ariaBusy = "true";
+  complain(find("#problem"));
   try {
-    submitted(await ask("POST", "v1/jobs", fields()));
-    setSource({}, "");
+    const [edit, sent, fields] = [source, draft(), await request()];
+    const job = await ask("POST", "v1/jobs", fields);
+    safe = { ...safe, ...pick(fields, drafts.TEXT) };
+    if (!drafts.unsent({ ...sent, safe }).length) drafts.discard(sent);
+    if (source === edit) endEdit();
+    changed();
+    emit("submitted", job);
+    await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
   } catch (error) {
-    problem.textContent = error.message;
+    complain(find("#problem"), error);
+    pointAt(form, error);
   }
   form.ariaBusy = "false";
 };
 form.onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+  if (event.key !== "Enter") return;
+  if (event.ctrlKey || event.metaKey) form.requestSubmit();
+  // Enter after typing a title or a time must not start minutes of work.
+  if (event.ctrlKey || event.metaKey || event.target.matches("input:not([type=file])")) event.preventDefault();
 };
-// The browser cannot point at a wrong value that is folded away.
-form.addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
-for (const control of [caption, lyrics, instrumental]) control.oninput = textChanged;
-banner.querySelector("button").onclick = () => {
-  setSource({}, "");
-  caption.focus();
+form.addEventListener("input", changed);
+find("#source button").onclick = () => {
+  endEdit();
+  goTo(controls.caption);
 };
-form.elements.outline.onclick = () => insertLine(caption, OUTLINE);
-for (const name of SECTIONS) addButton("#sections", "quiet", name, () => insertLine(lyrics, `[${name}]\n`));
-
-/** An example must not cost anybody their own words. */
-function tryExample(example) {
-  const isOwn = (area) =>
-    area.value.trim() && !Object.values(EXAMPLES).some((known) => known[area.name] === area.value);
-  if ((isOwn(caption) || (example.lyrics && isOwn(lyrics))) && !confirm("Replace your text with the example?")) return;
-  setText({ ...example, instrumental: !example.lyrics });
+find("#custom button").onclick = () => {
+  setValues(pick(BLANK, RENDERING));
+  changed();
+  form.querySelector("[name=preset]:checked").focus();
+};
+for (const [name, example] of Object.entries(EXAMPLES)) {
+  const text = { title: "", instrumental: !example.lyrics, ...example };
+  find("#examples").append(button("chip", name, async () => (await takeText(text)) && changed()));
 }
-for (const [name, example] of Object.entries(EXAMPLES)) addButton("#examples", "chip", name, () => tryExample(example));
+on("span-chosen", ({ job, take, from, to }) => {
+  if (source?.kind !== "replace" || source.job !== job || source.take !== take) return;
+  setValues({ from: clock(from, 2), to: clock(to, 2) });
+  changed();
+});
+on("library-loaded", show);
+addEventListener("storage", () => showDrafts(draft(), openDraft));
 
-const draft = JSON.parse(localStorage.getItem(DRAFT));
-if (draft) {
-  lyrics.value = draft.lyrics;
-  setText(draft);
+const stored = drafts.load();
+if (stored) {
+  ({ source = null, safe } = stored);
+  setValues(stored.values);
 }
+show();

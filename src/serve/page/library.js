@@ -1,132 +1,171 @@
-// The list of jobs. Users' text only ever goes into `textContent`.
+// The list of jobs, and searching it. A card that a search leaves out is only hidden, so its song plays on.
 
-import { ask, send } from "./api.js";
-import { useText } from "./form.js";
-import { FRAME_RATE, Take, clock, fromTemplate, isPlaying } from "./take.js";
+import { ask } from "./api.js";
+import { Card } from "./card.js";
+import { emit, find, on, write } from "./dom.js";
+import { playInTurn, playNext } from "./player.js";
+import { attempt, forgive } from "./problems.js";
 
-const PAGE = 20;
-const STAGES = { load: "Loading the model", prompt: "Reading the text", compose: "Composing", flow: "Rendering" };
-const STATUS = { queued: "Waiting", running: "Making", done: "Ready", failed: "Failed", cancelled: "Cancelled" };
-const QUALITY = { draft: "draft", fast: "fast", reference: "full quality" };
+const [PAGE, LARGEST_PAGE] = [20, 1000];
+const [list, older, search, favourites, problem] =
+  ["#jobs", "#older", "#search", "#favourites", "#library-problem"].map(find);
 
-const [list, older, announcer] = ["#jobs", "#older", "#announcer"].map((id) => document.querySelector(id));
 const cards = new Map();
-/** The job that this page submitted last, until it has begun to play. */
-let awaited;
+const deleted = new Set();
+/** The jobs that are shown whatever the search, as a link led to them. */
+const revealed = new Set();
+/** What the list shows: jobs with all of the `words`, with a favourite if `isPicky`, from the id `floor` on. */
+let view = { words: [], isPicky: false, floor: "" };
+/** Counts the readings of the list, so that a late answer to an old search is dropped. */
+let readings = 0;
+let isLoaded = false;
+let searchTimer;
 
-class Card {
-  revision = -1;
-
-  constructor(job) {
-    const { id, request } = job;
-    this.element = fromTemplate("#job");
-    this.element.dataset.id = id;
-    this.part = (selector) => this.element.querySelector(selector);
-    this.title = request.caption.trim().split(/\n|\. /)[0].replace(/^Basic Attributes: *(?=\S)|\.$/g, "");
-    this.part("h3").textContent = this.title;
-    this.part(".facts").textContent = [
-      new Date(job.created * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }),
-      request.replay ? "re-rendered" : request.continue && "continued",
-      QUALITY[request.preset],
-      request.variant,
-    ].filter(Boolean).join(" · ");
-    this.part(".caption").textContent = request.caption;
-    this.part(".lyrics").textContent = request.instrumental ? "Instrumental" : request.lyrics;
-
-    const complain = (error) => (this.part(".error").textContent = error.message);
-    this.part(".reuse").onclick = () => useText(request);
-    this.part(".cancel").onclick = () => ask("POST", `v1/jobs/${id}/cancel`).then(show, complain);
-    this.part(".delete").onclick = () => {
-      if (!confirm("Delete this song, with all its takes?")) return;
-      send("DELETE", `v1/jobs/${id}`).then(() => remove(id), complain);
-    };
-    this.takes = job.takes.map((_, index) => new Take(job, index, this.title));
-    this.part(".takes").append(...this.takes.map((take) => take.element));
-    this.stages = Object.entries(STAGES).map(([key, name]) => {
-      const element = fromTemplate("#stage");
-      element.querySelector(".name").textContent = name;
-      return { key, element };
-    });
-  }
-
-  update(job) {
-    const isOpen = job.status === "queued" || job.status === "running";
-    const [before, hadFocus] = [this.element.dataset.status, document.activeElement === this.part(".cancel")];
-    if (before && before !== job.status) announcer.textContent = `${STATUS[job.status]}: ${this.title}`;
-    this.revision = job.revision;
-    this.element.dataset.status = job.status;
-    this.part(".status").textContent = STATUS[job.status];
-    this.part(".cancel").hidden = !isOpen;
-    this.part(".delete").hidden = isOpen;
-    if (hadFocus && !isOpen) this.part(".delete").focus();
-    this.part(".error").textContent = job.error;
-    this.part(".notices").textContent = job.notices.join("\n");
-    this.showStages(job);
-    this.takes.forEach((take) => take.update(job, isOpen));
-    this.part(".takes").hidden = this.takes.every((take) => take.element.hidden);
-  }
-
-  showStages({ progress, request, takes }) {
-    const isUnderWay = (key) => progress[key]?.done < progress[key]?.total;
-    const rendered = takes.reduce((sum, take) => sum + take.seconds, 0);
-    const music = { compose: progress.compose?.done / FRAME_RATE, flow: rendered };
-    const shown = this.stages.filter(({ key }) => isUnderWay(key) || (key in progress && key in music));
-    for (const { key, element } of shown) {
-      const { done, total, seconds_left } = progress[key];
-      // With no set length, rendering counts only what is composed so far.
-      const isOpenEnded = key === "flow" && isUnderWay("compose") && !request.duration;
-      const share = isOpenEnded ? progress.compose.done / progress.compose.total : 1;
-      Object.assign(element.querySelector("progress"), { max: total || 1, value: done * share });
-      const hasEstimate = isUnderWay(key) && seconds_left !== null && !isOpenEnded;
-      element.querySelector(".left").textContent = [
-        key in music && `${clock(music[key])} of music`,
-        // While a song is composed, it may end at any moment.
-        hasEstimate && `${isUnderWay("compose") ? "up to" : "about"} ${clock(seconds_left)} left`,
-      ].filter(Boolean).join(" · ");
-    }
-    this.part(".stages").replaceChildren(...shown.map((stage) => stage.element));
-  }
+/** As the server searches. */
+function isInView({ id, request, takes }) {
+  const text = () => ["title", "artist", "album", "caption", "lyrics"].map((name) => request[name] ?? "").join("\n").toLowerCase();
+  return id >= view.floor && (!view.isPicky || takes.some((take) => take.favourite)) &&
+    view.words.every((word) => text().includes(word));
 }
 
-export function show(job) {
+function arrange() {
+  let count = 0;
+  for (const [id, card] of cards) {
+    card.element.hidden = !revealed.has(id) && !isInView(card.job);
+    count += !card.element.hidden;
+    if (card.source) card.showOrigin(deleted.has(card.source.job) ? null : cards.get(card.source.job)?.job);
+  }
+  const isSearch = view.words.length > 0 || view.isPicky;
+  find("#empty").hidden = !isLoaded || count > 0;
+  write(find("#empty"), isSearch ? "No song matches." : "Your songs will appear here, and start to play while they are still being made.");
+  older.hidden = !view.floor;
+}
+
+function put(job) {
+  if (deleted.has(job.id)) return;
   if (!cards.has(job.id)) {
     cards.set(job.id, new Card(job));
     const next = [...list.children].find((other) => other.dataset.id < job.id);
     list.insertBefore(cards.get(job.id).element, next ?? null);
   }
   const card = cards.get(job.id);
-  if (job.revision > card.revision) card.update(job);
-  if (job.id === awaited && card.takes[0].seconds > 0) {
-    awaited = null;
-    if (!isPlaying()) card.takes[0].play();
+  if (job.revision <= card.revision) return;
+  if (card.job.status === "queued" && job.status !== "queued") forgive("line");
+  card.update(job);
+}
+
+async function fetchJob(id) {
+  try {
+    put(await ask("GET", `v1/jobs/${id}`));
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    remove({ id });
   }
 }
 
-export function showNew(job) {
-  awaited = job.id;
-  show(job);
-  cards.get(job.id).element.scrollIntoView({ block: "nearest" });
+/** Gets the jobs that those in view came from, for their titles. A failure leaves "an earlier song". */
+async function fetchParents() {
+  const ids = [...cards.values()].filter((card) => !card.element.hidden).map((card) => card.source?.job);
+  for (const id of new Set(ids)) {
+    if (!id || cards.has(id) || deleted.has(id)) continue;
+    await fetchJob(id).catch(() => {});
+    arrange();
+  }
 }
 
-export function remove(id) {
+export function show(job) {
+  const isNew = !cards.has(job.id);
+  put(job);
+  arrange();
+  if (isNew) fetchParents();
+  emit("job-shown");
+}
+
+export function remove({ id }) {
+  deleted.add(id);
   const card = cards.get(id);
-  if (!card) return;
-  if (card.element.contains(document.activeElement)) document.querySelector("#library").focus({ preventScroll: true });
-  card.takes.forEach((take) => take.close());
-  card.element.remove();
+  if (card?.element.contains(document.activeElement)) find("#library").focus({ preventScroll: true });
+  if (card?.job.status === "queued") forgive("line");
+  card?.close();
   cards.delete(id);
+  arrange();
+  playNext();
 }
 
-async function showPage(query) {
-  const page = await ask("GET", `v1/jobs?limit=${PAGE}${query}`);
-  page.data.forEach(show);
-  older.hidden = !page.has_more;
-  older.onclick = () => showPage(`&before=${page.data.at(-1).id}`);
+/** Reads the jobs for a view that come `before` an id: a page of them, or with `until` all down to that id. */
+async function read({ words, isPicky }, { before, until }) {
+  const reading = ++readings;
+  const known = new Map([...cards].map(([id, card]) => [id, card.job]));
+  const jobs = [];
+  let page;
+  do {
+    const limit = until === undefined ? PAGE : Math.min(LARGEST_PAGE, Math.max(PAGE, cards.size));
+    const query = new URLSearchParams({ limit, q: words.join(" "), ...(isPicky && { favourite: true }) });
+    if (jobs.length || before) query.set("before", jobs.at(-1)?.id ?? before);
+    page = await ask("GET", `v1/jobs?${query}`);
+    jobs.push(...page.data);
+  } while (page.has_more && jobs.at(-1).id > until);
+  if (reading !== readings) return;
+
+  view = { words, isPicky, floor: page.has_more ? jobs.at(-1).id : "" };
+  isLoaded = true;
+  jobs.forEach(put);
+  jobs.forEach((job) => known.delete(job.id));
+  arrange();
+  // The others that should have come were deleted or changed while nobody listened. A link or the player may hold more.
+  for (const [id, job] of known) {
+    const card = cards.get(id);
+    const isMissing = isInView(job) && !(id >= before);
+    if (card?.job === job && (isMissing || card.revision < 0)) await fetchJob(id);
+  }
+  arrange();
+  emit("job-shown");
+  fetchParents();
 }
 
+const wanted = () => ({ words: search.value.toLowerCase().split(/\s+/).filter(Boolean), isPicky: favourites.ariaPressed === "true" });
+
+/** Reads again as much as was shown. */
 export async function reload() {
   // A server that has restarted counts revisions from 0 again.
   for (const card of cards.values()) card.revision = -1;
-  await showPage("");
-  for (const [id, card] of cards) if (card.revision < 0) remove(id);
+  await read(wanted(), { until: isLoaded && cards.size ? view.floor || [...cards.keys()].sort()[0] : undefined });
+  emit("library-loaded");
 }
+
+function searchAgain() {
+  clearTimeout(searchTimer);
+  revealed.clear();
+  attempt(problem, () => read(wanted(), {}));
+}
+
+search.oninput = () => {
+  clearTimeout(searchTimer);
+  searchTimer = setTimeout(searchAgain, 200);
+};
+favourites.onclick = () => {
+  favourites.ariaPressed = String(favourites.ariaPressed !== "true");
+  searchAgain();
+};
+older.onclick = () => attempt(problem, () => read(view, { before: view.floor }));
+
+on("job", show);
+on("deleted", remove);
+on("offline", () => cards.forEach((card) => card.showStatus()));
+on("submitted", (job) => {
+  revealed.add(job.id);
+  show(job);
+  const card = cards.get(job.id);
+  if (!card) return;
+  playInTurn(card.takes[0]);
+  card.element.scrollIntoView({ block: "nearest" });
+});
+on("reveal", ({ job, take }) => attempt(problem, async () => {
+  if (!cards.has(job)) await fetchJob(job);
+  revealed.add(job);
+  arrange();
+  fetchParents();
+  const element = cards.get(job)?.takes[take - 1].element;
+  element?.focus({ preventScroll: true });
+  element?.scrollIntoView({ block: "center" });
+}));

@@ -1,36 +1,16 @@
-// Connects to the server, and keeps connected.
+// Puts the page's parts together.
 
-import { ask, signIn } from "./api.js";
-import * as form from "./form.js";
-import * as library from "./library.js";
+import { connect } from "./connection.js";
+import { find, ignoreRepeats, make } from "./dom.js";
+import { offer } from "./form.js";
+import { reload, remove, show } from "./library.js";
 
-const RETRY_MS = 2000;
-const connection = document.querySelector("#connection");
-
-/** Follows the server's events until they break off. */
-async function follow() {
-  await signIn();
-  const [model] = (await ask("GET", "v1/models")).data;
-  form.offer(model);
-  const events = new EventSource("v1/events");
-  events.addEventListener("job", (event) => library.show(JSON.parse(event.data)));
-  events.addEventListener("deleted", (event) => library.remove(JSON.parse(event.data).id));
-  await new Promise((_, reject) => {
-    events.onerror = reject;
-    // Events tell only of changes, so the list must be read after they have begun.
-    events.onopen = () => {
-      connection.textContent = `Running on ${model.backend === "cpu" ? "the CPU" : "the GPU"}`;
-      connection.classList.remove("lost");
-      library.reload().catch(reject);
-    };
-  }).finally(() => events.close());
+function model(about) {
+  offer(about);
+  const parts = (about.notice ?? "").split("`");
+  find("#notice").replaceChildren(...parts.map((text, index) => (index % 2 ? make("code", { textContent: text }) : text)));
+  find("#notice").hidden = !about.notice;
 }
 
-form.onSubmitted(library.showNew);
-for (;;) {
-  await follow().catch(() => {
-    connection.textContent = "Reconnecting…";
-    connection.classList.add("lost");
-  });
-  await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
-}
+ignoreRepeats();
+connect({ model, reload, job: show, deleted: remove });

@@ -9,8 +9,40 @@ macro_rules! files {
     };
 }
 
-pub const SONGS: Files =
-    files!["index.html", "style.css", "icon.svg", "main.js", "api.js", "form.js", "library.js", "take.js"];
+pub const SONGS: Files = files![
+    "index.html",
+    "style.css",
+    "studio.css",
+    "icon.svg",
+    "adapters.js",
+    "api.js",
+    "card.js",
+    "connection.js",
+    "controls.js",
+    "dom.js",
+    "download.js",
+    "draft-list.js",
+    "drafts.js",
+    "editor.js",
+    "edits.js",
+    "examples.js",
+    "export.js",
+    "file-fields.js",
+    "form.js",
+    "hub.js",
+    "library.js",
+    "lyrics.js",
+    "main.js",
+    "player.js",
+    "problems.js",
+    "progress.js",
+    "settings.js",
+    "songs.js",
+    "storage.js",
+    "take.js",
+    "time.js",
+    "waveform.js",
+];
 
 pub fn path(name: &str) -> String {
     format!("/{}", name.trim_end_matches("index.html"))

@@ -1,149 +1,187 @@
-// One take: its waveform, its share of the page's one player, and what can be made from it.
+// One take: its waveform and lyrics, its share of the player, and what can be made from it.
 
-import { send } from "./api.js";
-import { useText } from "./form.js";
+import { ask, send, unreachable } from "./api.js";
+import { emit, fromTemplate, on, write } from "./dom.js";
+import { saveLink } from "./download.js";
+import { offerExport } from "./export.js";
+import { startEdit } from "./form.js";
+import { Lyrics } from "./lyrics.js";
+import * as player from "./player.js";
+import { attempt, complain, plainly } from "./problems.js";
+import { fileStem } from "./songs.js";
+import { FRAME_RATE, clock } from "./time.js";
+import { Waveform } from "./waveform.js";
 
-/** Frames, and levels of the waveform, in a second. */
-export const FRAME_RATE = 25;
-const [BAR, GAP] = [2, 1.5];
-
+/** The seconds that Replace offers when nothing is selected. */
+const USUAL_SPAN = 10;
 const scheme = matchMedia("(prefers-color-scheme: dark)");
-const player = document.querySelector("#player");
-/** The take that is in the player, and whether it came as a stream, in which the player cannot seek. */
-let current, isStream;
-
-export const isPlaying = () => !player.paused;
-export const fromTemplate = (id) => document.querySelector(id).content.firstElementChild.cloneNode(true);
-export const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
 
 export class Take {
-  levels = new Uint8Array();
   position = 0;
   seconds = 0;
   done = false;
+  /** The seconds `from` and `to` that are selected, if any. */
+  span = null;
+  #closed = new AbortController();
+  /** The state for which the waveform and lyrics were last asked for. */
+  #fetched = "0,false";
+  #isFetching = false;
 
-  constructor(job, index, title) {
-    const [number, { seed }] = [index + 1, job.takes[index]];
-    this.index = index;
+  constructor(job, number) {
+    this.job = job;
+    this.number = number;
     this.path = `v1/jobs/${job.id}/takes/${number}`;
     this.element = fromTemplate("#take");
     this.element.ariaLabel = `Take ${number}`;
-    this.part = (selector) => this.element.querySelector(selector);
-    this.part(".name").textContent = `Take ${number} · seed ${seed}`;
+    this.waveform = new Waveform(this.part(".wave"), this);
+    this.lyrics = new Lyrics(this.part(".synced"), (seconds) => this.seek(seconds));
 
-    const stem = `${title.toLowerCase().match(/[\p{L}\p{N}]+/gu)?.slice(0, 5).join("-") ?? "song"}-${seed}`;
-    const name = `${stem}.${job.request.format ?? "wav"}`;
-    Object.assign(this.part(".download"), { href: `${this.path}/audio`, download: name });
-    Object.assign(this.part(".recipe"), { href: `${this.path}/recipe`, download: `${stem}.json` });
-    this.part(".play").onclick = () => (current === this && isPlaying() ? player.pause() : this.play());
-    this.part("input").oninput = (event) => this.seek(event.target.valueAsNumber);
+    const act = (selector, action) => (this.part(selector).onclick = (event) => {
+      event.preventDefault();
+      attempt(this.part(".trouble"), action);
+    });
+    this.part(".play").onclick = () => this.toggle();
+    this.part(".unselect").onclick = () => {
+      this.select();
+      this.part("input").focus();
+    };
+    this.part(".unfetched button").onclick = () => this.#fetchAgain();
+    act(".favourite", async () => emit("job", await ask("PATCH", this.path, { favourite: !this.state.favourite })));
+    act(".export", () => offerExport(this.job, number));
+    for (const link of [".download", ".recipe", ".lrc"]) act(link, () => saveLink(this.part(link)));
+    for (const kind of ["replay", "continue", "replace"]) {
+      act(`.${kind}`, () => startEdit(kind, this.job, number, this.#spanFor(kind)));
+    }
 
-    const source = { job: job.id, take: number };
-    this.part(".replay").onclick = () => {
-      const explanation = `Take ${number} again: the same performance, at the quality that you choose below.`;
-      useText(job.request, { replay: source }, explanation);
-    };
-    this.part(".continue").onclick = () => {
-      // With no frame count, the server keeps all of them.
-      const isInside = this.position > 0 && this.position < this.seconds - 1;
-      const prefix_frames = isInside ? Math.floor(this.position * FRAME_RATE) : undefined;
-      const explanation = isInside
-        ? `Keeps take ${number} up to ${clock(this.position)}, and goes another way from there.`
-        : `Keeps all of take ${number}. To go past an ending, set “At least” under Advanced. ` +
-          "To branch off earlier, click the waveform first.";
-      useText(job.request, { continue: source, prefix_frames }, explanation);
-    };
-    this.observer = new ResizeObserver(() => this.draw());
+    const { signal } = this.#closed;
+    this.observer = new ResizeObserver(() => this.#fetch().then(() => this.show()));
     this.observer.observe(this.part(".wave"));
-    this.recolour = () => this.draw();
-    scheme.addEventListener("change", this.recolour);
+    scheme.addEventListener("change", () => this.show(), { signal });
+    on("connected", () => !this.part(".unfetched").hidden && this.#fetchAgain(), signal);
+    on("span-typed", ({ job, take, from, to }) => {
+      if (job !== this.job.id || take !== number) return;
+      this.span = from < to ? { from, to } : null;
+      this.show();
+    }, signal);
   }
 
-  update(job, isOpen) {
-    const { seconds, done, warnings } = job.takes[this.index];
-    if (seconds !== this.seconds) this.fetchLevels().catch(() => {});
+  part(selector) {
+    return this.element.querySelector(selector);
+  }
+
+  get state() {
+    return this.job.takes[this.number - 1];
+  }
+
+  get isClosed() {
+    return this.#closed.signal.aborted;
+  }
+
+  #spanFor(kind) {
+    const { position, seconds, span } = this;
+    const isInside = position > 0 && position < seconds - 0.5;
+    if (kind === "continue") return { from: isInside ? position : seconds };
+    const from = isInside ? position : 0;
+    return span ?? { from, to: Math.min(seconds, from + USUAL_SPAN) };
+  }
+
+  update(job) {
+    this.job = job;
+    const { seconds, done, warnings, seed, favourite, lrc } = this.state;
+    // After a restart, an unfinished take begins again.
+    if (seconds < this.seconds && !done) player.release(this);
     Object.assign(this, { seconds, done });
-    this.span = done ? seconds : Math.max(seconds, (job.progress.compose?.done ?? 0) / FRAME_RATE);
-    this.element.hidden = !done && !(isOpen && job.status === "running");
-    if (this.element.hidden) this.release();
+    this.extent = done ? seconds : Math.max(seconds, (job.progress.compose?.done ?? 0) / FRAME_RATE);
+    this.element.hidden = !done && job.status !== "running";
+    if (this.element.hidden) player.release(this);
+
+    const rank = job.request.replace && job.takes.length > 1 && this.number === 1 ? " · best fit" : "";
+    write(this.part(".name"), `Take ${this.number}${rank} · seed ${seed}`);
+    const stem = fileStem(job, this.number);
+    const files = { download: ["audio", job.request.format ?? "wav"], recipe: ["recipe", "json"], lrc: ["lrc", "lrc"] };
+    for (const [link, [route, extension]] of Object.entries(files)) {
+      Object.assign(this.part(`.${link}`), { href: `${this.path}/${route}`, download: `${stem}.${extension}` });
+    }
+    this.part(".lrc").hidden = !lrc;
+    this.part(".favourite").ariaPressed = String(favourite);
     this.part(".play").disabled = seconds === 0;
     this.part(".actions").hidden = !done;
-    this.part(".warnings").textContent = warnings.join("\n");
+    write(this.part(".warnings"), warnings.map(plainly).join("\n"));
     Object.assign(this.part("input"), { max: seconds, disabled: !done });
-    this.draw();
+    this.#fetch();
+    this.show();
   }
 
-  async fetchLevels() {
-    const levels = new Uint8Array(await (await send("GET", `${this.path}/waveform`)).arrayBuffer());
-    if (levels.length > this.levels.length) this.levels = levels;
-    this.draw();
+  /** Gets the waveform and the lyrics if they have changed and can be seen, one request at a time. */
+  async #fetch() {
+    const wanted = String([this.seconds, this.state.lrc]);
+    if (this.#isFetching || wanted === this.#fetched || !this.element.clientWidth) return;
+    [this.#isFetching, this.#fetched] = [true, wanted];
+    const get = async (route, as) => (await send("GET", `${this.path}/${route}`))[as]().catch(unreachable);
+    let [what, trouble] = ["waveform", ""];
+    try {
+      this.waveform.levels = new Uint8Array(await get("waveform", "arrayBuffer"));
+      what = "lyrics";
+      if (this.state.lrc) this.lyrics.read(await get("lrc", "text"));
+    } catch (error) {
+      trouble = `The ${what} could not be loaded. ${plainly(error.message)}`;
+    }
+    write(this.part(".unfetched span"), trouble);
+    this.part(".unfetched").hidden = !trouble;
+    this.#isFetching = false;
+    this.show();
+    this.#fetch();
   }
 
-  play() {
-    if (this.done && this.position >= this.seconds - 0.05) this.position = 0;
-    if (current !== this || (isStream && this.done) || player.error) this.load();
-    // If the browser wants a click first, the button is there for it.
-    player.play().catch(() => {});
+  #fetchAgain() {
+    this.#fetched = "";
+    this.#fetch();
   }
 
-  load() {
-    const previous = current;
-    [current, isStream] = [this, !this.done];
-    previous?.draw();
-    if (isStream) this.position = 0;
-    player.src = `${this.path}/audio`;
-    player.currentTime = this.position;
+  complain(error) {
+    complain(this.part(".trouble"), error);
+  }
+
+  toggle() {
+    if (player.isPlaying(this)) player.pause();
+    else player.play(this);
   }
 
   seek(seconds) {
     this.position = seconds;
-    if (current === this && !isStream) player.currentTime = seconds;
-    else if (current === this && isPlaying()) this.play();
-    this.draw();
+    player.seek(this);
+    this.show();
   }
 
-  release() {
-    if (current !== this) return;
-    current = null;
-    player.removeAttribute("src");
-    player.load();
+  /** Selects between two times, in either order, or with none selects nothing. */
+  select(...ends) {
+    const [from, to] = ends.map((seconds) => Math.round(seconds * 10) / 10).sort((a, b) => a - b);
+    this.span = from < to ? { from, to: Math.min(to, this.seconds) } : null;
+    if (this.span) emit("span-chosen", { job: this.job.id, take: this.number, ...this.span });
+    this.show();
   }
 
   close() {
-    this.release();
+    this.#closed.abort();
     this.observer.disconnect();
-    scheme.removeEventListener("change", this.recolour);
+    player.release(this);
   }
 
-  draw() {
-    const isHeard = current === this && isPlaying();
-    const time = `${clock(this.position)} / ${clock(this.seconds)}`;
+  /** Shows what changes as it plays. */
+  show() {
+    const { position, seconds, span, done } = this;
+    const isHeard = player.isPlaying(this);
+    const time = `${clock(Math.min(position, seconds))} / ${clock(seconds)}`;
     this.element.classList.toggle("playing", isHeard);
     this.part(".play").ariaLabel = isHeard ? "Pause" : "Play";
-    this.part(".time").textContent = time;
-    Object.assign(this.part("input"), { value: this.position, ariaValueText: time });
-
-    const canvas = this.part("canvas");
-    const { clientWidth: width, clientHeight: height } = canvas;
-    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-    const pen = canvas.getContext("2d");
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    const style = getComputedStyle(canvas);
-    const [played, ahead, missing] = ["--accent", "--wave", "--line"].map((name) => style.getPropertyValue(name));
-    const [bars, loudest] = [Math.floor(width / (BAR + GAP)), Math.max(32, ...this.levels)];
-    const levelsInBar = Math.floor(this.span * FRAME_RATE) / bars;
-    for (let bar = 0; bar < bars; bar++) {
-      const levels = this.levels.subarray(Math.floor(bar * levelsInBar), Math.ceil((bar + 1) * levelsInBar));
-      const size = Math.max(2, height * (Math.max(0, ...levels) / loudest) ** 2);
-      pen.fillStyle = !levels.length ? missing : bar / bars < this.position / this.span ? played : ahead;
-      pen.fillRect(bar * (BAR + GAP), (height - size) / 2, BAR, size);
-    }
+    write(this.part(".time"), time);
+    write(this.part(".stall"), !player.isStalled(this) ? "" : done ? "Loading…" : "Waiting for more music…");
+    Object.assign(this.part("input"), { value: position, ariaValueText: time });
+    write(this.part(".replace"), span ? `Replace ${clock(span.from, 1)} to ${clock(span.to, 1)}` : "Replace a section");
+    this.part(".replace").classList.toggle("ready", Boolean(span));
+    this.part(".unselect").hidden = !span;
+    write(this.part(".continue"), this.#spanFor("continue").from < seconds ? "Continue from here" : "Continue");
+    this.lyrics.follow(position, player.isCurrent(this));
+    this.waveform.draw(this.job.request.replace && this.job.request);
   }
 }
-
-player.onplay = player.onpause = player.onerror = () => current?.draw();
-player.ontimeupdate = () => {
-  if (!current || !player.readyState) return;
-  current.position = player.currentTime;
-  current.draw();
-};
