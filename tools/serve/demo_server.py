@@ -10,21 +10,27 @@ from pathlib import Path
 KEY = "open-sesame"
 
 
-@contextlib.contextmanager
-def demo_server(programs: Path, options: list[str] | None = None) -> Iterator[str]:
-    """Gives the server's address. It asks for KEY. `options` replace those for the model and the folder."""
+def start(programs: Path, options: list[str], port: int = 0) -> tuple[subprocess.Popen[str], str]:
+    """Gives the server and its address. It asks for KEY."""
     # Clients must not send requests for loopback to a proxy.
     os.environ["no_proxy"] = "127.0.0.1,localhost"
+    command = [str(programs / "m3-run"), "serve", "--backend", "cpu", "--port", str(port), *options]
+    server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"M3_API_KEY": KEY})
+    assert server.stdout
+    url = server.stdout.readline().strip()
+    if not url.startswith("http://127.0.0.1:"):
+        server.kill()
+        raise AssertionError("the server did not start")
+    return server, url
+
+
+@contextlib.contextmanager
+def demo_server(programs: Path, options: list[str] | None = None) -> Iterator[str]:
+    """Gives the server's address. `options` replace those for the model and the folder."""
     with tempfile.TemporaryDirectory() as songs:
-        command = [str(programs / "m3-run"), "serve", "--backend", "cpu", "--port", "0"]
-        command += options or ["--demo", "--songs", songs]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, text=True, env=os.environ | {"M3_API_KEY": KEY}
-        ) as server:
+        server, url = start(programs, options or ["--demo", "--songs", songs])
+        with server:
             try:
-                assert server.stdout
-                url = server.stdout.readline().strip()
-                assert url.startswith("http://127.0.0.1:"), "the server did not start"
                 yield url
             finally:
                 server.terminate()

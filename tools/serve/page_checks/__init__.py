@@ -1,0 +1,1 @@
+"""The checks that check_page.py runs, and what they share. Each `check_` function is one."""

@@ -1,0 +1,207 @@
+"""What a user can do to the page, and see on it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from demo_server import KEY
+from selenium.common.exceptions import WebDriverException
+from selenium.webdriver import ActionChains, Chrome, Keys
+from selenium.webdriver.remote.webdriver import WebDriver
+from selenium.webdriver.remote.webelement import WebElement
+
+from .browsers import HOST
+from .server import Server, until
+
+# In the tab's storage, so that a reload does not forget them.
+NOTE_FAILURES = """
+const note = (what) => (sessionStorage.failures = `${sessionStorage.failures ?? ""}${what}\\n`);
+addEventListener("error", (event) => note(`${event.message} in ${event.filename}:${event.lineno}`));
+addEventListener("unhandledrejection", (event) => note(`${event.reason} ${event.reason?.stack}`));
+addEventListener("securitypolicyviolation", (event) => note(`blocked ${event.blockedURI}`));
+"""
+SHOWN = "[...document.querySelectorAll(arguments[0])].filter((it) => it.checkVisibility())"
+
+
+def card(job: str) -> str:
+    return f".job[data-id='{job}']"
+
+
+class Page:
+    def __init__(self, browser: WebDriver, server: Server, downloads: Path, screenshots: Path | None) -> None:
+        self.browser, self.server, self.downloads, self.screenshots = browser, server, downloads, screenshots
+
+    def run(self, script: str, *arguments: object) -> Any:
+        return self.browser.execute_script(script, *arguments)
+
+    def visit(self) -> None:
+        self.browser.get(f"http://{HOST}:{self.server.port}/")
+        self.run(NOTE_FAILURES)
+
+    def open(self) -> None:
+        self.visit()
+        self.one("[name=key]").send_keys(KEY, Keys.ENTER)
+        self.connected()
+
+    def open_tab(self) -> str:
+        self.browser.switch_to.new_window("tab")
+        self.open()
+        return self.browser.current_window_handle
+
+    def reload(self) -> None:
+        self.browser.refresh()
+        self.run(NOTE_FAILURES)
+        self.connected()
+
+    def connected(self) -> None:
+        self.sees("#connection", "Running")
+
+    def leave(self) -> None:
+        """Closes all tabs but one, which it empties."""
+        first, *others = self.browser.window_handles
+        for tab in others:
+            self.browser.switch_to.window(tab)
+            self.browser.close()
+        self.browser.switch_to.window(first)
+        self.browser.get("about:blank")
+
+    def assert_no_script_failed(self) -> None:
+        assert not self.run("return sessionStorage.failures"), "a script failed"
+
+    def complaints(self) -> str:
+        with contextlib.suppress(WebDriverException):
+            return f"The page says: {self.texts('.error, #outage')} {self.run('return sessionStorage.failures')}"
+        return ""
+
+    def all(self, selector: str) -> list[WebElement]:
+        """Those that are shown."""
+        return self.run(f"return {SHOWN}", selector)
+
+    def one(self, selector: str) -> WebElement:
+        """Waits until it is shown."""
+        return until(lambda: self.all(selector), selector)[0]
+
+    def gone(self, selector: str) -> None:
+        until(lambda: not self.all(selector), f"{selector} to go")
+
+    def texts(self, selector: str) -> list[str]:
+        return self.run(f"return {SHOWN}.map((it) => it.innerText)", selector)
+
+    def sees(self, selector: str, words: str) -> str:
+        return until(lambda: [text for text in self.texts(selector) if words in text], f"{words} in {selector}")[0]
+
+    def reach(self, selector: str) -> WebElement:
+        script = f"const [it] = {SHOWN}; it?.scrollIntoView({{block: 'center'}}); return it"
+        return until(lambda: self.run(script, selector), selector)
+
+    def click(self, selector: str) -> None:
+        self.reach(selector).click()
+
+    def mouse(self) -> ActionChains:
+        return ActionChains(self.browser, duration=0)
+
+    def press(self, *keys: str) -> None:
+        self.mouse().send_keys(*keys).perform()
+
+    def answer(self, value: str) -> None:
+        self.click(f"#question [value='{value}']")
+        self.gone("#question")
+
+    def fill(self, form: str = "#song", **fields: object) -> None:
+        for name, value in fields.items():
+            control = self.reach(f"{form} [name={name}]")
+            control.send_keys(Keys.CONTROL, "a", Keys.NULL, str(value) or Keys.BACKSPACE)
+
+    def choose(self, select: str, value: str) -> None:
+        self.reach(select).find_element("css selector", f"[value='{value}']").click()
+
+    def values(self, *names: str) -> list[Any]:
+        script = "return arguments[0].map((name) => document.querySelector('#song').elements[name].value)"
+        return self.run(script, names)
+
+    def write_a_song(self, **fields: object) -> None:
+        self.fill("#song", **{"caption": "Slow folk", "lyrics": "la", "duration": 1, **fields})
+        self.click(".presets label")
+
+    def submit(self) -> None:
+        self.gone("#song[aria-busy=true]")
+        self.one("#make").send_keys(Keys.ENTER)
+
+    def new_job(self, known: int) -> str:
+        return until(lambda: jobs[0]["id"] if len(jobs := self.server.jobs()) > known else None, "a new job")
+
+    def make(self, status: str = "done") -> str:
+        known = len(self.server.jobs())
+        self.submit()
+        job = self.new_job(known)
+        self.one(f"{card(job)}[data-status={status}]")
+        return job
+
+    def point(self, take: str, start: float, end: float | None = None) -> None:
+        """Clicks a take's waveform, or drags along it. Places are from 0 to 1."""
+        wave = self.reach(f"{take} .wave")
+        width = wave.size["width"]
+        mouse = self.mouse().move_to_element_with_offset(wave, round((start - 0.5) * width), 0).click_and_hold()
+        if end is not None:
+            mouse.move_to_element_with_offset(wave, round((end - 0.5) * width), 0)
+        mouse.release().perform()
+
+    def player(self, name: str) -> Any:
+        return self.run(f"return document.querySelector('audio').{name}")
+
+    def hear(self, job: str, take: int = 1, past: float = 0) -> None:
+        """Waits until the player has played the take beyond some time."""
+        script = "const it = document.querySelector('audio'); return it.src.endsWith(arguments[0]) && it.played.length"
+        script += " && it.currentTime > arguments[1]"
+        until(lambda: self.run(script, f"{job}/takes/{take}/audio", past), f"take {take} to play")
+
+    def download(self, selector: str) -> Path:
+        for old in self.downloads.iterdir():
+            old.unlink()
+        self.click(selector)
+
+        def whole() -> Path | None:
+            files = list(self.downloads.iterdir())
+            with contextlib.suppress(FileNotFoundError):
+                if len(files) == 1 and files[0].suffix not in [".part", ".crdownload"] and files[0].stat().st_size:
+                    return None if files[0].name.startswith(".") else files[0]
+            return None
+
+        return until(whole, "a download")
+
+    def fail_fetches(self, part: str) -> None:
+        """From now on, those with this in their address fail as on a bad network. With "", none does."""
+        script = """
+        const [part, own] = [arguments[0], (window.ownFetch ??= window.fetch.bind(window))];
+        window.fetch = (path, ...rest) => part && path.includes(part) ? Promise.reject(new TypeError()) : own(path, ...rest);
+        """
+        self.run(script, part)
+
+    @contextlib.contextmanager
+    def sized(self, width: int, height: int) -> Iterator[None]:
+        tabs, tab = self.browser.browsing_context, self.browser.current_window_handle
+        tabs.set_viewport(context=tab, viewport={"width": width, "height": height})
+        try:
+            until(lambda: self.run("return innerWidth") == width, "the new size")
+            yield
+        finally:
+            tabs.set_viewport(context=tab, viewport={"width": 1360, "height": 1000})
+
+    def photograph(self, name: str) -> None:
+        if self.screenshots:
+            self.browser.save_screenshot(self.screenshots / f"{name}-{self.browser.name}.png")
+
+    def look(self, name: str) -> None:
+        """On a desk and on a phone, nothing may stick out sideways."""
+        for width, height in [(1360, 1000), (360, 2000)]:
+            with self.sized(width, height):
+                parts = "[document.documentElement, ...document.querySelectorAll('dialog[open], #song, .job')]"
+                assert self.run(f"scrollTo(0, 0); return {parts}.every((it) => it.scrollWidth <= it.clientWidth)")
+                if self.screenshots and isinstance(self.browser, Chrome):
+                    for scheme in ["dark", "light"]:
+                        features = [{"name": "prefers-color-scheme", "value": scheme}]
+                        self.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+                        self.photograph(f"{name}-{width}-{scheme}")
+                else:
+                    self.photograph(f"{name}-{width}")

@@ -1,0 +1,106 @@
+"""A server for one check, which the check may fill with songs, stop and start again."""
+
+import json
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from demo_server import KEY, start
+from safetensors.numpy import save_file
+
+from .browsers import HOST
+
+T = TypeVar("T")
+SONG = {"caption": "Slow folk", "lyrics": "[verse]\nla la", "duration": 2, "preset": "draft", "seed": 7}
+# The demo ends a song when it likes, unless it is held to a length.
+ENDLESS = {"duration": 360, "min_duration": 360, "steps": 1000}
+
+
+def until(found: Callable[[], T | None], what: str) -> T:
+    deadline = time.monotonic() + 45
+    while not (result := found()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def make_package(programs: Path, package: Path) -> None:
+    """The demo, with heads to sync lyrics by. Untrained ones follow nothing, but they give times."""
+    command = [str(programs / "m3-convert"), "demo", "--out", str(package), "--type", "q8_0", "--slim-head"]
+    subprocess.run(command, check=True, capture_output=True)
+    sidecar = {"m3_alignment": 1, "heads": [{"layer": 1, "head": 0}], "lead_seconds": 0.1}
+    (package / "config").mkdir(exist_ok=True)
+    (package / "config/alignment.json").write_text(json.dumps(sidecar))
+
+
+class Server:
+    def __init__(self, programs: Path, package: Path, folder: Path) -> None:
+        self.programs, self.folder = programs, folder
+        self.songs, self.adapters = folder / "songs", folder / "adapters"
+        self.adapters.mkdir(parents=True)
+        self.model = ["--model", str(package)]
+        self.port = 0
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self, *options: str) -> None:
+        own = ["--songs", str(self.songs), "--adapters", str(self.adapters), "--allow-host", HOST, "--threads", "1"]
+        self.process, self.url = start(self.programs, [*self.model, *own, *options], self.port)
+        self.port = int(self.url.rstrip("/").rpartition(":")[2])
+
+    def stop(self) -> None:
+        with self.process:
+            self.process.kill()
+
+    def send(self, method: str, path: str, body: object = None) -> bytes:
+        data = None if body is None else json.dumps(body).encode()
+        address = f"http://127.0.0.1:{self.port}/v1/{path}"
+        request = urllib.request.Request(address, data, {"Authorization": f"Bearer {KEY}"}, method=method)
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return response.read()
+
+    def get(self, path: str) -> Any:
+        return json.loads(self.send("GET", path))
+
+    def jobs(self) -> list[Any]:
+        return self.get("jobs")["data"]
+
+    def recipe(self, job: str, take: int = 1) -> Any:
+        return self.get(f"jobs/{job}/takes/{take}/recipe")
+
+    def submit(self, **fields: object) -> str:
+        return json.loads(self.send("POST", "jobs", SONG | fields))["id"]
+
+    def wait(self, job: str, status: str = "done") -> str:
+        until(lambda: self.get(f"jobs/{job}")["status"] == status, f"a job to be {status}")
+        return job
+
+    def song(self, **fields: object) -> str:
+        return self.wait(self.submit(**fields))
+
+    def occupy(self) -> str:
+        """Keeps the model busy until the job is cancelled."""
+        return self.wait(self.submit(**ENDLESS), "running")
+
+    def cancel(self, job: str) -> None:
+        self.send("POST", f"jobs/{job}/cancel")
+
+    def write_adapter(self, name: str) -> Path:
+        random = np.random.default_rng(1)
+        shapes = {"lora_A": (4, 256), "lora_B": (256, 4)}
+        tensors = {
+            f"model.layers.0.mlp.up_proj.{half}.weight": random.normal(0, 0.05, shape).astype(np.float32)
+            for half, shape in shapes.items()
+        }
+        path = self.adapters / f"{name}.safetensors"
+        save_file(tensors, path)
+        return path
