@@ -47,6 +47,7 @@ def failures_in(browser_name: str, names: list[str], args: argparse.Namespace, s
                 except (AssertionError, WebDriverException):
                     failures += 1
                     outcome = f"FAILED\n{traceback.format_exc().partition('Stacktrace:')[0]}{page.complaints()}"
+                    outcome += f"\nThe server says: {server.log.read_text()[-500:]}"
                     page.photograph(f"failed-{name}")
                 page.leave()
             print(f"{browser_name}: {name} ({time.monotonic() - began:.0f} s) {outcome}", flush=True)

@@ -38,7 +38,9 @@ export class Card {
     this.#act(".delete", () => this.#delete());
     this.part(".rename").onclick = () => this.#showRenaming(true);
     const renaming = this.part(".renaming");
-    renaming.onkeydown = (event) => event.key === "Escape" && this.#showRenaming(false);
+    renaming.onkeydown = (event) => {
+      if (event.key === "Escape") this.#showRenaming(false);
+    };
     renaming.querySelector("[type=button]").onclick = () => this.#showRenaming(false);
     renaming.onsubmit = (event) => {
       event.preventDefault();

@@ -50,7 +50,10 @@ function faultOf(control) {
     if (Number.isNaN(seconds)) return `“${labelOf(control)}” must be a time, such as 75 or 1:15.`;
     if (seconds > 362) return `“${labelOf(control)}” can be 6:00 at most.`;
   }
-  if (control.validity.valid) return "";
+  if (control.validity.valid) {
+    const isTooLong = control.inputMode === "numeric" && BigInt(value) >= 2n ** 64n;
+    return isTooLong ? `“${labelOf(control)}” is too large. Take a digit off.` : "";
+  }
   const range = max ? `from ${min} to ${max}` : `from ${min || 0} up`;
   return `“${labelOf(control)}” must be a ${step === "any" ? "" : "whole "}number ${range}.`;
 }

@@ -53,7 +53,7 @@ function show() {
   const fields = fieldsOf(form);
   const isCustom = presetWith(renderingOf(fields)) !== fields.preset;
   find("#custom").hidden = !isCustom;
-  write(find("#custom span"), isCustom ? `Settings under Advanced change the quality to: ${qualityOf(fields)}.` : "");
+  write(find("#custom span"), isCustom ? `Settings under Advanced override the quality (${qualityOf(fields)}).` : "");
   find("#copy").hidden = !isCopy(source, values());
   write(find("#clash"), lengthClash(fields));
   write(find("#advanced .changes"), changesIn(find("#advanced")).join(" · "));
@@ -72,7 +72,6 @@ function changed() {
 function goTo(control) {
   changed();
   control.focus({ preventScroll: true });
-  form.scrollTo(0, 0);
   form.scrollIntoView({ block: "start" });
 }
 

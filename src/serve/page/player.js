@@ -4,6 +4,9 @@ import { find, on, write } from "./dom.js";
 import { probe } from "./download.js";
 import { isOpen, titleOf } from "./songs.js";
 
+/** How long the playhead stands before that is a stall, and how long an outage may be for the music to go on by itself. */
+const [STALL_MS, RESUME_MS] = [400, 60_000];
+
 const audio = find("#player");
 const nowPlaying = find("#now-playing");
 const otherTabs = new BroadcastChannel("m3.player");
@@ -14,11 +17,15 @@ let current, isStream;
 let awaited = [];
 /** Whoever pauses wants silence, and not the next song. */
 let isHeld = false;
+/** Where the playhead last was, and whether it had not moved. */
+let [lastTime, isStanding] = [null, false];
+/** The take that an outage cut off, and when. */
+let cutOff;
 
 export const isCurrent = (take) => take === current;
 export const isPlaying = (take) => take === current && !audio.paused && !audio.error;
 /** Whether it should be heard, but its audio has not come. */
-export const isStalled = (take) => isPlaying(take) && audio.readyState < audio.HAVE_FUTURE_DATA && !audio.seeking;
+export const isStalled = (take) => isPlaying(take) && isStanding;
 
 function show() {
   nowPlaying.hidden = !current || !isPlaying(current);
@@ -36,7 +43,7 @@ function load(take) {
 }
 
 export function play(take) {
-  isHeld = false;
+  [isHeld, isStanding, lastTime, cutOff] = [false, false, null, null];
   awaited = awaited.filter((other) => other !== take);
   take.complain();
   if (take.done && take.position >= take.seconds - 0.05) take.position = 0;
@@ -82,7 +89,14 @@ export function playNext() {
   if (next && !isHeld && !(current && isPlaying(current))) play(next);
 }
 
-audio.onplay = audio.onplaying = audio.onwaiting = audio.oncanplay = audio.onseeked = show;
+// Firefox tells of no stall in a stream, so the playhead is watched.
+setInterval(() => {
+  const wasStanding = isStanding;
+  isStanding = !audio.paused && audio.currentTime === lastTime;
+  lastTime = audio.currentTime;
+  if (isStanding !== wasStanding) show();
+}, STALL_MS);
+audio.onplay = show;
 audio.onpause = () => {
   // The system's media keys pause it too.
   if (current && audio.paused && audio.readyState && !audio.ended && !audio.error) isHeld = true;
@@ -109,7 +123,9 @@ audio.onerror = async () => {
     ? new Error("This browser cannot play this take's file. Download it, or re-render it.")
     : new Error("The audio broke off. Press Play to hear it again.");
   const error = await probe(`${take.path}/audio`).then(() => otherwise, (error) => error);
-  if (current !== take) take.complain(error);
+  if (current === take) return;
+  take.complain(error);
+  if (error.status === 0 && take.done) cutOff = { take, time: Date.now() };
 };
 nowPlaying.onclick = pause;
 // One song at a time. It also keeps paused tabs from using up the browser's six connections.
@@ -117,6 +133,10 @@ otherTabs.onmessage = () => {
   isHeld = true;
   release(current);
 };
+on("connected", () => {
+  const { take, time } = cutOff ?? {};
+  if (Date.now() - time < RESUME_MS && !take.isClosed && !isHeld) play(take);
+});
 on("job-shown", () => {
   playNext();
   if (!nowPlaying.hidden) show();

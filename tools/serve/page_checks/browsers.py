@@ -51,7 +51,8 @@ def firefox(downloads: Path) -> WebDriver:
         "browser.download.folderList": 2,
         "browser.download.dir": str(downloads),
         "browser.download.alwaysOpenPanel": False,
-        "media.volume_scale": "0.0",
+        # Firefox plays nothing without a sound card, unless it has this stand-in.
+        "media.cubeb.force_mock_context": True,
     }
     for name, value in preferences.items():
         options.set_preference(name, value)

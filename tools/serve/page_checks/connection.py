@@ -16,7 +16,7 @@ def check_a_wrong_or_foreign_key_can_be_corrected(page: Page) -> None:
     page.sees("#sign-in .error", "not this server's key")
     page.one("[name=key]").send_keys("ключ")
     assert not page.all("#sign-in .error")
-    page.press(Keys.ESCAPE)
+    page.press(Keys.ENTER)
     page.sees("#sign-in .error", "only Latin letters")
     # An earlier release stored such a key.
     page.run("sessionStorage['m3.key'] = 'ключ'")
@@ -28,15 +28,39 @@ def check_seven_tabs_all_work(page: Page) -> None:
     page.open()
     first = page.browser.current_window_handle
     tabs = [page.open_tab() for _ in range(6)]
-    page.write_a_song()
-    job = page.make()
+    job = page.server.song()
+    page.click(f"{card(job)}[data-status=done] .play")
     page.hear(job)
     page.browser.switch_to.window(first)
-    page.one(f"{card(job)}[data-status=done]")
+    page.click(f"{card(job)}[data-status=done] .play")
+    page.hear(job)
+    # A paused song can hold a connection too.
+    page.browser.switch_to.window(tabs[-1])
+    until(lambda: not page.player("hasAttribute('src')"), "the other tab to let go of its song")
+    page.browser.switch_to.window(first)
     # The tab that opened the shared stream may go.
     page.browser.close()
     page.browser.switch_to.window(tabs[0])
     page.one(card(page.server.song()))
+
+
+def check_a_browser_with_no_shared_workers_follows_too(page: Page) -> None:
+    script = page.browser.script.pin("() => delete window.SharedWorker")
+    try:
+        page.open()
+    finally:
+        page.browser.script.unpin(script)
+    assert not page.run("return 'SharedWorker' in window")
+    job = page.server.song()
+    page.one(f"{card(job)}[data-status=done]")
+
+    # Music that an outage cuts off goes on after it.
+    page.server.stop()
+    page.click(".play")
+    page.sees(".take .trouble", "cannot be reached")
+    page.server.start()
+    page.hear(job)
+    assert not page.all(".trouble")
 
 
 def check_an_outage_shows_and_a_reconnect_keeps_the_list_and_the_music(page: Page) -> None:

@@ -22,9 +22,10 @@ def check_a_song_plays_seeks_and_downloads(page: Page) -> None:
     page.hear(job, 1, 0.2)
     second = f"{card(job)} .take:nth-child(2)"
     page.point(second, 0.5)
+    page.run("document.querySelector('audio').addEventListener('playing', (it) => (window.began = it.target.currentTime))")
     page.press(Keys.SPACE)
     page.hear(job, 2, 3.1)
-    assert page.player("played.start(0)") > 2.8, "a click on the waveform seeks"
+    assert page.run("return began") > 2.8, "a click on the waveform seeks"
     file = page.download(f"{second} .download")
     assert file.name.startswith("paper-boats-take2-draft-")
     with wave.open(str(file)) as song:

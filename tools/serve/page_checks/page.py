@@ -111,7 +111,8 @@ class Page:
     def fill(self, form: str = "#song", **fields: object) -> None:
         for name, value in fields.items():
             control = self.reach(f"{form} [name={name}]")
-            control.send_keys(Keys.CONTROL, "a", Keys.NULL, str(value) or Keys.BACKSPACE)
+            self.run("arguments[0].focus(); arguments[0].select()", control)
+            self.press(str(value) or Keys.BACKSPACE)
 
     def choose(self, select: str, value: str) -> None:
         self.reach(select).find_element("css selector", f"[value='{value}']").click()

@@ -21,7 +21,7 @@ ENDLESS = {"duration": 360, "min_duration": 360, "steps": 1000}
 
 
 def until(found: Callable[[], T | None], what: str) -> T:
-    deadline = time.monotonic() + 45
+    deadline = time.monotonic() + float(__import__("os").environ.get("W",45))
     while not (result := found()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.05)
@@ -43,6 +43,7 @@ class Server:
         self.songs, self.adapters = folder / "songs", folder / "adapters"
         self.adapters.mkdir(parents=True)
         self.model = ["--model", str(package)]
+        self.log = folder / "log"
         self.port = 0
 
     def __enter__(self) -> Self:
@@ -54,7 +55,8 @@ class Server:
 
     def start(self, *options: str) -> None:
         own = ["--songs", str(self.songs), "--adapters", str(self.adapters), "--allow-host", HOST, "--threads", "1"]
-        self.process, self.url = start(self.programs, [*self.model, *own, *options], self.port)
+        with self.log.open("a") as log:
+            self.process, self.url = start(self.programs, [*self.model, *own, *options], self.port, log)
         self.port = int(self.url.rstrip("/").rpartition(":")[2])
 
     def stop(self) -> None:
