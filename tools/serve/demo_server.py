@@ -11,12 +11,16 @@ from typing import IO
 KEY = "open-sesame"
 
 
-def start(programs: Path, options: list[str], port: int = 0, log: IO[str] | None = None) -> tuple[subprocess.Popen[str], str]:
+def start(
+    programs: Path, options: list[str], port: int = 0, log: IO[str] | None = None
+) -> tuple[subprocess.Popen[str], str]:
     """Gives the server and its address. It asks for KEY."""
     # Clients must not send requests for loopback to a proxy.
     os.environ["no_proxy"] = "127.0.0.1,localhost"
     command = [str(programs / "m3-run"), "serve", "--backend", "cpu", "--port", str(port), *options]
-    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | {"M3_API_KEY": KEY})
+    server = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | {"M3_API_KEY": KEY}
+    )
     assert server.stdout
     url = server.stdout.readline().strip()
     if not url.startswith("http://127.0.0.1:"):

@@ -8,6 +8,8 @@ import { forgive, plainly } from "./problems.js";
 const RETRY_MS = 1000;
 /** How often the server is asked how it is, and how long it may take before it counts as slow, and as gone. */
 const [PULSE_MS, SLOW_MS, GONE_MS] = [2000, 3000, 20000];
+/** How long the error of a single failed request stays, though the server answers again. */
+const READING_MS = 10000;
 const LOST = "The server cannot be reached. Your text is safe here, and the page keeps trying.";
 const SLOW = "The server is not answering. The page keeps trying.";
 
@@ -41,7 +43,7 @@ function openPort(lose) {
 async function follow(listener) {
   await signIn();
   const [model] = (await ask("GET", "v1/models")).data;
-  listener.model(model);
+  await listener.model(model);
   const ended = new AbortController();
   const { signal } = ended;
   return new Promise((resolve, reject) => {
@@ -80,7 +82,7 @@ async function takePulse() {
     const { reason } = await (await fetch("health", { signal: AbortSignal.timeout(GONE_MS) })).json();
     if (!isConnected) return;
     warn(reason ? `Songs have to wait. ${plainly(reason)}` : "", false);
-    forgive("connection");
+    forgive("connection", READING_MS);
   } catch {
     if (isConnected) port.postMessage("drop");
   } finally {

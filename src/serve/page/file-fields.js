@@ -1,6 +1,6 @@
 // The controls for a file's format, level and tags. The form has one set, and the export dialog another.
 
-import { send, unreachable } from "./api.js";
+import { ask, send, unreachable } from "./api.js";
 import { fault } from "./controls.js";
 import { fromTemplate, write } from "./dom.js";
 import { ofTab } from "./storage.js";
@@ -15,6 +15,18 @@ const dataUrl = (blob) => new Promise((resolve, reject) => {
   reader.onerror = () => reject(fault("cover", "The cover cannot be read. Choose it again."));
   reader.readAsDataURL(blob);
 });
+
+const FORMAT_NAMES = { opus: "Opus" };
+
+/** Adds the other kinds of file that the server's description lists. Bare samples are no use here. */
+export async function offerFormats() {
+  const formats = (await ask("GET", "openapi.json")).components.schemas.Export.properties.format.enum;
+  for (const select of document.querySelectorAll("select[name=format]")) {
+    const has = (format) => [...select.options].some((option) => option.value === format);
+    const others = formats.filter((format) => format && format !== "pcm" && !has(format));
+    select.append(...others.map((format) => new Option(FORMAT_NAMES[format] ?? format.toUpperCase(), format)));
+  }
+}
 
 export class FileFields {
   /** Null, or its `name`, with the `job` that has it unless it is a file of the user's. */

@@ -7,6 +7,7 @@ import { playInTurn, playNext } from "./player.js";
 import { attempt, forgive } from "./problems.js";
 
 const [PAGE, LARGEST_PAGE] = [20, 1000];
+const RETRY_MS = 3000;
 const [list, older, search, favourites, problem] =
   ["#jobs", "#older", "#search", "#favourites", "#library-problem"].map(find);
 
@@ -133,10 +134,12 @@ export async function reload() {
   emit("library-loaded");
 }
 
-function searchAgain() {
+async function searchAgain() {
   clearTimeout(searchTimer);
   revealed.clear();
-  attempt(problem, () => read(wanted(), {}));
+  await attempt(problem, () => read(wanted(), {}));
+  // Or the list would go on showing another search's songs.
+  if (problem.dataset.cause === "connection") searchTimer = setTimeout(searchAgain, RETRY_MS);
 }
 
 search.oninput = () => {

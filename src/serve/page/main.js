@@ -2,10 +2,12 @@
 
 import { connect } from "./connection.js";
 import { find, ignoreRepeats, make } from "./dom.js";
+import { offerFormats } from "./file-fields.js";
 import { offer } from "./form.js";
 import { reload, remove, show } from "./library.js";
 
-function model(about) {
+async function model(about) {
+  await offerFormats();
   offer(about);
   const parts = (about.notice ?? "").split("`");
   find("#notice").replaceChildren(...parts.map((text, index) => (index % 2 ? make("code", { textContent: text }) : text)));

@@ -46,11 +46,14 @@ const CAUSES = { 0: "connection", 401: "connection", 502: "connection", 504: "co
 export function complain(element, error) {
   write(element, error ? plainly(error.message) : "");
   element.dataset.cause = CAUSES[error?.status] ?? "";
+  element.dataset.since = Date.now();
 }
 
-/** Clears the errors that came of a lost "connection", or of a "line" that stood still. */
-export function forgive(cause) {
-  for (const element of document.querySelectorAll(`[data-cause=${cause}]`)) complain(element);
+/** Clears the errors that came of a lost "connection", or of a "line" that stood still, if they are `ms` old. */
+export function forgive(cause, ms = 0) {
+  for (const element of document.querySelectorAll(`[data-cause=${cause}]`)) {
+    if (Date.now() - element.dataset.since >= ms) complain(element);
+  }
 }
 
 /** Does something, with its outcome in place of the last one's in `element`. */

@@ -25,7 +25,7 @@ def chromium(downloads: Path) -> WebDriver:
     for flag in [*flags.split(), "no-proxy-server"] + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
         options.add_argument(f"--{flag}")
     # The page must need no network.
-    options.add_argument(f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND")
+    options.add_argument(f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.add_argument("--window-size=1360,1100")
     preferences = {
         "download.default_directory": str(downloads),

@@ -114,6 +114,7 @@ def check_a_missing_file_and_failed_fetches_show(page: Page) -> None:
     page.gone(".unfetched")
     page.one("#search").send_keys("folk")
     page.sees("#library-problem", "cannot be reached")
+    page.fail_fetches("")
 
     audio = page.server.songs / job / "take_01.wav"
     hidden = audio.rename(audio.with_suffix(".away"))
@@ -128,3 +129,4 @@ def check_a_missing_file_and_failed_fetches_show(page: Page) -> None:
     audio.unlink()
     page.click(".download")
     page.sees(".take .trouble", "audio file is missing")
+    page.gone("#library-problem")

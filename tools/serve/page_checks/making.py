@@ -1,6 +1,7 @@
 """Making songs: playing them, the line, progress, and what the form refuses."""
 
 import re
+import signal
 import wave
 
 from selenium.webdriver import Keys
@@ -22,7 +23,9 @@ def check_a_song_plays_seeks_and_downloads(page: Page) -> None:
     page.hear(job, 1, 0.2)
     second = f"{card(job)} .take:nth-child(2)"
     page.point(second, 0.5)
-    page.run("document.querySelector('audio').addEventListener('playing', (it) => (window.began = it.target.currentTime))")
+    page.run(
+        "document.querySelector('audio').addEventListener('playing', (it) => (window.began = it.target.currentTime))"
+    )
     page.press(Keys.SPACE)
     page.hear(job, 2, 3.1)
     assert page.run("return began") > 2.8, "a click on the waveform seeks"
@@ -39,18 +42,20 @@ def check_progress_is_one_honest_bar_and_a_stall_shows(page: Page) -> None:
     page.open()
     page.write_a_song(duration="")
     page.click("#advanced summary")
-    page.fill(min_duration="5:00", steps=100, hop_frames=25)
+    page.fill(min_duration="5:00", steps=30, hop_frames=50)
     job = page.make("running")
     assert "left" not in page.sees(f"{card(job)} .progress", "composed"), "nothing bounds this song"
     assert len(page.all("progress")) == 1
-    # Each second of music takes longer than that to render.
     page.hear(job)
-    page.sees(".stall", "Waiting for more music")
+    page.server.process.send_signal(signal.SIGSTOP)
+    page.run("document.querySelector('audio').playbackRate = 4")
+    until(lambda: page.player("currentTime") > 1 and page.texts(".stall") == ["Waiting for more music…"], "a stall")
+    page.server.process.send_signal(signal.SIGCONT)
     page.click(f"{card(job)} .cancel")
     page.one(f"{card(job)}[data-status=cancelled]")
     assert page.player("paused")
 
-    page.fill(min_duration="", duration="5:00", steps=200)
+    page.fill(min_duration="", duration="5:00", steps=100)
     job = page.make("running")
     progress = page.sees(f"{card(job)} .progress", "left")
     assert re.fullmatch(r"\d:\d\d of (up to 5:00\sup to|\d:\d\d\sabout) \d+:\d\d left", progress), progress
@@ -78,8 +83,13 @@ def check_a_double_click_acts_once(page: Page) -> None:
     page.server.occupy()
 
     def click_twice(selector: str) -> None:
-        # With time between for the server's answer, as with a hand.
-        page.mouse().move_to_element(page.reach(selector)).click().pause(0.2).click().perform()
+        button = page.reach(selector)
+        box = page.run("return arguments[0].getBoundingClientRect().toJSON()", button)
+        page.mouse().double_click(button).perform()
+        # A slower hand's second click comes after the server's answer, on whatever is there by then.
+        page.gone("[aria-busy=true]")
+        late = "new MouseEvent('click', {detail: 2, bubbles: true, cancelable: true})"
+        page.run(f"document.elementFromPoint(...arguments).dispatchEvent({late})", box["x"] + 9, box["y"] + 9)
 
     click_twice("#make")
     job = page.new_job(1)

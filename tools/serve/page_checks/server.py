@@ -21,7 +21,7 @@ ENDLESS = {"duration": 360, "min_duration": 360, "steps": 1000}
 
 
 def until(found: Callable[[], T | None], what: str) -> T:
-    deadline = time.monotonic() + float(__import__("os").environ.get("W",45))
+    deadline = time.monotonic() + 45
     while not (result := found()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.05)

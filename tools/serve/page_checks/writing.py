@@ -33,17 +33,26 @@ def check_each_tab_keeps_its_draft(page: Page) -> None:
     page.open()
     first = page.browser.current_window_handle
     page.fill(caption="First", lyrics="one")
-    second = page.open_tab()
+    page.open_tab()
+    assert page.values("lyrics") == ["one"]
     page.fill(caption="Second", lyrics="two")
+    # A tab that another opens begins with a copy of its storage, as a duplicated one does.
+    known = set(page.browser.window_handles)
+    page.run("open(location.href)")
+    [third] = until(lambda: set(page.browser.window_handles) - known, "a third tab")
+    page.browser.close()
+    page.browser.switch_to.window(third)
+    page.connected()
+    page.fill(caption="Third", lyrics="three")
     page.browser.close()
     page.browser.switch_to.window(first)
     page.reload()
-    assert page.values("caption", "lyrics") == ["First", "one"] and second not in page.browser.window_handles
+    assert page.values("caption", "lyrics") == ["First", "one"]
     page.click("#drafts summary")
-    assert page.texts("#drafts .open") == ["Second · two"]
+    assert page.texts("#drafts .open") == ["Third · three", "Second · two"]
     page.click("#drafts .discard")
     page.answer("discard")
-    page.gone("#drafts")
+    until(lambda: page.texts("#drafts .open") == ["Second · two"], "one draft to go")
 
 
 def check_a_reload_keeps_settings_and_the_take_being_continued(page: Page) -> None:
