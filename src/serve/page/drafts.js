@@ -6,6 +6,7 @@ import { ofBrowser, ofTab } from "./storage.js";
 
 /** Earlier releases kept one draft under this very key, as bare values. */
 const PREFIX = "m3.draft";
+const HANDOVER = "m3.handover";
 export const TEXT = ["title", "caption", "lyrics"];
 
 const token = () => Math.random().toString(36).slice(2);
@@ -21,15 +22,21 @@ const textOf = ({ values }) => JSON.stringify(TEXT.map((name) => values[name] ??
 /** The names of the text fields that hold something which would be lost. */
 export const unsent = ({ values, safe }) => TEXT.filter((name) => values[name]?.trim() && values[name] !== safe[name]);
 
-/** Where this tab's copy is, and the mark of its last write. */
-let { key, mark } = ofTab.get(PREFIX) ?? {};
+/**
+ * Where this tab's copy is, and the mark of its last write. They are handed on only as the page goes, so that a reload
+ * keeps its copy, and a duplicate of a tab that is still open begins another.
+ */
+let { key, mark } = ofTab.get(HANDOVER) ?? {};
+ofTab.remove(HANDOVER);
+addEventListener("pagehide", () => ofTab.set(HANDOVER, { key, mark }));
+addEventListener("pageshow", () => ofTab.remove(HANDOVER));
 
 /** This tab's draft, or for a new tab the one that was last worked on. */
 export const load = () => (ofTab.get(PREFIX)?.values ? ofTab.get(PREFIX) : all()[0]);
 
 /** Returns whether the draft will outlive the tab. */
 export function save(draft) {
-  // A duplicated tab begins with the same key, and whichever writes second must leave the other's text alone.
+  // A copy that has changed since this tab wrote it is another's now.
   if (!key || read(key)?.mark !== mark) key = `${PREFIX}.${token()}`;
   mark = token();
   const stored = { ...draft, key, mark, time: Date.now() };

@@ -2,7 +2,7 @@
 
 import { ask, send, unreachable } from "./api.js";
 import { emit, fromTemplate, on, write } from "./dom.js";
-import { saveAudio, saveText } from "./download.js";
+import { saveLink } from "./download.js";
 import { offerExport } from "./export.js";
 import { startEdit } from "./form.js";
 import { Lyrics } from "./lyrics.js";
@@ -48,8 +48,7 @@ export class Take {
     this.part(".unfetched button").onclick = () => this.#fetchAgain();
     act(".favourite", async () => emit("job", await ask("PATCH", this.path, { favourite: !this.state.favourite })));
     act(".export", () => offerExport(this.job, number));
-    act(".download", () => saveAudio(this.part(".download")));
-    for (const link of [".recipe", ".lrc"]) act(link, () => saveText(this.part(link)));
+    for (const link of [".download", ".recipe", ".lrc"]) act(link, () => saveLink(this.part(link)));
     for (const kind of ["replay", "continue", "replace"]) {
       act(`.${kind}`, () => startEdit(kind, this.job, number, this.#spanFor(kind)));
     }

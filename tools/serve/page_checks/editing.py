@@ -152,6 +152,8 @@ def check_export_needs_no_model(page: Page) -> None:
 
 
 def check_lyrics_follow_playback(page: Page) -> None:
+    # From any other plain http address, Chromium asks before it keeps an LRC file.
+    page.host = "127.0.0.1"
     page.open()
     page.sees("#sync-hint", "unverified")
     page.write_a_song(lyrics="one\ntwo\nthree", duration=3, seed=7)

@@ -31,12 +31,13 @@ def card(job: str) -> str:
 class Page:
     def __init__(self, browser: WebDriver, server: Server, downloads: Path, screenshots: Path | None) -> None:
         self.browser, self.server, self.downloads, self.screenshots = browser, server, downloads, screenshots
+        self.host = HOST
 
     def run(self, script: str, *arguments: object) -> Any:
         return self.browser.execute_script(script, *arguments)
 
     def visit(self) -> None:
-        self.browser.get(f"http://{HOST}:{self.server.port}/")
+        self.browser.get(f"http://{self.host}:{self.server.port}/")
         self.run(NOTE_FAILURES)
 
     def open(self) -> None:

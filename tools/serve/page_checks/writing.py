@@ -61,6 +61,8 @@ def check_a_reload_keeps_settings_and_the_take_being_continued(page: Page) -> No
     page.write_a_song(duration="0:45", takes=3, seed=12)
     page.reload()
     assert page.values("lyrics", "preset", "duration", "takes", "seed") == ["la", "draft", "0:45", "3", "12"]
+    page.fill(lyrics="la la la")
+    assert not page.all("#drafts"), "a reload does not set the draft aside"
     page.click(f"{card(job)} .take:nth-child(2) .continue")
     page.answer("keep")
     page.fill(extend="0.5")
