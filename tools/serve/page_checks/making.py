@@ -132,7 +132,7 @@ def check_errors_are_plain_and_go_when_untrue(page: Page) -> None:
     page.server.start("--queue", "1")
     page.open()
     page.sees("#sync-hint", "cannot sync")
-    page.submit()
+    page.one("#lyrics").send_keys(Keys.CONTROL, Keys.ENTER)
     page.sees("#problem", "Describe the music")
     page.write_a_song(duration="1:5")
     assert not page.all("#problem")
