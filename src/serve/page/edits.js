@@ -46,7 +46,6 @@ export function editFields({ kind, job, take, seconds, sound }, fields) {
   return {
     // A field that is left out would be the take's, and not what its empty box shows.
     ...(kind === "replay" ? { guidance: SAMPLING.guidance } : SAMPLING),
-    ...(kind === "continue" && { min_duration: 0 }),
     ...fields,
     // The recipe's own adapters are checked against their hashes.
     lora: isSame(fields.lora, sound.lora) ? undefined : fields.lora,

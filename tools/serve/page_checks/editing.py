@@ -65,10 +65,10 @@ def check_continuing_adds_what_is_asked(page: Page) -> None:
     page.click(".continue")
     page.one("#source")
     page.fill(extend="0:01")
-    page.fill(**{"from": "0:09"})
+    page.fill("#song", **{"from": "0:09"})
     page.submit()
     page.sees("#problem", "The take ends at 0:04")
-    page.fill(**{"from": 1})
+    page.fill("#song", **{"from": 1})
     job = page.make()
     before, after = (page.server.recipe(it)["codes"] for it in [original, job])
     assert after[:26] == before[:26] and 50 <= len(after) <= 52
