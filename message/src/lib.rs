@@ -71,6 +71,7 @@ fields! {
     Caption "caption",
     Lyrics "lyrics",
     Instrumental "instrumental",
+    LiteralLyrics "literal_lyrics",
     Replay "replay",
     Continue "continue",
     Replace "replace",

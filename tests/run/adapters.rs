@@ -110,9 +110,16 @@ fn a_recipe_names_its_adapters_and_checks_them() {
     assert!(folder.read("a.wav") != folder.read("b.wav") && folder.json("b.json")["adapters"].is_null());
 
     std::fs::rename(folder.path("warm.safetensors"), folder.path("moved.safetensors")).unwrap();
-    folder.refuses("--replay a.json", 1, "is missing; give its place with --lora");
+    folder.refuses("--replay a.json", 1, "is missing; give its place with --lora FILE:0.8:0.25");
     folder.run("--replay a.json --lora moved.safetensors:0.8:0.25 --out b.wav");
     assert!(folder.read("a.wav") == folder.read("b.wav"));
+    std::fs::create_dir(folder.path("sent")).unwrap();
+    folder.write("sent/a.json", folder.read("a.json"));
+    folder.write("sent/warm.safetensors", folder.read("moved.safetensors"));
+    folder.run("--replay sent/a.json --out b.wav");
+    assert!(folder.read("a.wav") == folder.read("b.wav"));
+    folder.write("lm.safetensors", include_bytes!("warm.safetensors"));
+    contains(&folder.run("--lora lm.safetensors:0:1 --out b.wav"), "changes only the language model");
     adapters::write(&folder.path("warm.safetensors"), 0.6, false);
     folder.refuses("--replay a.json", 1, "not the adapter that the recipe was made with");
     folder.refuses("--lora a.json", 1, "cannot use --lora a.json");

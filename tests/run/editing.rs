@@ -151,4 +151,7 @@ fn continuing_adds_something_or_says_why_not() {
         folder.run(&format!("{words} --out c.wav"));
         assert!((25..=26).contains(&Recipe::read(folder.path("c.json")).unwrap().frames()), "{words}");
     }
+    // The user's own least length does.
+    folder.run("--replay a.json --duration 0.4 --out c.wav");
+    assert_eq!(Recipe::read(folder.path("c.json")).unwrap().frames(), 26);
 }

@@ -12,6 +12,8 @@ fn tags_change_no_sample_and_a_replay_has_them_again() {
     for (words, name, has_tags) in [
         ("--sample-format f32", "bare.wav", false),
         ("", "usual.mp3", true),
+        ("--replay bare.json", "final.flac", true),
+        ("--replay bare.json --loudness -20", "final.wav", true),
         ("--no-tags", "none.flac", false),
         ("--replay none.json", "again.flac", false),
     ] {

@@ -9,7 +9,7 @@ fn cleans(pasted: &str, expected: &str, notice: &str) {
     for pasted in [pasted.to_owned(), format!("\u{feff}{}", pasted.replace('\n', "\r\n"))] {
         let (text, notices) = lyrics(&pasted, false).unwrap();
         assert_eq!(text.trim_end(), format!("[start]\n{expected}"), "{pasted}");
-        contains(&notices.concat(), notice);
+        contains(&String::from_iter(notices.iter().map(ToString::to_string)), notice);
     }
 }
 
@@ -28,6 +28,7 @@ fn timed_text_gives_its_words() {
         "[Script Info]\nTitle: x\n[Events]\nDialogue: 0,0:00:12.40,0:00:16.00,Default,,0,0,0,,{\\k20}Rain & wind\\NStay a while\n",
         "<tt><body><p begin=\"12.4\" end=\"16\"><span>Rain &amp; wind</span><br/>Stay a while</p></body></tt>",
         "[00:12.400 --> 00:16.000]  Rain & wind\n[00:16.850 --> 00:21.000]  Stay a while\n",
+        "[00:00.00]作词 : Nobody\n[00:12.40]Rain [00:13.00]& wind[00:16.00]\n[00:16.85]Stay a while[00:20.00]",
         "0:12\nRain & wind\n0:16\nStay a while\n",
         "0:12 - Rain & wind\n0:16 - Stay a while\n",
         "(0:12) Rain & wind\n(0:16-0:20) Stay a while\n",
@@ -50,11 +51,27 @@ fn a_chatbots_answer_gives_tags_and_words() {
         "*Chorus (x2)*",
         "🎶 Final Chorus 🎶",
         "（副歌）",
-        "[Chorus] - big",
+        "## [Chorus] - big",
+        "[Chorus] (0:30-1:00)",
+        "(Repeat Chorus)",
+        "**Chorus Reprise**",
         "**(Chorus)**",
     ] {
         cleans(&format!("{heading}\nla"), "[chorus]\nla", "section tags");
     }
+    let chat = "Sure! Here's a song about rain:\n**Tin Roof**\nGenre: Folk\n[Verse]\nla\nla\n**Spoken Word**\noh\n**Coro:**\nah\n\
+                ---\nLet me know if you want more!";
+    cleans(
+        chat,
+        "[verse]\nla\nla\n[spoken word]\noh\n[coro]\nah",
+        "such as `Sure! Here's a song about rain:`; literal_lyrics",
+    );
+    cleans("Style\n```\nfolk, slow\n```\nLyrics\n```\n[Verse]\nla\n```", "[verse]\nla", "left out");
+    for divider in ["~~~", "```"] {
+        let divided = format!("[verse]\none\n{divider}\n[chorus]\nla\nla\nla\n{divider}\n[verse]\ntwo");
+        cleans(&divided, "[verse]\none\n[chorus]\nla\nla\nla\n[verse]\ntwo", "left out");
+    }
+    cleans("[Chorus] - Let it go", "[chorus]\n- Let it go", "moved");
     cleans("**Chorus:** la", "[chorus]\nla", "section tags");
     cleans("# Tin Roof\n[Verse]\nla\n* * *\n", "[verse]\nla", "left out");
     cleans("**Title: Tin Roof**\n[Verse]\nla", "[verse]\nla", "left out");
@@ -65,6 +82,8 @@ fn a_chatbots_answer_gives_tags_and_words() {
 fn words_that_only_look_like_those_stay() {
     for words in [
         "[verse]\n(stay a while)\n(ooh)\n(drop)\nDrop\nSolo\nBridge over the river\nChorus of angels: sing",
+        "Refrain (from loving me)\nBridge - over troubled water\nRefrain!",
+        "**Hold me till the morning**\n(3:16) for God so loved\n\n4:44 in the morning\nla",
         "5:15 train to nowhere\nand I am on it\n9:45 and I am back\nwith nothing\nin my hands",
         "[intro 0:00-0:15]\n#1 with a bullet\nI <3 you & {more}\n**loud** and low\n“verse and worse”",
     ] {
@@ -132,6 +151,10 @@ fn synced_lyrics_leave_the_audio_alone_and_need_known_heads() {
     assert!(lrc.contains("unverified") && lines.iter().map(|line| line.1).eq(["la la", "雨停了"]), "{lrc}");
     assert!(lines.is_sorted_by(|a, b| a.0 < b.0) && folder.read("both/take_02.lrc") != lrc.as_bytes());
 
+    contains(&folder.run("--model own --replace a.json --from 1 --to 2 --out both/take_01.wav"), "sync it again");
+    for words in ["--dry-run", "--lyrics-file both/take_01.lrc"] {
+        folder.refuses(&format!("--model own --replay a.json {words} --out both/take_01.lrc"), 2, "own words");
+    }
     folder.write("song.lrc", "mine");
     folder.run("--model own --lrc");
     assert!(folder.read("song.lrc") == b"mine" && folder.path("song-2.lrc").exists());

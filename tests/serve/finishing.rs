@@ -95,6 +95,12 @@ fn titles_and_favourites_last_and_can_be_searched_and_exported() {
     );
     let tags = Tags::read(folder.path("out.flac")).unwrap();
     assert_eq!([tags.title, tags.artist, tags.lyrics].map(Option::unwrap), ["Été", "Me", "sun"]);
+    let titled = server.submit(&song(json!({"title": "Old"})));
+    server.audio(&titled, 1);
+    patch(&server, &titled, json!({"title": null})).is(200);
+    folder.write("export.wav", server.post(&format!("{titled}/takes/1/export"), &json!({})).is(200).bytes);
+    folder.write("replay.wav", server.audio(&server.submit(&json!({"replay": {"job": id(&titled)}})), 1));
+    assert!(["export.wav", "replay.wav"].iter().all(|name| Tags::read(folder.path(name)).unwrap().title.is_none()));
     server.post(&export, &json!({"steps": 3})).refuses(400, "takes no `steps`");
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Error, Result, ensure};
-use m3_message::{Field, message};
+use m3_message::{Field, Message, message};
 use m3_model::lora::{self, Base, Lora};
 use m3_model::{Component, Weights};
 use serde::{Deserialize, Serialize};
@@ -60,6 +60,14 @@ impl Adapter {
         let mut adapters = Vec::from_iter(paths.map(|path| Self::new(path, 1.0)));
         adapters.sort_by_key(Self::name);
         Ok(adapters)
+    }
+
+    /// If it is not where its recipe says, looks for it in `folder`, such as the recipe's own.
+    pub fn look_in(&mut self, folder: &Path) {
+        let mut places = [".safetensors", ""].map(|end| folder.join(self.name() + end)).into_iter();
+        if let Some(found) = places.find(|place| place.exists()).filter(|_| !self.path.exists()) {
+            self.path = found;
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -115,6 +123,7 @@ pub struct Overlays {
     pub dit: Overlay,
     /// As a recipe has them.
     pub records: Vec<Adapter>,
+    pub notices: Vec<Message>,
 }
 
 struct Bound {
@@ -139,8 +148,9 @@ impl Shelf {
                 path: std::path::absolute(&wanted.path).map_err(|error| cannot_use(error.into()))?,
                 strength: 1.0,
             };
+            let anew = (Field::Lora, format!("FILE:{}:{}", wanted.lm_strength, wanted.dit_strength));
             let missing = format!("the recipe's adapter {} is missing; give its place with ", wanted.path.display());
-            ensure!(wanted.sha256.is_none() || lora.file().exists(), message!(Invalid, missing, Field::Lora));
+            ensure!(wanted.sha256.is_none() || lora.file().exists(), message!(Invalid, missing, anew.clone()));
             let file = lora.file().metadata().map_err(|error| cannot_use(error.into()))?;
             let key = (lora.file(), file.len(), file.modified().ok());
             if shelf.iter().all(|bound| bound.key != key) {
@@ -155,13 +165,24 @@ impl Shelf {
                 "{} is not the adapter that the recipe was made with; to use it, give it with ",
                 wanted.path.display()
             );
-            ensure!(wanted.sha256.as_ref().is_none_or(|hash| hash == sha256), message!(Invalid, changed, Field::Lora));
+            ensure!(wanted.sha256.as_ref().is_none_or(|hash| hash == sha256), message!(Invalid, changed, anew));
 
+            let in_use = overlays.lm.0.len() + overlays.dit.0.len();
             for (overlay, component, strength) in [
                 (&mut overlays.lm, Component::LanguageModel, wanted.lm_strength),
                 (&mut overlays.dit, Component::Transformer, wanted.dit_strength),
             ] {
                 overlay.0.extend((strength != 0.0 && adapter.changes(component)).then(|| (adapter.clone(), strength)));
+            }
+            if overlays.lm.0.len() + overlays.dit.0.len() == in_use
+                && [wanted.lm_strength, wanted.dit_strength] != [0.0; 2]
+            {
+                let network = if adapter.changes(Component::Transformer) { "DiT" } else { "language model" };
+                let idle = format!(
+                    "the adapter {} does nothing, as it changes only the {network}, where its strength is 0",
+                    wanted.name()
+                );
+                overlays.notices.push(message!(Other, idle).about(Field::Lora));
             }
             // JSON holds only Unicode.
             let path = lora.path.to_string_lossy().into_owned().into();

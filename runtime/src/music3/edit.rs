@@ -76,37 +76,35 @@ impl Recipe {
     /// Sets the lengths of a request for an [`opening`](Self::opening) so that it adds something, or says why it cannot.
     pub(super) fn make_room(&self, request: &mut Request, extend: Option<f64>) -> Result<()> {
         let (kept, settings) = (request.known.len().saturating_sub(1), &mut request.settings);
-        let (seconds, audio) = (kept as f64 / FRAME_RATE, kept as f64 * LONGEST_FRAME);
+        let seconds = kept as f64 / FRAME_RATE;
         let full = format!("the song has the model's most, {}, already; keep less of it with ", Clock(MAX_SECONDS));
         ensure!(kept < MAX_FRAMES, message!(Invalid, full, Field::From));
-        let mut least = settings.min_duration.unwrap_or(0.0);
-        if let Some(extend) = extend {
-            let room = settings.duration.unwrap_or(MAX_SECONDS) - seconds;
-            let limit = format!(
-                " is {extend} s, and after the {:.1} that are kept there is room for 0.04 to {:.2} s",
-                Clock(seconds),
-                room.max(0.0)
-            );
-            let mut refusal = message!(Invalid, Field::Extend, limit);
-            if settings.duration.is_some() {
-                refusal = refusal.then("; leave out ").then(Field::Duration);
-            }
-            ensure!((0.04..=room + 1e-9).contains(&extend), refusal);
-            least = least.max(audio + extend);
-            settings.duration.get_or_insert((seconds + extend).min(MAX_SECONDS));
-        } else if least <= audio {
+        let Some(extend) = extend else {
             let cap = settings.duration.map_or(MAX_FRAMES, |duration| (duration * FRAME_RATE) as usize);
+            let is_held = settings.min_duration.is_some_and(|least| least > kept as f64 * LONGEST_FRAME);
             let nothing = format!(
                 " counts from the song's start, and leaves nothing to add to the {:.1} that are kept; give a longer one, or ",
                 Clock(seconds)
             );
-            ensure!(cap > kept, message!(Invalid, Field::Duration, nothing, Field::Extend));
+            ensure!(cap > kept || is_held, message!(Invalid, Field::Duration, nothing, Field::Extend));
             let had_ended = self.stop_reason == Some(StopReason::End) && kept == self.frames();
-            let frames = cap.min(kept + if had_ended { ENCORE_FRAMES } else { 1 });
-            // Just more than one frame fewer can last.
-            least = (frames - 1) as f64 * LONGEST_FRAME + 0.001;
+            settings.continue_to_frame = Some(kept + if had_ended && !is_held { ENCORE_FRAMES } else { 1 });
+            return Ok(());
+        };
+        let room = (settings.duration.unwrap_or(MAX_SECONDS) - seconds).max(0.0);
+        let limit = format!(
+            " is {extend} s, and after the {:.1} that are kept there is room for 0.04 to {room:.2} s",
+            Clock(seconds)
+        );
+        let mut refusal = message!(Invalid, Field::Extend, limit);
+        if settings.duration.is_some() {
+            refusal = refusal.then("; leave out ").then(Field::Duration);
         }
-        settings.min_duration = Some(least.min(MAX_SECONDS));
+        ensure!((0.04..=room + 1e-9).contains(&extend), refusal);
+        // One frame more, since the vocoder rounds a song's length down.
+        let frames = kept + (extend * FRAME_RATE).ceil() as usize + 1;
+        settings.continue_to_frame = Some(frames);
+        settings.duration.get_or_insert(((frames as f64 + 0.5) / FRAME_RATE).min(MAX_SECONDS));
         Ok(())
     }
 

@@ -32,6 +32,8 @@ pub struct SongFiles {
     earlier_stays: bool,
     /// The recipe that is being replayed.
     expected: Option<Recipe>,
+    /// Whether that recipe's audio is known to be another kind of file.
+    changes_kind: bool,
 }
 
 impl SongFiles {
@@ -46,6 +48,7 @@ impl SongFiles {
             earlier: None,
             earlier_stays: false,
             expected: None,
+            changes_kind: false,
         }
     }
 
@@ -123,11 +126,28 @@ impl SongFiles {
         }
         let is_alike = |audio: &PathBuf| Container::of(audio).is_ok_and(|kind| kind == self.format.container);
         let is_usual = beside.is_empty() && self.format.container == Container::Wav;
+        self.changes_kind = !beside.is_empty() && !beside.iter().any(is_alike);
         self.expected = (is_usual || beside.iter().any(is_alike)).then(|| recipe.clone());
     }
 
-    /// Gives the audio file tags, such as those of [`Request::tags`], before any samples. A stream has none.
-    pub fn set_tags(&mut self, tags: &Tags) -> Result<()> {
+    /// Gives the audio file tags, before any samples and after any [`expect`](Self::expect): those that are `given`, and
+    /// then the [request's own](Request::tags). A stream has none.
+    ///
+    /// Unless some are given or `recipe` has some, two kinds of file get none either. One is a replay with nothing changed,
+    /// so that it is the same file again. The other is a WAV with no set loudness, as many programs take all that follows
+    /// its header for samples.
+    pub fn tag(&mut self, given: &Tags, request: &Request, recipe: Option<&Recipe>) -> Result<()> {
+        let is_asked = *given != Tags::default() || recipe.is_some_and(|recipe| recipe.tags.is_some());
+        let is_the_same = |recipe: &Recipe| {
+            !self.changes_kind
+                && Request { lrc: false, ..request.clone() } == recipe.replay()
+                && Recipe { tags: None, ..self.with_format(recipe) } == *recipe
+        };
+        let is_plain_wav = self.format.container == Container::Wav && self.format.loudness.is_none();
+        if !is_asked && (is_plain_wav || recipe.is_some_and(is_the_same)) {
+            return Ok(());
+        }
+        let tags = &given.clone().or(request.tags(recipe));
         tags.validate()?;
         self.tags = self.audio.as_ref().map(|_| tags.into());
         self.writer.iter_mut().try_for_each(|writer| writer.set_tags(tags))
@@ -167,7 +187,15 @@ impl SongFiles {
 
     /// Does what [`finish`](Self::finish) does, and writes the song's synced lyrics if it has them.
     pub fn finish_song(&mut self, song: &Song) -> Result<Vec<Message>> {
-        let notices = self.finish(&song.recipe)?;
+        let is_stale = song.lyrics.is_none()
+            && self.lrc_path().exists()
+            && self
+                .earlier
+                .as_ref()
+                .is_some_and(|path| Recipe::read(path).is_ok_and(|it| it.codes != song.recipe.codes));
+        let mut notices = self.finish(&song.recipe)?;
+        let stale = format!("{} is of the song that this one replaces; sync it again with ", self.lrc_path().display());
+        notices.extend(is_stale.then(|| message!(Output, stale, Field::Lrc)));
         song.lyrics.iter().try_for_each(|lyrics| atomic::write(&self.lrc_path(), lyrics.to_string()))?;
         Ok(notices)
     }

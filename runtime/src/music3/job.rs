@@ -88,6 +88,7 @@ impl<'a> Job<'a> {
         let geometry = Geometry::new(&configs.condition_encoder, settings.hop_frames);
         let min_frames = settings.min_duration.map_or(0, |seconds| geometry.frames_lasting(seconds));
         let cap = settings.duration.map_or(MAX_FRAMES, |seconds| (seconds * geometry.frame_rate()) as usize);
+        let min_frames = min_frames.max(settings.continue_to_frame.unwrap_or(0).min(cap));
         let forced = probe.force.map(Trace::codes).transpose()?.unwrap_or_default();
         let max_frames = forced.len().checked_sub(1).unwrap_or(cap.max(min_frames).clamp(1, MAX_FRAMES));
 
@@ -212,6 +213,7 @@ impl<'a> Job<'a> {
     /// What the user should know before the work starts.
     pub fn notices(&self, configs: &Configs) -> Vec<Message> {
         let mut notices = self.prompt.messages.clone();
+        notices.extend_from_slice(&self.overlays.notices);
         let (tokens, trained) = (self.prompt.ids[0].len(), configs.language_model.max_position_embeddings);
         if self.positions() > trained {
             let seconds = trained.saturating_sub(tokens) as f64 / self.geometry.frame_rate();

@@ -22,6 +22,7 @@ mod request;
 mod schedule;
 mod tags;
 pub mod text;
+mod timed_text;
 mod trace;
 mod windows;
 

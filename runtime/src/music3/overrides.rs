@@ -190,12 +190,8 @@ impl Overrides {
 
         let settings = &mut request.settings;
         settings.duration = self.duration.or(settings.duration);
-        // A recipe's least length, which continuing also sets, gives way to any length that is asked for now.
-        let is_outdated = |least: &mut f64| {
-            self.duration.is_some_and(|most| most < *least)
-                || (self.to.is_none() && self.from.or(self.extend).is_some())
-        };
-        settings.min_duration.take_if(is_outdated);
+        // The recipe's least length was for the song as it stood.
+        settings.min_duration.take_if(|_| self.to.is_none() && self.from.or(self.extend).is_some());
         settings.min_duration = self.min_duration.or(settings.min_duration);
         set(&mut settings.ar_guidance, &self.ar_guidance);
         set(&mut settings.top_k, &self.top_k);

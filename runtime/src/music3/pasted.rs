@@ -2,17 +2,18 @@
 //!
 //! The model would sing the stamps and the headings. Text that has none of them passes unchanged.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
-use m3_message::{Field, message};
+use fancy_regex::Regex;
+use m3_message::{Field, Message, message};
 use serde_json::Value;
 
-use super::text::{regex, replace};
-use crate::time::parse_time;
+use super::text::regex;
+use super::timed_text;
 
 /// Of the lines that a notice is about.
 const MOST_NAMED: usize = 20;
-/// Of one line of LRC.
-const MOST_STAMPS: usize = 64;
 
 /// Names that mean a section even on a bare line.
 const SECTIONS: [&str; 8] = ["intro", "verse", "pre-chorus", "chorus", "post-chorus", "bridge", "outro", "refrain"];
@@ -30,48 +31,101 @@ const SYNONYMS: [(&str, &[&str]); 8] = [
     ("outro", &["尾奏", "尾声", "尾聲", "アウトロ", "아웃트로"]),
 ];
 
-/// The words and the section tags, and what the user should know. Lines keep their numbers, unless the text is timed.
-pub fn tidy(text: &str) -> Result<(Vec<(usize, String)>, Vec<String>)> {
-    refuse_json(text)?;
-    let mut notices = Vec::new();
-    let untimed = untimed(text)?;
-    notices.extend(untimed.as_ref().map(|_| "the lyrics are timed text; only their words are used".to_owned()));
-    let lines = Vec::from_iter(untimed.as_deref().unwrap_or(text).split('\n'));
+/// A line that stays, with its number.
+pub type Line = (usize, String);
 
-    let is_fence = |line: &&str| ["```", "~~~"].iter().any(|fence| line.trim_start().starts_with(fence));
-    // A chatbot's own remarks stand around its block.
-    let block = match [lines.iter().position(is_fence), lines.iter().rposition(is_fence)] {
-        [Some(first), Some(last)]
-            if 2 * (last - first) >= lines.iter().filter(|line| !line.trim().is_empty()).count() =>
-        {
-            first..last
-        }
-        _ => 0..lines.len(),
-    };
+/// The words and the section tags, and what the user should know. Lines keep their numbers, unless the text is timed.
+pub fn tidy(text: &str) -> Result<(Vec<Line>, Vec<Message>)> {
+    refuse_json(text)?;
+    let untimed = timed_text::words(text)?;
+    let lines = Vec::from_iter(untimed.as_deref().unwrap_or(text).split('\n'));
+    let headings = lines.iter().map(|line| heading(line)).collect::<Result<Vec<_>>>()?;
+    let is_tag = |line: &str| line.trim_start_matches([' ', '\t', '#', '*', '_']).starts_with('[');
+    let begins_section = Vec::from_iter(lines.iter().zip(&headings).map(|(line, it)| it.is_some() || is_tag(line)));
+    let is_song = song_lines(&lines, &begins_section)?;
+
+    let bold = regex!(r"^\s*(?:#{1,6}\s+[*_]*|\*\*)([^*#\[\]]+?)[:：]?[*_]*[:：]?\s*$");
+    let is_worded = |line: &&&str| line.contains(char::is_alphanumeric);
+    let is_all_bold =
+        3 * lines.iter().filter(|line| line.starts_with("**")).count() > 2 * lines.iter().filter(is_worded).count();
     let (mut kept, mut tagged, mut dropped) = (Vec::new(), Vec::new(), Vec::new());
-    let mut is_first = true;
-    for (index, &line) in lines.iter().enumerate() {
-        if !block.contains(&index) || is_fence(&line) {
+    for (index, (&line, heading)) in lines.iter().zip(headings).enumerate() {
+        // A short heading that is no section that we know, in any language.
+        let is_heading = |name: &String| {
+            name.split_whitespace().count() <= 3 && line.trim_end().ends_with(['*', ':']) && !is_all_bold
+        };
+        let other = bold
+            .captures(line)?
+            .map(|found| found[1].to_owned())
+            .filter(|name| is_heading(name) || line.starts_with('#'));
+        if !is_song[index] {
             dropped.extend((!line.trim().is_empty()).then_some(index + 1));
-        } else if line.trim().is_empty() {
-            kept.push((index + 1, line.to_owned()));
-        } else if let Some(heading) = heading(line)? {
+        } else if let Some(tag) = heading.or(other.map(|name| format!("[{name}]"))) {
             tagged.push(index + 1);
-            kept.push((index + 1, heading));
-            is_first = false;
-        } else if is_furniture(line, is_first)? {
-            dropped.push(index + 1);
+            kept.push((index + 1, tag));
         } else {
             kept.push((index + 1, line.to_owned()));
-            is_first = false;
         }
     }
-    for (numbers, what) in
-        [(tagged, "headings became section tags"), (dropped, "fences, rules, titles and remarks were left out")]
-    {
-        notices.extend((!numbers.is_empty()).then(|| format!("{what} ({})", lines_named(&numbers))));
+
+    let example = dropped.iter().map(|number| &lines[number - 1]).find(|line| is_worded(line) && !line.contains("```"));
+    let example = example.map(|line| format!(", such as `{}`", String::from_iter(line.trim().chars().take(40))));
+    let changes = [
+        untimed.as_ref().map(|_| "the lyrics are timed text, so only their words are used".to_owned()),
+        (!tagged.is_empty()).then(|| format!("headings became section tags ({})", lines_named(&tagged))),
+        (!dropped.is_empty()).then(|| {
+            format!(
+                "fences, rules, titles and remarks were left out ({}){}",
+                lines_named(&dropped),
+                example.unwrap_or_default()
+            )
+        }),
+    ];
+    let notice = |change: String| message!(Text, change, "; ", Field::LiteralLyrics, " keeps the text as it is");
+    Ok((kept, changes.into_iter().flatten().map(|change| notice(change).about(Field::Lyrics)).collect()))
+}
+
+/// Which lines belong to the song, and not to what a chatbot puts around it.
+fn song_lines(lines: &[&str], begins_section: &[bool]) -> Result<Vec<bool>> {
+    let matching = |regex: &Regex| lines.iter().map(|line| Ok(regex.is_match(line)?)).collect::<Result<Vec<bool>>>();
+    let is_rule = matching(regex!(r"^\s*(?:[-*_=~─━—]\s*){3,}$"))?;
+    let is_fence = matching(regex!(r"^\s*(?:```|~~~\w)"))?;
+    let mut is_song = Vec::from_iter(is_rule.iter().zip(&is_fence).map(|(rule, fence)| !rule && !fence));
+    let worded =
+        |range: Range<usize>| range.filter(|&at| !is_fence[at] && lines[at].contains(char::is_alphanumeric)).count();
+
+    // Code blocks are the song if they have all of its sections, or with none, most of its words.
+    let fences = Vec::from_iter((0..lines.len()).filter(|&at| is_fence[at]));
+    let sections = |range: Range<usize>| begins_section[range].iter().filter(|&&begins| begins).count();
+    let count: &dyn Fn(Range<usize>) -> usize = if sections(0..lines.len()) > 0 { &sections } else { &worded };
+    let blocks =
+        Vec::from_iter(fences.chunks_exact(2).map(|pair| pair[0]..pair[1]).filter(|block| count(block.clone()) > 0));
+    let (inside, all) = (blocks.iter().cloned().map(count).sum::<usize>(), count(0..lines.len()));
+    if inside > 0 && (inside == all || (sections(0..lines.len()) == 0 && 3 * inside >= 2 * all)) {
+        let mut is_inside = vec![false; lines.len()];
+        blocks.into_iter().for_each(|block| is_inside[block].fill(true));
+        is_song.iter_mut().zip(is_inside).for_each(|(is_song, is_inside)| *is_song &= is_inside);
     }
-    Ok((kept, notices))
+
+    // Before the first section: a greeting, a title, and facts about the song.
+    let preamble = regex!(
+        r"(?i)^\s*(?:#{1,6}\s.*|\*\*[^*]+\*\*|[*_]*(?:song title|title|lyrics|genre|style|mood|tempo|bpm|key|artist)[*_]*:.*|(?:sure|certainly|of course|okay|absolutely|here|below)\b.*\b(?:song|lyrics)\b.*)\s*$"
+    );
+    let first = begins_section.iter().position(|&begins| begins);
+    for at in 0..first.unwrap_or(usize::from(lines[0].starts_with("# "))) {
+        is_song[at] &= !preamble.is_match(lines[at])?;
+    }
+    // After the last rule: an offer of more help.
+    let offer = regex!(
+        r"(?i)^[\s*_]*(?:let me know if|would you like|i hope (?:you|this)|hope (?:you|this)|feel free|want me to)\b"
+    );
+    let after = is_rule.iter().rposition(|&is| is).filter(|&rule| sections(rule..lines.len()) == 0);
+    if let Some(at) = after.and_then(|rule| (rule..lines.len()).find(|&at| worded(at..at + 1) > 0))
+        && offer.is_match(lines[at])?
+    {
+        is_song[at..].fill(false);
+    }
+    Ok(is_song)
 }
 
 pub fn lines_named(numbers: &[usize]) -> String {
@@ -90,33 +144,28 @@ fn refuse_json(text: &str) -> Result<()> {
     Ok(())
 }
 
-/// A line that is a section's heading, as a tag and any words that followed it. None for one that is a tag already.
+/// A line that is a section's heading, as a tag and any words that followed it. None for one that is a plain tag already.
 fn heading(line: &str) -> Result<Option<String>> {
-    let bare = line.trim_matches(|it: char| !it.is_alphanumeric() && !"[]()（）【】".contains(it));
-    let is_marked = line.trim().starts_with(['#', '*', '_']) || line.trim_end().ends_with([':', '：']);
+    let is_ornament = |it: char| it > '\u{2100}' && !it.is_alphanumeric() && !"（）【】！？。，".contains(it);
+    let bare = line
+        .trim_matches(|it: char| it.is_whitespace() || "#*_:：".contains(it) || is_ornament(it) || it == '\u{200d}');
+    // As a whole, so that all of it is the heading's.
+    let is_marked = line.trim_start().starts_with('#') || line.trim_end().ends_with([':', '：', '*', '_']);
     if let Some(tag) = regex!(r"^(?:\[([^\[\]]+)\]|【([^【】]+)】)(.*)$").captures(bare)? {
         let (is_square, rest) = (tag.get(1).is_some(), &tag[3]);
         let name = tag.get(1).or(tag.get(2)).map_or("", |name| name.as_str());
         let has_ornament =
-            line[..line.find(['[', '【']).unwrap_or(0)].contains(|it: char| it > '\u{2100}' && !it.is_whitespace());
-        // How it is to be sung, such as "– soft", and not words to sing.
-        let is_direction = regex!(r"^[*_]*\s+[-–—]\s+(\S+\s*){1,3}$").is_match(rest)?
-            || (is_marked
-                && !rest.trim().is_empty()
-                && !rest.contains(['*', '_', '['])
-                && line.trim_end().ends_with(['*', '_']));
+            line[..line.find(['[', '【']).unwrap_or(0)].contains(|it: char| is_ornament(it) && !it.is_whitespace());
+        // How or when it is to be sung, and not words to sing.
+        let is_direction = regex!(r"^[*_\s]*\(?\d+:\d\d *[-–] *\d+:\d\d\)?$").is_match(rest)?
+            || (is_marked && regex!(r"^\s*(?:[-–—]\s[^*_\[]+|\([^()]*\))$").is_match(rest)?);
         let name = if is_square { name.to_owned() } else { section(name, true)?.unwrap_or(name.into()) };
         let words = if is_direction { "" } else { rest.trim_start_matches(['*', '_']) };
         return Ok((!is_square || has_ornament || is_direction).then(|| format!("[{name}]{words}")));
     }
     if let Some(inside) = regex!(r"^[(（]([^()（）]+)[)）]$").captures(bare)? {
-        return Ok(section(
-            &inside[1],
-            is_marked
-                || inside[1].to_lowercase().contains("instrumental")
-                || inside[1].to_lowercase().ends_with(" solo"),
-        )?
-        .map(|name| format!("[{name}]")));
+        let is_played = regex!(r"(?i)instrumental|interlude| solo$").is_match(&inside[1])?;
+        return Ok(section(&inside[1], is_marked || is_played)?.map(|name| format!("[{name}]")));
     }
     if let Some(name) = section(bare, is_marked)? {
         return Ok(Some(format!("[{name}]")));
@@ -125,93 +174,17 @@ fn heading(line: &str) -> Result<Option<String>> {
     Ok(section(&parts[1], false)?.map(|name| format!("[{name}] {}", &parts[2])))
 }
 
-/// A section's name with its number, from a label such as `Final Chorus (x2)`.
+/// A section's name with its number, from a label such as `Final Chorus (x2)`. Only one that `is_marked` as a heading
+/// may go on with a direction, since `Bridge - over troubled water` is a lyric.
 fn section(label: &str, is_marked: bool) -> Result<Option<String>> {
     let label = label.trim().to_lowercase();
     let form = regex!(
-        r"^(?:(?:first|second|third|final|last|guitar|piano|drum|sax|synth) )?([^0-9(（–—]+?) ?([0-9]{1,2}|(?<= )(?:i{1,3}|iv|one|two|three|four))?(?: ?[(（][^()]*[)）]| ?[x×][0-9]| [-–—] (?:\S+ ?){1,3})?$"
+        r"^(?:(?:first|second|third|final|last|repeat|guitar|piano|drum|sax|synth) )?([^0-9(（–—]+?) ?([0-9]{1,2}|(?<= )(?:i{1,3}|iv|one|two|three|four))?(?: reprise| break)?(?: ?\(?(?:[x×][0-9]|[0-9][x×]|repeat)\)?|( ?[(（][^()]*[)）]| [-–—] .+))?$"
     );
-    let Some(parts) = (label.len() <= 80).then(|| form.captures(&label)).transpose()?.flatten() else {
-        return Ok(None);
-    };
+    let parts = (label.len() <= 80).then(|| form.captures(&label)).transpose()?.flatten();
+    let Some(parts) = parts.filter(|parts| is_marked || parts.get(3).is_none()) else { return Ok(None) };
     let synonym = SYNONYMS.iter().find(|(_, others)| others.contains(&&parts[1])).map(|(name, _)| *name);
     let listed = SECTIONS.iter().chain(MARKED_SECTIONS.iter().filter(|_| is_marked)).find(|name| **name == &parts[1]);
     let number = parts.get(2).map(|number| format!(" {}", number.as_str())).unwrap_or_default();
     Ok(synonym.or(listed.copied()).map(|name| format!("{name}{number}")))
-}
-
-/// A rule, or a heading that is no section. A line in bold is a title only if it comes first.
-fn is_furniture(line: &str, is_first: bool) -> Result<bool> {
-    let is_rule_or_heading = regex!(r"^\s*(?:(?:[-*_=─━—]\s*){3,}|#{1,6}\s+[^\[]+)$").is_match(line)?;
-    let title = regex!(r"(?i)^\s*(?:\*\*[^*\[]+\*\*|[*_]*(?:song title|title|lyrics)[*_]*:.*)\s*$");
-    Ok(is_rule_or_heading || (is_first && title.is_match(line)?))
-}
-
-/// The words of SRT, WebVTT, SBV, ASS, TTML, LRC or a transcript, if it is one of those.
-fn untimed(text: &str) -> Result<Option<String>> {
-    let captured = |regex: &fancy_regex::Regex| {
-        regex.captures_iter(text).map(|found| Ok(found?[1].to_owned())).collect::<Result<Vec<_>>>()
-    };
-    let mut cues = captured(regex!(r"(?m)^Dialogue:(?:[^,\n]*,){9}(.*)$"))?;
-    cues.extend(captured(regex!(r"(?s)<p\s[^>]*begin=[^>]*>(.*?)</p>"))?);
-    // A cue runs from its times to a blank line. Its number or name, and any header, stand outside that.
-    cues.extend(captured(regex!(
-        r"(?m)^[ \t]*[\d:]+:\d\d[.,]\d+(?: *-+> *|,)[\d:]+:\d\d[.,]\d+.*\n((?:(?!.*-+>|\d+\n.*-+>).*\S.*\n?)*)"
-    ))?);
-    if cues.is_empty() {
-        cues = stamped_lines(text)?;
-    }
-    if cues.is_empty() {
-        return Ok(None);
-    }
-    let words = replace(&cues.join("\n"), regex!(r"\\[Nn]|<br\s*/?>"), "\n")?;
-    let words = replace(&words, regex!(r"</?[a-zA-Z][^<>\n]*>|<[\d:.]+>|\{\\[^{}\n]*\}|[♪♫]"), "")?;
-    let entities = [
-        ("&nbsp;", " "),
-        ("&lt;", "<"),
-        ("&gt;", ">"),
-        ("&quot;", "\""),
-        ("&apos;", "'"),
-        ("&#39;", "'"),
-        ("&amp;", "&"),
-    ];
-    let words = entities.iter().fold(words, |words, (entity, plain)| words.replace(entity, plain));
-    let lines = words.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" "));
-    Ok(Some(Vec::from_iter(lines.filter(|line| !line.is_empty())).join("\n")))
-}
-
-/// The lines of LRC or of a transcript, in the order in which they are sung. One with two stamps is sung twice.
-fn stamped_lines(text: &str) -> Result<Vec<String>> {
-    let stamp = regex!(
-        r"^\s*(?:[\[(](\d+:\d\d(?::\d\d)?(?:[.,]\d+)?)(?: *(?:-+>|[-–]) *[\d:.,]+)?[\])]|(\d+:\d\d(?::\d\d)?(?:[.,]\d+)?)(?:\s+[-–](?=\s))?(?=\s|$))"
-    );
-    let header = regex!(r"(?i)^\s*\[(?:ti|ar|al|au|lr|by|re|ve|id|la|offset|length|tool|#):.*\]\s*$");
-    let (mut lines, mut now, mut has_repeats) = (Vec::new(), 0.0, false);
-    let (mut bracketed, mut bare, mut worded) = (0, 0, 0);
-    for mut line in text.lines() {
-        if header.is_match(line)? {
-            continue;
-        }
-        let mut times = Vec::new();
-        while let Some(found) = stamp.captures(line)?.filter(|found| times.is_empty() || found.get(1).is_some()) {
-            *if found.get(1).is_some() { &mut bracketed } else { &mut bare } += 1;
-            let time = found.get(1).or(found.get(2)).map_or("", |time| time.as_str());
-            times.push(parse_time(&time.replace(',', ".")).unwrap_or(now));
-            line = &line[found[0].len()..];
-            let too_many = || format!("a line of the lyrics has over {MOST_STAMPS} time stamps; give the words alone");
-            ensure!(times.len() <= MOST_STAMPS, message!(Invalid, too_many()).about(Field::Lyrics));
-        }
-        worded += usize::from(line.contains(char::is_alphanumeric) && !line.trim_start().starts_with('['));
-        // A line with no stamp follows the one before it.
-        has_repeats |= times.len() > 1;
-        now = times.first().copied().unwrap_or(now);
-        let times = if times.is_empty() { vec![now] } else { times };
-        lines.extend(times.into_iter().map(|time| (time, line.to_owned())));
-    }
-    // A song may well begin a line with the time of a train.
-    let is_timed = bracketed > 0 || (bare >= 2 && 3 * bare >= 2 * worded);
-    if has_repeats {
-        lines.sort_by(|a, b| a.0.total_cmp(&b.0));
-    }
-    Ok(lines.into_iter().filter(|_| is_timed).map(|(_, line)| line).collect())
 }

@@ -66,12 +66,13 @@ impl Tokenizer {
 
     /// See [`Request::literal_lyrics`](super::Request::literal_lyrics).
     pub fn prompt(&self, caption: &str, lyrics: &str, literal_lyrics: bool) -> Result<Prompt> {
-        let mut notices = Vec::new();
+        let mut messages = Vec::new();
         if lyrics.contains(r"\n") && !lyrics.trim().contains('\n') {
-            notices.push(r"`\n` in the lyrics is two characters, not a line break; use real ones".to_owned());
+            let escape = r"`\n` in the lyrics is two characters, not a line break; use real ones";
+            messages.push(message!(Text, escape).about(Field::Lyrics));
         }
         let (caption, (lyrics, changes)) = (text::caption(caption)?, text::lyrics(lyrics, literal_lyrics)?);
-        notices.extend(changes);
+        messages.extend(changes);
         let (mut text, mut ids, mut spans) = (String::new(), Vec::new(), Vec::new());
         for ((control, control_ids), words) in self.template.iter().zip([&caption, &lyrics, ""]) {
             text.extend([control, words]);
@@ -86,7 +87,7 @@ impl Tokenizer {
         let mut unconditional = ids.clone();
         unconditional[1..ids.len() - 2].fill(self.unconditional);
 
-        let messages = notices.iter().map(|notice| message!(Text, notice.as_str()).about(Field::Lyrics)).collect();
+        let notices = messages.iter().map(Message::to_string).collect();
         Ok(Prompt { text, ids: [ids, unconditional], notices, messages, lyrics: (lyrics, spans.swap_remove(1)) })
     }
 }

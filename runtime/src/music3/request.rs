@@ -23,6 +23,9 @@ pub struct Settings {
     pub duration: Option<f64>,
     /// Holds the stop code back until the audio lasts this many seconds. It wins over `duration`.
     pub min_duration: Option<f64>,
+    /// Set by continuing, so that it adds something. Unlike `min_duration`, it gives way to `duration`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) continue_to_frame: Option<usize>,
     /// The strength of guidance on the codes.
     pub ar_guidance: f32,
     /// The candidates for each code.
@@ -44,6 +47,7 @@ impl Default for Settings {
         Self {
             duration: None,
             min_duration: None,
+            continue_to_frame: None,
             ar_guidance: 1.5,
             top_k: 50,
             steps: 30,

@@ -5,11 +5,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::files::songs_beside;
-use super::overrides::Start;
 use super::recipe::Recipe;
 use super::request::Request;
 use super::text;
-use crate::audio::{Container, Cover, Tags};
+use crate::audio::{Cover, Tags};
 
 /// It names no variant and no version, so that equal songs stay equal files.
 const NOTE: &str = "Made by an AI model: MiniMax-Music3, run by m3";
@@ -41,17 +40,9 @@ impl Recipe {
 }
 
 impl Request {
-    /// The tags for its songs: those that are `given`, then the recipe's, the lyrics, and a note that a model made it.
-    ///
-    /// Unless some are given or the recipe has some, two kinds of song get none. One is a replay, so that it is the same
-    /// file again. The other is a WAV, as many programs take all that follows its header for samples.
-    pub fn tags(&self, given: &Tags, start: Start, container: Container) -> Option<Tags> {
-        let is_asked = *given != Tags::default() || start.recipe().is_some_and(|recipe| recipe.tags.is_some());
-        let is_usual = !matches!(container, Container::Wav | Container::Pcm) && !matches!(start, Start::Replay(_));
-        (is_asked || is_usual).then(|| given.clone().or(self.own_tags(start.recipe())))
-    }
-
-    fn own_tags(&self, recipe: Option<&Recipe>) -> Tags {
+    /// The tags that its songs have by themselves: the lyrics, a note that a model made them, and the names in the recipe
+    /// that they start from.
+    pub fn tags(&self, recipe: Option<&Recipe>) -> Tags {
         let RecipeTags { title, artist, album, .. } = recipe.and_then(|it| it.tags.clone()).unwrap_or_default();
         let cleaned = text::lyrics(&self.lyrics, self.literal_lyrics).ok().map(|(lyrics, _)| lyrics);
         let lyrics = cleaned.filter(|lyrics| text::sung_lines(lyrics).next().is_some());
@@ -64,5 +55,5 @@ impl Request {
 pub fn tags_beside(audio: &Path) -> Tags {
     let is_its_own = |recipe: &Recipe| recipe.audio_sha256 == m3_model::files::sha256_of_file(audio).ok();
     let recipe = Recipe::read(audio.with_extension("json")).ok().filter(is_its_own);
-    recipe.map(|recipe| recipe.replay().own_tags(None)).unwrap_or_default()
+    recipe.map(|recipe| recipe.replay().tags(None)).unwrap_or_default()
 }

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 use fancy_regex::{Captures, Regex, Replacer};
-use m3_message::{Field, message};
+use m3_message::{Field, Message, message};
 
 use super::pasted;
 
@@ -83,7 +83,7 @@ fn without_markdown(line: &str) -> Result<String> {
 
 /// Puts each section tag on a line of its own, in lower case, and unless `literal` takes out what is no lyric. Also
 /// returns what the user should know.
-pub fn lyrics(text: &str, literal: bool) -> Result<(String, Vec<String>)> {
+pub fn lyrics(text: &str, literal: bool) -> Result<(String, Vec<Message>)> {
     let text = portable(text, "lyrics text", Field::Lyrics)?;
     let (numbered, mut notices) = match literal {
         true => ((1..).zip(text.split('\n').map(String::from)).collect(), Vec::new()),
@@ -111,10 +111,9 @@ pub fn lyrics(text: &str, literal: bool) -> Result<(String, Vec<String>)> {
     let text = replace(&text, regex!(r"\[[^\]]+\]"), |tag: &Captures| tag[0].to_lowercase())?;
     if !moved.is_empty() {
         // The reference would drop them.
-        notices.push(format!(
-            "words after a section tag were moved to a line of their own ({})",
-            pasted::lines_named(&moved)
-        ));
+        let notice =
+            format!("words after a section tag were moved to a line of their own ({})", pasted::lines_named(&moved));
+        notices.push(message!(Text, notice).about(Field::Lyrics));
     }
     Ok((format!("{START}{text}"), notices))
 }
@@ -130,7 +129,7 @@ pub(super) fn sung_lines(lyrics: &str) -> impl Iterator<Item = (usize, &str)> {
 mod tests {
     use super::*;
 
-    fn lyrics(text: &str) -> Result<(String, Vec<String>)> {
+    fn lyrics(text: &str) -> Result<(String, Vec<Message>)> {
         super::lyrics(text, false)
     }
 
@@ -141,7 +140,7 @@ mod tests {
         let expected = lyrics(CLEAN).unwrap().0;
         assert_eq!(expected, "[start]\n[verse]\ncafé lights\n[chorus]\nla");
         let (text, notices) = lyrics("[Verse] café lights\n [Chorus]: la").unwrap();
-        assert!(text == expected && notices[0].ends_with("(lyrics line 1, 2)"));
+        assert!(text == expected && notices[0].to_string().ends_with("(lyrics line 1, 2)"));
     }
 
     #[test]

@@ -35,6 +35,15 @@ pub fn lyrics_alone(args: &Song) -> Result<Option<&Path>> {
     if args.editing.replay.is_none() {
         return Err(usage("--out NAME.lrc syncs the lyrics of a finished song; give its recipe with --replay"));
     }
+    let (text, inspect) = (&args.text, &args.inspect);
+    let has_text =
+        text.caption.is_some() || text.lyrics.is_some() || text.caption_file.is_some() || text.lyrics_file.is_some();
+    if has_text || text.instrumental || inspect.dry_run || inspect.print_prompt || inspect.metrics.is_some() {
+        return Err(usage(
+            "--out NAME.lrc times the recipe's own words; leave out any text, --dry-run, --print-prompt and --metrics",
+        ));
+    }
+    all_differ([out].into_iter(), args.editing.recipe().into_iter())?;
     check_writable(out).map(|()| Some(out))
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use m3::audio::{Container, Tags};
+use m3::audio::Tags;
 use m3::internal::demo;
 use m3::internal::terminal::{inform, note, say, show_loading};
 use m3::{
@@ -31,12 +31,15 @@ pub fn run(args: &Song) -> Result<()> {
         Some(recipe) => Start::Continue(recipe),
         None => Start::Afresh,
     };
-    let request = request(args, start)?;
+    let mut request = request(args, start)?;
+    for (adapter, path) in request.adapters.iter_mut().zip(args.editing.recipe().into_iter().cycle()) {
+        adapter.look_in(m3_model::files::folder_of(path));
+    }
     if let Some((out, recipe)) = destinations::lyrics_alone(args)?.zip(recipe.as_ref()) {
         return sync_lyrics(args, recipe.clone(), request, out);
     }
     let format = destinations::format(args, request.takes, recipe.as_ref())?;
-    let tags = tags(args, &request, start, format.container)?;
+    let tags = given_tags(args, start)?;
     let probes = inspect::Probes::read(&args.inspect, &request)?;
 
     let mut options = options(args, recipe.as_ref());
@@ -72,11 +75,11 @@ pub fn run(args: &Song) -> Result<()> {
     }
 
     let mut files = destinations::open(args, request.takes, format, model.signal())?;
-    for (files, tags) in files.iter_mut().zip(tags.iter().cycle()) {
-        files.set_tags(tags)?;
-    }
     if let Some((path, recipe)) = args.editing.replay.as_deref().zip(recipe.as_ref()) {
         files[0].expect(recipe, Some(path));
+    }
+    if let Some(tags) = &tags {
+        files.iter_mut().try_for_each(|files| files.tag(tags, &request, recipe.as_ref()))?;
     }
     inform(if args.model.demo { demo::NOTICE } else { m3::serve::SONG_LICENCE });
     match request.takes as u64 {
@@ -88,7 +91,8 @@ pub fn run(args: &Song) -> Result<()> {
 
     let opening = started.elapsed();
     let verify = format!("m3-convert verify \"{}\" --variant {}", name.display(), model.variant());
-    let report = generate(&mut model, &request, &probes, &mut files, &verify);
+    let is_extended = args.editing.extend.is_some() && args.composing.duration.is_none();
+    let report = generate(&mut model, &request, &probes, &mut files, &verify, is_extended);
     let report = report.inspect_err(|_| files.iter().flat_map(SongFiles::remains).for_each(|notice| note(&notice)))?;
     if let Some(path) = &args.inspect.metrics {
         let describe = |m3::Song { recipe, samples, log_likelihood, .. }: &m3::Song| {
@@ -124,7 +128,7 @@ fn options(args: &Song, recipe: Option<&Recipe>) -> Options {
     options
 }
 
-fn tags(args: &Song, request: &Request, start: Start, container: Container) -> Result<Option<Tags>> {
+fn given_tags(args: &Song, start: Start) -> Result<Option<Tags>> {
     let Some(mut given) = args.finishing.tags()? else { return Ok(None) };
     if let Some((recipe, path)) = start.recipe().zip(args.editing.recipe()) {
         given.cover = given.cover.or_else(|| recipe.cover(path));
@@ -132,7 +136,7 @@ fn tags(args: &Song, request: &Request, start: Start, container: Container) -> R
             say("note: the song had a cover, but its audio is not beside the recipe; give the image with --cover");
         }
     }
-    Ok(request.tags(&given, start, container))
+    Ok(Some(given))
 }
 
 fn sync_lyrics(args: &Song, mut recipe: Recipe, request: Request, out: &Path) -> Result<()> {
@@ -215,6 +219,7 @@ fn generate(
     probes: &inspect::Probes,
     files: &mut [SongFiles],
     verify: &str,
+    is_extended: bool,
 ) -> Result<Report> {
     let mut progress = Progress::default();
     let sample_rate = f64::from(model.sample_rate());
@@ -234,6 +239,7 @@ fn generate(
                 let why = match (song.recipe.stop_reason, request.settings.duration) {
                     (Some(StopReason::End), _) => "the model ended the song",
                     _ if probes.is_forced() => "the trace ended there, so it fades out",
+                    _ if is_extended => "--extend ends there, so it fades out",
                     (_, Some(_)) => "--duration cut the song, so it fades out",
                     (_, None) => "the limit of 360 s cut the song, so it fades out",
                 };

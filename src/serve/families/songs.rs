@@ -200,10 +200,12 @@ impl Desk for SongDesk {
         self.prompter.prompt(&request)?;
         // The job's own come first, as it may have been renamed since its recipe was written.
         let parent = song.sources().find_map(|source| queue.get(source.job.as_ref()?).ok());
-        let mut tags = parent.and_then(|job| Common::tags_of(&job).ok()?).unwrap_or_default();
-        let start = recipe.as_ref().map_or(Start::Afresh, Start::Continue);
-        let Tags { title, artist, album, lyrics, .. } = request.tags(&tags, start, Container::Flac).unwrap_or_default();
-        (tags.title, tags.artist, tags.album) = (title, artist, album);
+        let inherited = parent.and_then(|job| Common::tags_of(&job).ok()?);
+        let Tags { title, artist, album, lyrics, .. } = request.tags(recipe.as_ref());
+        let mut tags = inherited.clone().unwrap_or_default();
+        // An empty title, since the recipe's would stand in for none.
+        tags.title = tags.title.or(title.map(|title| if inherited.is_some() { String::new() } else { title }));
+        (tags.artist, tags.album) = (tags.artist.or(artist), tags.album.or(album));
         if request.lrc {
             let wordless = lyrics.is_none().then(|| "the song has no words to sync; leave out lrc".to_owned());
             self.cannot_sync.clone().or(wordless).map_or(Ok(()), |why| Err(Refusal::field(Field::Lrc.name(), why)))?;
@@ -271,11 +273,9 @@ impl Loaded for Studio {
             let (song, request, recipe) = Song::of(job, &self.adapters)?;
             let format = Common::of(job)?.format();
             let format = recipe.as_ref().map_or(format, |recipe| recipe.complete(format));
-            let tags = Common::tags_of(job)?
-                .and_then(|given| request.tags(&given, song.start(recipe.as_ref()), format.container));
+            let tags = Common::tags_of(job)?;
             let create = |path: &Path| {
                 let mut files = SongFiles::create(path, format, signal)?;
-                tags.iter().try_for_each(|tags| files.set_tags(tags))?;
                 if let Some((source, recipe)) = song.replay.as_ref().zip(recipe.as_ref()) {
                     let name = take_file(source.take.unwrap_or(1).saturating_sub(1), "json");
                     files.expect(
@@ -283,10 +283,13 @@ impl Loaded for Studio {
                         source.job.as_ref().map(|id| job.folder.with_file_name(id).join(name)).as_deref(),
                     );
                 }
+                tags.iter().try_for_each(|tags| files.tag(tags, &request, recipe.as_ref()))?;
                 Ok(Files::Song(files.into()))
             };
             let mut recorder = Recorder::start(job, format, signal, create)?;
-            tags.iter().try_for_each(|tags| recorder.tag_answer(tags))?;
+            if format.container != Container::Wav {
+                recorder.tag_answer(&request.tags(None))?;
+            }
             anyhow::Ok((request, recorder))
         };
         let mut batch =

@@ -102,13 +102,17 @@ pub async fn export(State(server): Server, Path((id, take)): Path<(String, Strin
         let bare = Refusal::new(StatusCode::CONFLICT, "that take is bare samples; replay it in another format");
         ensure!(own != Container::Pcm, bare);
         wanted.format.get_or_insert(own);
-        let (format, tags) = (wanted.format(), wanted.given_tags()?.or(Common::tags_of(&job)?.unwrap_or_default()));
+        let (format, given, own_tags) = (wanted.format(), wanted.given_tags()?, Common::tags_of(&job)?);
+        let has_tags = wanted.tags.unwrap_or(own_tags.is_some() || given != Tags::default());
+        let mut tags = given.or(own_tags.unwrap_or_default());
+        // The file may still have a title that the job no longer has.
+        tags.title.get_or_insert_default();
         format.validate()?;
 
         // With this ending, the next start removes it if this process cannot.
         let out = tempfile::Builder::new().suffix(".partial").tempfile_in(&job.folder).map_err(Refusal::internal)?;
         let (source, out) = (job.file(take, own.extension()), out.into_temp_path());
-        let tags = Some(&tags).filter(|_| wanted.tags != Some(false));
+        let tags = Some(&tags).filter(|_| has_tags);
         let warnings = crate::audio::export(source, &out, format, tags).map_err(Refusal::internal)?;
         let file = File::open(&out).map_err(Refusal::internal)?;
         let len = file.metadata()?.len();
