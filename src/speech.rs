@@ -2,21 +2,20 @@
 //!
 //! The model is for research and non-commercial use, and cloning a voice needs the speaker's consent.
 //!
+//! [`SpeechFiles`] saves the audio, and beside it a [`Recipe`] from which speech that was stopped goes on.
+//!
 //! ```no_run
 //! use m3::Options;
-//! use m3::speech::{Event, Request, Speaker, Voice};
+//! use m3::speech::{Request, Speaker, SpeechFiles, Voice};
 //!
 //! let mut speaker = Speaker::load(m3::speech::default_model_dir(), &Options::default())?;
 //! let mut request = Request::new("Good morning.");
-//! request.voice = Some(Voice::decode(std::fs::read("me.wav")?)?);
+//! request.voice = Some(Voice::read("me.m4a")?);
+//! request.live = false;
 //!
-//! let mut audio = Vec::new();
-//! speaker.speak(&request, |event| {
-//!     if let Event::Audio(samples) = event {
-//!         audio.extend_from_slice(samples);
-//!     }
-//!     Ok(())
-//! })?;
+//! let mut files = SpeechFiles::create("morning.wav", Default::default(), speaker.signal(), &request)?;
+//! speaker.speak(&request, |event| files.write(&event))?;
+//! files.finish()?;
 //! # Ok::<(), m3::Error>(())
 //! ```
 
@@ -27,7 +26,9 @@ use anyhow::ensure;
 use m3_message::{Field, Message, message};
 use m3_model::{Family, folders, package};
 use m3_runtime::higgs::{Engine, Probe, Tokenizer};
-pub use m3_runtime::higgs::{Event, Overrides, Piece, Report, Request, Times, Voice};
+pub use m3_runtime::higgs::{
+    Event, Listener, Overrides, Piece, Recipe, Report, Request, SpeechFiles, Times, Voice, Voices,
+};
 use m3_runtime::music3::Devices;
 
 use crate::audio::Signal;
@@ -40,7 +41,7 @@ pub fn default_model_dir() -> PathBuf {
 
 /// One variant of the model, on its back end.
 ///
-/// Between requests it keeps its weights, the codes of recent clips, and the keys and values of the last voice.
+/// Between requests it keeps its weights, the codes of recent clips, and the keys and values of the last few voices.
 pub struct Speaker {
     engine: Engine,
 }
@@ -129,6 +130,19 @@ impl Speaker {
     pub fn speak(&mut self, request: &Request, mut listener: impl FnMut(Event) -> Result<()>) -> Result<Report> {
         self.engine.speak(request, Probe::default(), &mut listener)
     }
+
+    /// Speaks several requests with one pass over the weights for each row. Each gets the samples that it has alone, and
+    /// its outcome as soon as it is over.
+    pub fn speak_batch(&mut self, requests: &mut [(Request, impl Listener)]) {
+        let requests = requests.iter_mut().map(|(request, listener)| (&*request, listener as &mut dyn Listener));
+        self.engine.speak_batch(requests.collect(), Probe::default());
+    }
+
+    /// Whether these weights and this arithmetic began a recipe, for a request that differs from this one in nothing but
+    /// its seed or its speed.
+    pub fn began(&self, recipe: &Recipe, request: &Request) -> Result<bool> {
+        self.engine.began(recipe, request)
+    }
 }
 
 /// A speaker's tokenizer. Clones are cheap.
@@ -139,5 +153,10 @@ impl Prompter {
     /// Checks a request and its control tags, and gives the pieces that its text is spoken in.
     pub fn pieces(&self, request: &Request) -> Result<Vec<String>> {
         self.0.pieces(request)
+    }
+
+    /// The model's control tags, such as `<|emotion:elation|>`.
+    pub fn tags(&self) -> Vec<&str> {
+        self.0.tags().collect()
     }
 }

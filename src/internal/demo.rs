@@ -1,4 +1,5 @@
-//! The demo model: an ordinary checkpoint, trained by `tools/demo/train.py` and built into the programs.
+//! The demo models. That for songs is an ordinary checkpoint, trained by `tools/demo/train.py` and built into the programs.
+//! That for speech is wired by hand.
 
 use std::fs;
 
@@ -7,6 +8,12 @@ use tempfile::TempDir;
 
 pub const NOTICE: &str = "The demo model is a toy: a music box that knows the caption words slow, fast, major and \
     minor, and does not sing. For MiniMax-Music3 itself, run `m3-convert --type q4_0 --slim-head`.";
+
+pub const SPEECH_NOTICE: &str = "The demo model is a toy, and this is not speech: it hums at random for as long as the \
+    text would take, over one low note for each voice. For Higgs Audio itself, run `m3-convert bosonai/higgs-tts-3-4b`.";
+
+/// The name of that toy's variant, by which its recipes are known.
+pub const SPEECH_VARIANT: &str = "demo";
 
 macro_rules! files {
     ($($folder:literal / $name:literal),* $(,)?) => {
@@ -45,6 +52,17 @@ pub fn package() -> Result<TempDir> {
     let (checkpoint, package) = (checkpoint()?, tempfile::tempdir().context(NO_ROOM)?);
     let mut options = m3_convert::Options::new([checkpoint.path()], package.path());
     (options.spec, options.slim_head) = ("q8_0".into(), true);
+    m3_convert::convert(&options, |_| {})?;
+    Ok(package)
+}
+
+/// The toy for speech, in a temporary package.
+pub fn speech_package() -> Result<TempDir> {
+    let (checkpoint, package) = (tempfile::tempdir().context(NO_ROOM)?, tempfile::tempdir().context(NO_ROOM)?);
+    m3_convert::synthetic::higgs::hummer::write_checkpoint(checkpoint.path()).context(NO_ROOM)?;
+    let mut options = m3_convert::Options::new([checkpoint.path()], package.path());
+    options.spec = "f32".into();
+    options.name = Some(SPEECH_VARIANT.parse().map_err(anyhow::Error::msg)?);
     m3_convert::convert(&options, |_| {})?;
     Ok(package)
 }

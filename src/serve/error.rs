@@ -20,9 +20,13 @@ pub type Wording = fn(Field, Option<&str>) -> String;
 /// A job's fields have their names. The rest are options of whoever started the server.
 pub fn in_job(field: Field, value: Option<&str>) -> String {
     match field {
-        Field::Model | Field::Backend | Field::Threads | Field::Device | Field::FlowDevice | Field::MemoryLimit => {
-            field.as_flag(value)
-        }
+        Field::Model
+        | Field::Voices
+        | Field::Backend
+        | Field::Threads
+        | Field::Device
+        | Field::FlowDevice
+        | Field::MemoryLimit => field.as_flag(value),
         _ => field.as_name(value),
     }
 }

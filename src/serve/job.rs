@@ -32,6 +32,20 @@ pub struct Progress {
     pub seconds_left: Option<f64>,
 }
 
+/// As OpenAI counts it: the tokens of the prompts, and the rows that were drawn.
+#[derive(Clone, Copy, Serialize)]
+pub struct Usage {
+    input_tokens: usize,
+    output_tokens: usize,
+    total_tokens: usize,
+}
+
+impl Usage {
+    pub fn new(input_tokens: usize, output_tokens: usize) -> Self {
+        Self { input_tokens, output_tokens, total_tokens: input_tokens + output_tokens }
+    }
+}
+
 pub struct State {
     pub record: Record,
     /// By stage.
@@ -46,6 +60,8 @@ pub struct State {
     pub revision: u64,
     /// Why it failed, for a caller that waits.
     pub failure: Option<Refusal>,
+    /// Of speech, once it is whole.
+    pub usage: Option<Usage>,
 }
 
 /// What a request to the speech route has in place of a folder. Its files have no names, so none is ever left behind.
@@ -70,8 +86,16 @@ impl Job {
     pub fn new(id: String, folder: PathBuf, call: Option<Call>, record: Record, board: Arc<Board>) -> Arc<Self> {
         let tapes =
             record.takes.iter().map(|take| (!record.status.is_over() && !take.done).then(Tape::default)).collect();
-        let state =
-            State { record, progress: BTreeMap::new(), outlook: None, tapes, position: 0, revision: 0, failure: None };
+        let state = State {
+            record,
+            progress: BTreeMap::new(),
+            outlook: None,
+            tapes,
+            position: 0,
+            revision: 0,
+            failure: None,
+            usage: None,
+        };
         Arc::new(Self {
             id,
             folder,

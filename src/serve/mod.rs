@@ -49,6 +49,7 @@ const BLOCKING_THREADS: usize = 8;
 pub struct Sources {
     pub package: PathBuf,
     pub adapters: Option<PathBuf>,
+    pub voices: Option<PathBuf>,
 }
 
 pub struct Settings {
@@ -65,6 +66,8 @@ pub struct Settings {
     /// The most jobs that wait, and the most takes in a batch.
     pub queue: usize,
     pub batch: usize,
+    /// Whether a call to the speech route that gives no seed gets a drawn one, and not 0.
+    pub random_seeds: bool,
     pub log: fn(&str),
 }
 
@@ -73,6 +76,7 @@ struct Shared {
     guard: Guard,
     offer: Offer,
     queue: Queue,
+    random_seeds: bool,
     /// Reading a clip takes several times its size in memory, which the allocator then keeps for that thread. So large
     /// bodies take turns on one thread.
     large_bodies: Runtime,
@@ -99,7 +103,7 @@ impl Server {
         ));
         let guard = Guard { key: settings.key, names: settings.hosts, origins: settings.origins };
         let large_bodies = Builder::new_current_thread().max_blocking_threads(1).build()?;
-        let shared = Arc::new(Shared { guard, offer, queue, large_bodies });
+        let shared = Arc::new(Shared { guard, offer, queue, random_seeds: settings.random_seeds, large_bodies });
         Ok(Self { shared, worker, end: mpsc::unbounded_channel() })
     }
 

@@ -10,18 +10,19 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
-use super::job::{Job, Progress};
+use super::job::{Job, Progress, Usage};
 use super::record::Status;
 use super::tape::Tape;
 use crate::audio::{AudioWriter, Format, Signal, Tags};
+use crate::speech::{self, SpeechFiles};
 use crate::{Cancelled, Message, Outlook, Recipe, Song, SongFiles};
 
 const LEVELS_A_SECOND: usize = 25;
 
-/// A take's file, with its recipe if its family has them.
+/// A take's file, with its recipe.
 pub enum Files {
     Song(Box<SongFiles>),
-    Audio(AudioWriter),
+    Speech(Box<SpeechFiles>),
 }
 
 /// Where one take's audio goes.
@@ -111,6 +112,19 @@ impl Recorder {
         }
     }
 
+    /// Saves what an event of speech has for the recipe or the subtitles.
+    pub fn keep(&mut self, event: &speech::Event) -> Result<()> {
+        self.job()?;
+        match &mut self.tracks[0] {
+            Some(Track { kept: Some((Files::Speech(files), _)), .. }) => files.write(event),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn usage(&self, usage: Usage) -> Result<()> {
+        self.job().map(|job| job.update(|state| state.usage = Some(usage)))
+    }
+
     pub fn audio(&mut self, take: usize, samples: &[f32]) -> Result<()> {
         let job = self.job()?;
         let Some(track) = &mut self.tracks[take] else { return Ok(()) };
@@ -126,7 +140,7 @@ impl Recorder {
             track.unmeasured = rest;
             match files {
                 Files::Song(files) => files.write(samples)?,
-                Files::Audio(writer) => writer.write(samples)?,
+                Files::Speech(files) => files.write(&speech::Event::Audio(samples))?,
             }
         }
         track.live.write(samples)?;
@@ -150,7 +164,7 @@ impl Recorder {
         live.finish()?;
         let more = match (kept, song) {
             (Some((Files::Song(mut files), _)), Some(song)) => files.finish_song(song)?,
-            (Some((Files::Audio(writer), _)), _) => writer.close()?,
+            (Some((Files::Speech(files), _)), _) => files.finish()?,
             _ => Vec::new(),
         };
         job.save(|record| {

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use axum::body::Body;
-use futures_util::stream;
+use futures_util::{Stream, stream};
 use tokio::sync::watch;
 
 use super::lock;
@@ -110,8 +110,12 @@ impl Reader {
     /// A body that holds on to `companion` until it is sent or dropped. An error breaks the connection, so that no
     /// client takes part of a song for the whole.
     pub fn into_body(self, companion: impl Send + 'static) -> Body {
-        Body::from_stream(stream::try_unfold((self, companion), |(mut reader, companion)| async {
-            io::Result::Ok(reader.next().await?.map(|bytes| (bytes, (reader, companion))))
-        }))
+        Body::from_stream(self.into_stream(companion))
+    }
+
+    pub fn into_stream<C: Send>(self, companion: C) -> impl Stream<Item = io::Result<Vec<u8>>> + Send + use<C> {
+        stream::try_unfold((self, companion), |(mut reader, companion)| async {
+            Ok(reader.next().await?.map(|bytes| (bytes, (reader, companion))))
+        })
     }
 }

@@ -2,9 +2,13 @@
 //!
 //! `tools/golden/higgs.py` writes the traces and the tensor list.
 
+mod batches;
+mod books;
+mod clips;
 mod command_line;
 mod convert;
 mod eval;
+
 mod prompts;
 mod results;
 mod traces;

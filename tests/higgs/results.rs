@@ -66,13 +66,11 @@ fn higgs_a_kept_prefix_equals_a_fresh_one_and_another_clip_rebuilds_it() {
         let mut used = engine("q8_0", device.clone());
         speak(&mut used, &request("First.", Some(1)), Probe::default());
         // `<|tts|>`, the transcript and its mark, the clip's mark and rows, `<|text|>`.
-        let (before_clip, whole_prefix) = (1 + 8 + 1, 1 + 8 + 1 + 32 + 1);
+        let whole_prefix = 1 + 8 + 1 + 32 + 1;
         let mut roomier = request("Second.", Some(1));
         roomier.max_rows = 600;
         let mut heard = Vec::new();
-        for (request, kept, is_new) in
-            [(roomier, whole_prefix, false), (request("Second.", Some(2)), before_clip, true)]
-        {
+        for (request, kept, is_new) in [(roomier, whole_prefix, false), (request("Second.", Some(2)), 0, true)] {
             let probe = Probe { script: &ends_at(&[(8, 0)]), trace: true, whole: false };
             let (audio, report) = speak(&mut used, &request, probe);
             let (fresh_audio, fresh) = speak(&mut engine("q8_0", device.clone()), &request, probe);
@@ -105,7 +103,7 @@ fn higgs_pieces_of_a_long_text_share_one_voice() {
     let mut engine = engine("q8_0", on_cpu(Precision::Fast));
     let probe = Probe { script: &ends_at(&[(9, 0)]), ..Probe::default() };
     // A clip's prefix has 43 tokens. With none, the first piece's text and its 16 rows make one of 29.
-    for (clip, expected) in [(Some(1), [(53, 0), (53, 43), (53, 43)]), (None, [(12, 1), (39, 1), (39, 29)])] {
+    for (clip, expected) in [(Some(1), [(53, 0), (53, 43), (53, 43)]), (None, [(12, 0), (39, 1), (39, 29)])] {
         let mut request = request("One here. Two here. 好的。", clip);
         request.piece_size = 10;
         let (audio, report) = speak(&mut engine, &request, probe);

@@ -38,6 +38,35 @@ fn tags_change_no_sample_and_a_replay_has_them_again() {
 }
 
 #[test]
+fn opus_and_aac_keep_a_songs_length_and_tags_and_are_known_to_be_lossy() {
+    let folder = Folder::new();
+    folder.run("--duration 1 --title Лампа --out a.wav");
+    let seconds = |name| {
+        let wav = hound::WavReader::open(folder.path(name)).unwrap();
+        f64::from(wav.duration()) / f64::from(wav.spec().sample_rate)
+    };
+    // ADTS cannot say what to trim, so up to three frames more come back.
+    for (name, slack) in [("b.opus", 1e-4), ("b.aac", 0.07)] {
+        says(0, folder.bare(&format!("export a.wav --out {name}")));
+        assert!(says(0, folder.bare(&format!("export {name} --out c.wav"))).contains("in a lossy format"));
+        let tags = Tags::read(folder.path("c.wav")).unwrap();
+        assert_eq!((tags.title.as_deref(), tags.lyrics.as_deref()), (Some("Лампа"), Some("la")), "{name}");
+        assert!((0.0..slack).contains(&(seconds("c.wav") - seconds("a.wav"))), "{name}: {}", seconds("c.wav"));
+    }
+}
+
+#[test]
+fn a_rate_that_a_lossy_format_cannot_hold_becomes_48_khz() {
+    let folder = Folder::new();
+    folder.run("--duration 0.2 --sample-rate 96000 --out a.wav");
+    for name in ["b.mp3", "b.opus", "b.aac"] {
+        says(0, folder.bare(&format!("export a.wav --out {name}")));
+        says(0, folder.bare(&format!("export {name} --out c.wav")));
+        assert_eq!(hound::WavReader::open(folder.path("c.wav")).unwrap().spec().sample_rate, 48_000, "{name}");
+    }
+}
+
+#[test]
 fn an_export_keeps_what_it_is_not_told_to_change() {
     let folder = Folder::new();
     let export = |words: &str| says(0, folder.bare(&format!("export {words}")));

@@ -6,7 +6,7 @@ use std::io::Read;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use m3_convert::synthetic::higgs as synthetic;
 use m3_test_support::common::{Folder, convert, ends_with};
-use m3_test_support::server::{SPEECH, Server, with};
+use m3_test_support::server::{SPEECH, Server, until, with};
 use serde_json::{Value, json};
 
 pub fn write_package(folder: &Folder) {
@@ -26,7 +26,7 @@ fn start(folder: &Folder, words: &str) -> Server {
 }
 
 fn hello(more: Value) -> Value {
-    with(json!({"model": "any", "voice": "default", "input": "Hello.", "max_new_tokens": 40}), more)
+    with(json!({"model": "any", "input": "Hello.", "max_new_tokens": 40}), more)
 }
 
 #[test]
@@ -54,10 +54,22 @@ fn higgs_answers_with_what_speak_writes() {
     );
     let url = format!("data:audio/wav;base64,{}", BASE64_STANDARD.encode(plain));
     let options = json!({"seed": 3, "temperature": 1.5, "top_k": -1, "top_p": 0.9, "response_format": "flac"});
-    for voice in
-        [json!({"ref_audio": url, "ref_text": "Hi"}), json!({"references": [{"audio_path": url, "text": "Hi"}]})]
+    let (bare, wrapped) = (url.split_once(',').unwrap().1, url.replace("A", "A\r\n"));
+    let recipe = String::from_utf8(folder.read("it.flac.jsonl")).unwrap();
+    let codes = &serde_json::from_str::<Value>(recipe.lines().nth(1).unwrap()).unwrap()["voice"]["codes"];
+    for (index, voice) in [
+        json!({"ref_audio": url, "ref_text": "Hi"}),
+        json!({"ref_audio": wrapped, "reference_text": "Hi", "voice": "any name"}),
+        json!({"reference_codes": codes, "reference_text": "Hi", "voice": "Default"}),
+        json!({"references": [{"audio_path": url, "text": "Hi"}]}),
+        json!({"references": [{"ref_audio": url}], "reference_text": "Hi"}),
+        json!({"references": [{"data": bare.trim_end_matches('='), "media_type": "audio/wav", "text": "Hi"}]}),
+        json!({"references": [{"vq_codes": codes, "text": "Hi"}]}),
+    ]
+    .into_iter()
+    .enumerate()
     {
-        assert!(server.post(SPEECH, &hello(with(options.clone(), voice))).is(200).bytes == cloned);
+        assert!(server.post(SPEECH, &hello(with(options.clone(), voice))).is(200).bytes == cloned, "{index}");
     }
     assert!(server.get("/v1/models").json()["data"][0]["notice"].as_str().unwrap().contains("non-commercial"));
     assert!(fs::metadata(folder.path("songs")).is_err());
@@ -72,8 +84,14 @@ fn higgs_refuses_bad_requests_and_callers_without_the_key() {
     for (fields, words) in [
         (json!({"input": " "}), "empty"),
         (json!({"input": "<|sfx:bang|>"}), "no control tag"),
-        (json!({"voice": "alloy"}), "ref_audio"),
-        (json!({"speed": 2}), "speed must be 1"),
+        (json!({"input": "<|emotion: elation|>Hi"}), "not a control tag"),
+        (json!({"voice": "ann"}), "voice must be one of: default, alloy,"),
+        (json!({"voice": 7}), "voice must be a name"),
+        (json!({"speed": 4.5}), "from 0.25 to 4"),
+        (json!({"reference_codes": [[1, 2, 3]]}), "reference_codes: they must be one or more frames, each of 8"),
+        (json!({"reference_codes": [[0, 0, 0, 0, 0, 0, 0, 1024]]}), "from 0 to 1023"),
+        (json!({"reference_codes": vec![[0; 8]; 2501]}), "over 100 s"),
+        (json!({"references": [{"text": "Hi"}]}), "needs its clip"),
         (json!({"max_new_tokens": 3}), "row limit"),
         (json!({"ref_audio": "package/NOTICE"}), "opens no path"),
         (json!({"ref_audio": "data:audio/wav;base64,AAAA"}), "not WAV"),
@@ -110,7 +128,9 @@ fn a_job_has_the_options_of_speak_and_outlives_the_server() {
     };
     speak("--seed 1 --max-rows 40 --out voice.wav");
     let options = "--seed 3 --temperature 1.5 --top-k 9 --top-p 0.9 --max-rows 30 --piece-size 99 --sample-format s24";
-    speak(&format!("{options} --precision exact --voice-ref voice.wav --reference-text Hi --out it.flac"));
+    speak(&format!(
+        "{options} --precision exact --voice-ref voice.wav --reference-text Hi --metrics m.json --out it.flac"
+    ));
     let fields = json!({
         "text": "Hello.", "seed": 3, "temperature": 1.5, "top_k": 9, "top_p": 0.9, "max_rows": 30, "piece_size": 99,
         "sample_format": "s24", "precision": "exact", "format": "flac", "reference_text": "Hi",
@@ -124,7 +144,7 @@ fn a_job_has_the_options_of_speak_and_outlives_the_server() {
     let server = Server::start(&folder, "--model package");
     assert!(server.audio(&job, 1) == folder.read("it.flac"));
     let done = server.get(&job).json();
-    assert_eq!(done["takes"][0]["stop_reason"], "limit");
+    assert_eq!(done["takes"][0]["stop_reason"], folder.json("m.json")["stop_reason"]);
     let described = server.get("/openapi.json").json()["components"]["schemas"]["Submission"]["properties"].clone();
     let names =
         |object: &Value| Vec::from_iter(object.as_object().unwrap().keys().filter(|it| *it != "voice_ref").cloned());
@@ -139,6 +159,113 @@ fn a_job_has_the_options_of_speak_and_outlives_the_server() {
     let second = Server::start(&folder, "--model package");
     second.post(SPEECH, &hello(json!({}))).is(200);
     second.post("/v1/jobs", &fields).refuses(500, "another server is using");
+}
+
+fn demo(folder: &Folder, words: &str) -> Server {
+    let mut command = folder.bare(&format!("serve --backend cpu --port 0 --songs songs --demo {words}"));
+    command.env_remove("M3_API_KEY");
+    Server::spawn(folder, command)
+}
+
+#[test]
+fn higgs_serves_voices_by_name_as_speak_does() {
+    let folder = Folder::new();
+    fs::create_dir(folder.path("voices")).unwrap();
+    folder.write("voices/Ann.webm", include_bytes!("../higgs/clips/live.webm"));
+    let server = demo(&folder, "--voices voices");
+    let listed = || server.get("/v1/audio/voices").json()["voices"].as_array().unwrap().clone();
+    assert_eq!(
+        listed()[..2],
+        [
+            json!({"id": "Ann", "name": "Ann", "cloned": true}),
+            json!({"id": "default", "name": "default", "cloned": false})
+        ]
+    );
+    folder.write("voices/nova.m4a", include_bytes!("../higgs/clips/aac.m4a"));
+    assert_eq!((listed().len(), &listed()[1]["id"]), (15, &json!("nova")));
+
+    for (voice, name, format) in
+        [(json!("ann"), "Ann", "opus"), (json!({"id": "nova"}), "nova", "aac"), (json!("Default"), "default", "mp3")]
+    {
+        let options = format!("--voices voices --voice {name} --speed 1.25 --seed 0 --out it.{format}");
+        ends_with(0, &mut folder.bare(&format!("speak --demo --backend cpu --text Hello. {options}")));
+        let body = json!({"input": "Hello.", "voice": voice, "speed": 1.25, "response_format": format, "instructions": "Be kind."});
+        let answer = server.post(SPEECH, &body).is(200);
+        assert!(
+            answer.bytes == folder.read(&format!("it.{format}")) && answer.header("x-ignored") == "instructions",
+            "{name}"
+        );
+    }
+    // A chat client sends whatever stands between two stops.
+    let pause = server.post(SPEECH, &json!({"input": "---", "voice": "alloy", "response_format": "pcm"})).is(200);
+    assert!(pause.bytes == [0; 72_000] && pause.header("x-warning").contains("no words"));
+    assert!(server.get("/v1/models").json()["data"][0]["notice"].as_str().unwrap().contains("not speech"));
+}
+
+#[test]
+fn higgs_sends_events_and_draws_seeds_if_asked() {
+    let folder = Folder::new();
+    let server = demo(&folder, "--speech --random-seeds");
+    let body = |more| with(json!({"input": "Long enough to come in several parts."}), more);
+    let [first, second] = [0, 1].map(|_| server.post(SPEECH, &body(json!({}))).is(200));
+    let seed: u64 = first.header("x-seed").parse().unwrap();
+    assert!(first.bytes != second.bytes && first.bytes == server.post(SPEECH, &body(json!({"seed": seed}))).bytes);
+
+    for format in ["pcm", "mp3"] {
+        let ask = |kind| {
+            server.post(SPEECH, &body(json!({"seed": seed, "response_format": format, "stream_format": kind}))).is(200)
+        };
+        let (answer, whole) = (ask("sse"), ask("audio").bytes);
+        assert_eq!(answer.header("content-type"), "text/event-stream");
+        let text = String::from_utf8(answer.bytes).unwrap();
+        let mut events =
+            Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("data: ")?.parse::<Value>().ok()));
+        let done = events.pop().unwrap();
+        assert!(events.iter().all(|event| event["type"] == "speech.audio.delta"));
+        assert!(
+            Vec::from_iter(events.iter().flat_map(|it| BASE64_STANDARD.decode(it["audio"].as_str().unwrap()).unwrap()))
+                == whole
+        );
+        let rows = (first.bytes.len() - 44) / 1920 + 7;
+        assert_eq!(
+            done,
+            json!({"type": "speech.audio.done", "usage": {"input_tokens": 40, "output_tokens": rows, "total_tokens": 40 + rows}})
+        );
+    }
+}
+
+#[test]
+fn higgs_jobs_share_a_batch_and_a_book_goes_on_after_a_kill() {
+    let folder = Folder::new();
+    let server = demo(&folder, "--speech");
+    let text = "The keeper climbed the stairs and lit the lamp. ".repeat(70);
+    let book = json!({"text": text, "piece_size": 50, "seed": 1, "voice": "sage", "subtitles": "vtt", "title": "Lamp", "loudness": -20});
+    let busy = server.submit(&json!({"text": "On and on. ".repeat(15_000)}));
+    server.wait(&busy, "running");
+    let [job, short] = [&book, &json!({"text": "Hello.", "seed": 2})].map(|fields| server.submit(fields));
+    server.cancel(&busy);
+    let takes = |server: &Server| {
+        String::from_utf8(server.get(&format!("{job}/takes/1/recipe")).bytes).unwrap().matches("{\"take\"").count()
+    };
+    let hello = server.audio(&short, 1);
+    until(|| (takes(&server) >= 8).then_some(()));
+    assert_eq!(
+        (server.metric("m3_batches_total{size=\"2\"}"), &server.get(&job).json()["status"]),
+        (1.0, &json!("running"))
+    );
+    drop(server);
+
+    let server = demo(&folder, "--speech");
+    folder.write("book.txt", text);
+    let options = "--piece-size 50 --seed 1 --voice sage --subtitles it.vtt --title Lamp --loudness -20 --out it.wav";
+    ends_with(0, &mut folder.bare(&format!("speak --demo --backend cpu --text-file book.txt {options}")));
+    assert!(server.audio(&job, 1) == folder.read("it.wav"));
+    assert!(server.get(&format!("{job}/takes/1/subtitles")).bytes == folder.read("it.vtt"));
+    // Each piece was drawn once, in one run or the other.
+    let recipe = String::from_utf8(server.get(&format!("{job}/takes/1/recipe")).bytes).unwrap();
+    assert_eq!((takes(&server), recipe.matches("{\"output\"").count()), (70, 2));
+    assert!(hello == server.post(SPEECH, &json!({"input": "Hello.", "seed": 2})).bytes);
+    assert_eq!(m3::audio::Tags::read(folder.path("it.wav")).unwrap().title.unwrap(), "Lamp");
 }
 
 /// The sample is never made again: every later m3 must read it.

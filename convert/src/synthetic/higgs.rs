@@ -1,5 +1,7 @@
 //! The same for Higgs Audio v3. Values are drawn under the package's names, and all are stored as bf16.
 
+pub mod hummer;
+
 use std::path::Path;
 
 use anyhow::Result;
@@ -54,11 +56,22 @@ pub fn tensors(configs: &Configs, spec: &str) -> Result<Vec<PlannedTensor>> {
 
 /// Writes a checkpoint as Boson's is laid out, less the tensors that are never read. It is built in memory.
 pub fn write_checkpoint(dir: &Path, configs: &Configs, tokenizer_json: &str, seed: u64) -> Result<()> {
+    write_checkpoint_with(dir, configs, tokenizer_json, |component, name, shape| {
+        super::draw(seed, component, name, shape)
+    })
+}
+
+fn write_checkpoint_with(
+    dir: &Path,
+    configs: &Configs,
+    tokenizer_json: &str,
+    values: impl Fn(Component, &str, &[usize]) -> Vec<f32>,
+) -> Result<()> {
     configs.validate()?;
     let mut tensors = Vec::new();
     for (component, list) in higgs::inventory(configs) {
         for (name, shape) in list {
-            let tensor = Tensor::encode(DType::BF16, &shape, &super::draw(seed, component, &name, &shape));
+            let tensor = Tensor::encode(DType::BF16, &shape, &values(component, &name, &shape));
             tensors.push((higgs::checkpoint_name(component, &name), tensor));
         }
     }

@@ -12,7 +12,7 @@ use super::read::Decoder;
 use super::{AudioWriter, Container, Format, SampleFormat, Tags};
 use crate::music3::tags_beside;
 
-/// Writes the audio of a WAV, FLAC or MP3 file to `out`, which may be the same file. Returns what the user should know.
+/// Writes the audio of a WAV, FLAC, MP3, M4A, Ogg or WebM file to `out`, which may be the same file. Returns what the user should know.
 ///
 /// What `format` and `tags` leave open stays as it is in the source. With no `tags` at all, the file gets none.
 pub fn export(
@@ -42,8 +42,14 @@ pub fn export(
     if decoder.is_mp3 && format.container == Container::Mp3 && keeps_samples {
         return retag_mp3(source, out, &tags).with_context(cannot_write).map(|()| notices);
     }
-    if decoder.is_mp3 {
-        notices.push(message!(Quality, "the source is an MP3, and what that lost stays lost; export from WAV or FLAC"));
+    if decoder.is_lossy {
+        let kind = if decoder.is_mp3 { "an MP3" } else { "in a lossy format" };
+        notices.push(message!(
+            Quality,
+            "the source is ",
+            kind,
+            ", and what that lost stays lost; export from WAV or FLAC"
+        ));
     }
 
     let own_samples = decoder.samples.into_iter().chain(decoder.samples.map(|_| SampleFormat::S24));

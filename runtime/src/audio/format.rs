@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use m3_message::{Field, message};
 use serde::{Deserialize, Serialize};
 
+use super::opus;
 use crate::request::within;
 
 /// What a song may be normalised to, in dBFS.
@@ -33,11 +34,15 @@ pub enum Container {
     Mp3,
     /// Bare little-endian samples.
     Pcm,
+    /// In Ogg, at 64 kbit/s a channel.
+    Opus,
+    /// AAC-LC in ADTS, at up to 128 kbit/s a channel.
+    Aac,
 }
 
 impl Container {
     /// Those that players know by their extension.
-    pub const FILES: &[Self] = &[Self::Wav, Self::Flac, Self::Mp3];
+    pub const FILES: &[Self] = &[Self::Wav, Self::Flac, Self::Mp3, Self::Opus, Self::Aac];
 
     /// By a file's extension.
     pub fn of(path: &Path) -> Result<Self> {
@@ -45,7 +50,8 @@ impl Container {
         match Self::FILES.iter().find(|container| extension.eq_ignore_ascii_case(container.extension())) {
             Some(container) => Ok(*container),
             None => {
-                bail!(message!(Output, Field::Out, format!(": {} must end in .wav, .flac or .mp3", path.display())))
+                let kinds = ".wav, .flac or .mp3, or in .opus or .aac";
+                bail!(message!(Output, Field::Out, format!(": {} must end in {kinds}", path.display())))
             }
         }
     }
@@ -57,6 +63,8 @@ impl Container {
             Self::Flac => "flac",
             Self::Mp3 => "mp3",
             Self::Pcm => "pcm",
+            Self::Opus => "opus",
+            Self::Aac => "aac",
         }
     }
 
@@ -95,7 +103,7 @@ impl SampleFormat {
         }
     }
 
-    pub(super) fn bits(self) -> u16 {
+    pub(crate) fn bits(self) -> u16 {
         match self {
             Self::S16 => 16,
             Self::S24 => 24,
@@ -115,9 +123,9 @@ impl SampleFormat {
 #[non_exhaustive]
 pub struct Format {
     pub container: Container,
-    /// With none, 16 bits. MP3 takes none.
+    /// With none, 16 bits. MP3, Opus and AAC take none.
     pub samples: Option<SampleFormat>,
-    /// With none, the signal's.
+    /// With none, the signal's, or 48,000 if this kind of file cannot hold that.
     pub sample_rate: Option<u32>,
     /// The level to scale the highest sample to, in dBFS, from -60 to 0.
     pub normalize: Option<f32>,
@@ -131,6 +139,17 @@ impl Format {
     /// Whether it needs all the audio before it can write any.
     pub(crate) fn sets_level(&self) -> bool {
         self.normalize.is_some() || self.loudness.is_some()
+    }
+
+    /// The sample rate that a signal is stored at.
+    pub fn rate_for(&self, signal: Signal) -> u32 {
+        const MPEG_RATES: [u32; 9] = [8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000];
+        let fits = match self.container {
+            Container::Opus => opus::RATES.contains(&signal.sample_rate),
+            Container::Mp3 | Container::Aac => MPEG_RATES.contains(&signal.sample_rate),
+            _ => true,
+        };
+        self.sample_rate.unwrap_or(if fits { signal.sample_rate } else { 48_000 })
     }
 
     /// Checks that its parts go together.
@@ -153,6 +172,7 @@ impl Format {
         ensure!(self.true_peak.is_none() || self.loudness.is_some(), alone);
         let rates: &[u32] = match self.container {
             Container::Mp3 => &[32_000, 44_100, 48_000],
+            Container::Opus => opus::RATES,
             _ => &[8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000],
         };
         let rate = message!(Invalid, Field::SampleRate, format!(" must be one of {rates:?} for this kind of file"));

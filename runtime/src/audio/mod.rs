@@ -1,13 +1,16 @@
-//! Audio files: WAV, FLAC or MP3, encoded as the samples arrive.
+//! Audio files: WAV, FLAC, MP3, Opus or AAC, encoded as the samples arrive.
 
+mod aac;
 mod export;
 mod flac;
 mod format;
 mod level;
 pub(crate) mod master;
 mod mp3;
+mod opus;
 pub mod read;
 pub mod resample;
+pub(crate) mod stretch;
 mod tags;
 mod wav;
 
@@ -65,7 +68,17 @@ impl AudioWriter {
 
     /// A whole file, written into something that is open already and empty.
     pub fn seekable(file: impl Write + Seek + 'static, format: Format, signal: Signal) -> Result<Self> {
-        Self::new(Sink::Seekable(Box::new(file)), format, signal, &std::env::temp_dir())
+        Self::seekable_in(&std::env::temp_dir(), file, format, signal)
+    }
+
+    /// The same, with the folder where the samples wait if their level is to be set.
+    pub(crate) fn seekable_in(
+        folder: &Path,
+        file: impl Write + Seek + 'static,
+        format: Format,
+        signal: Signal,
+    ) -> Result<Self> {
+        Self::new(Sink::Seekable(Box::new(file)), format, signal, folder)
     }
 
     /// Bare samples, or a WAV whose header gives no length, as players expect of a pipe.
@@ -79,13 +92,15 @@ impl AudioWriter {
         format.validate()?;
         let is_sound = matches!(signal.channels, 1 | 2) && (1000..=384_000).contains(&signal.sample_rate);
         ensure!(is_sound, message!(Invalid, "a signal has 1 or 2 channels, at 1,000 to 384,000 Hz"));
-        let stored = Signal { sample_rate: format.sample_rate.unwrap_or(signal.sample_rate), ..signal };
+        let stored = Signal { sample_rate: format.rate_for(signal), ..signal };
         let samples = format.samples.unwrap_or_default();
         let encoder: Box<dyn Encoder> = match format.container {
             Container::Wav => Box::new(wav::Wav::new(samples, stored)),
             Container::Pcm => Box::new(wav::Wav::headless(samples)),
             Container::Flac => Box::new(flac::Flac::new(samples, stored)?),
             Container::Mp3 => Box::new(mp3::Mp3::new(stored)?),
+            Container::Opus => Box::new(opus::Opus::new(stored)?),
+            Container::Aac => Box::new(aac::Aac::new(stored)?),
         };
         let resampler = (stored != signal)
             .then(|| Resampler::new(signal.sample_rate, stored.sample_rate, signal.channels.into(), ZERO_CROSSINGS));

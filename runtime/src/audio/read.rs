@@ -1,25 +1,39 @@
-//! Audio in: WAV, FLAC or MP3, told apart by their content.
+//! Audio in: what phones, browsers and editors save, told apart by its content.
 
-use std::io::Cursor;
+use std::io::{self, Read, Seek, SeekFrom};
 
 use anyhow::{Context, Result, ensure};
-use symphonia::core::codecs::audio::AudioDecoder;
-use symphonia::core::codecs::audio::well_known::{CODEC_ID_MP3, CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64LE};
+use rusty_opus::OpusDecoder;
+use symphonia::core::codecs::audio::well_known::{
+    CODEC_ID_AAC, CODEC_ID_MP3, CODEC_ID_OPUS, CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64LE, CODEC_ID_VORBIS,
+};
+use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder};
 use symphonia::core::formats::probe::Hint;
+use symphonia::core::formats::well_known::FORMAT_ID_ADTS;
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
+use symphonia::core::packet::Packet;
 use symphonia::default::{get_codecs, get_probe};
 
-use super::{SampleFormat, Signal};
+use super::{SampleFormat, Signal, opus};
 
-const UNKNOWN: &str = "it is not WAV, FLAC or MP3 audio that m3 reads; save it as one of those";
+/// Of the files that m3 reads.
+pub const EXTENSIONS: [&str; 16] = [
+    "wav", "wave", "flac", "mp3", "m4a", "m4b", "mp4", "aac", "ogg", "oga", "opus", "webm", "mka", "aif", "aiff", "caf",
+];
+
+const UNKNOWN: &str =
+    "it is not WAV, FLAC or MP3 audio that m3 reads, nor M4A, Ogg, Opus or WebM; save it as one of those";
 const DAMAGED: &str = "it is damaged; save it again";
 
 /// The most samples that an MP3 encoder adds at the end: two frames.
 const MAX_PADDING: u64 = 2304;
 
 /// More bytes than `flac` or `mpg123` puts before the samples of a WAV.
-const MAX_PIPED_HEADER: usize = 128;
+const MAX_PIPED_HEADER: u64 = 128;
+
+/// The samples of each channel in the longest Opus packet, of 120 ms.
+const MAX_OPUS_PACKET: usize = 5760;
 
 /// Mono samples.
 pub struct Clip {
@@ -32,15 +46,109 @@ impl Clip {
         ensure!((1000..=768_000).contains(&rate), "its sample rate is {rate} Hz, outside 1,000 to 768,000");
         Ok(())
     }
+
+    pub fn check_length(seconds: f64, most: usize) -> Result<()> {
+        ensure!(seconds <= most as f64, "it is over {most} s long; cut a few sentences out of it");
+        Ok(())
+    }
+}
+
+/// A file whose first bytes are read as [`forget_wrong_lengths`] leaves them.
+struct Mended<S> {
+    source: S,
+    head: Vec<u8>,
+    position: u64,
 }
 
 /// A program that writes a WAV to a pipe cannot know its length. Most claim too much, which does no harm, but `flac`
-/// and `mpg123` claim no audio at all. This marks such lengths as unknown.
-fn forget_wrong_lengths(bytes: &mut [u8]) {
-    if bytes.starts_with(b"RIFF") && bytes.len() >= 8 {
-        bytes[4..8].fill(0xff);
-        if let Some(at) = bytes.windows(8).take(MAX_PIPED_HEADER).position(|chunk| chunk == b"data\0\0\0\0") {
-            bytes[at + 4..at + 8].fill(0xff);
+/// and `mpg123` claim no audio at all. This marks such lengths as unknown. An RF64 file is a WAV with them so marked.
+fn forget_wrong_lengths(head: &mut [u8]) {
+    if (head.starts_with(b"RIFF") || head.starts_with(b"RF64")) && head.len() >= 8 {
+        head[..8].copy_from_slice(b"RIFF\xff\xff\xff\xff");
+        if let Some(at) = head.windows(8).position(|chunk| chunk == b"data\0\0\0\0") {
+            head[at + 4..at + 8].fill(0xff);
+        }
+    }
+}
+
+impl<S: MediaSource> Mended<S> {
+    fn new(mut source: S) -> io::Result<Self> {
+        let mut head = Vec::new();
+        source.by_ref().take(MAX_PIPED_HEADER).read_to_end(&mut head)?;
+        source.rewind()?;
+        forget_wrong_lengths(&mut head);
+        Ok(Self { source, head, position: 0 })
+    }
+}
+
+impl<S: Read> Read for Mended<S> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let len = self.source.read(bytes)?;
+        let head = self.head.iter().skip(self.position.min(MAX_PIPED_HEADER) as usize);
+        bytes[..len].iter_mut().zip(head).for_each(|(byte, mended)| *byte = *mended);
+        self.position += len as u64;
+        Ok(len)
+    }
+}
+
+impl<S: Seek> Seek for Mended<S> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.source.seek(to).inspect(|&position| self.position = position)
+    }
+}
+
+impl<S: MediaSource> MediaSource for Mended<S> {
+    fn is_seekable(&self) -> bool {
+        self.source.is_seekable()
+    }
+
+    fn byte_len(&self) -> Option<u64> {
+        self.source.byte_len()
+    }
+}
+
+/// Symphonia finds the packets of Opus, but cannot decode them.
+enum Codec {
+    Opus { decoder: Box<OpusDecoder>, channels: usize, to_skip: usize },
+    Other(Box<dyn AudioDecoder>),
+}
+
+impl Codec {
+    fn new(parameters: &AudioCodecParameters) -> Option<(Self, Signal)> {
+        let channels = |parameters: &AudioCodecParameters| Some(parameters.channels.as_ref()?.count().max(1) as u16);
+        if parameters.codec != CODEC_ID_OPUS {
+            // The decoder knows more than an MP4's header does.
+            let decoder = get_codecs().make_audio_decoder(parameters, &Default::default()).ok()?;
+            let known = decoder.codec_params();
+            let signal = Signal { sample_rate: known.sample_rate?, channels: channels(known)? };
+            return Some((Self::Other(decoder), signal));
+        }
+        // Ogg and WebM have version 1 of this header. MP4 has version 0, with the other order of bytes.
+        let &[version, channels, first, second, ..] = parameters.extra_data.as_ref()?.strip_prefix(b"OpusHead")? else {
+            return None;
+        };
+        let to_skip = u16::from_le_bytes(if version == 0 { [second, first] } else { [first, second] }).into();
+        let decoder = OpusDecoder::new(opus::CLOCK as i32, channels.into()).ok()?.into();
+        let signal = Signal { sample_rate: opus::CLOCK, channels: channels.into() };
+        Some((Self::Opus { decoder, channels: channels.into(), to_skip }, signal))
+    }
+
+    /// The samples, each channel's in turn, and the number of channels.
+    fn decode(&mut self, packet: &Packet) -> Option<(Vec<f32>, usize)> {
+        let mut samples = Vec::new();
+        match self {
+            Self::Opus { decoder, channels, to_skip } => {
+                samples.resize(MAX_OPUS_PACKET * *channels, 0.0);
+                let frames = decoder.decode(&packet.data, MAX_OPUS_PACKET, &mut samples).ok()?;
+                let skipped = frames.min(*to_skip);
+                *to_skip -= skipped;
+                Some((samples[skipped * *channels..frames * *channels].into(), *channels))
+            }
+            Self::Other(decoder) => {
+                let audio = decoder.decode(packet).ok()?;
+                audio.copy_to_vec_interleaved(&mut samples);
+                Some((samples, audio.num_planes()))
+            }
         }
     }
 }
@@ -51,8 +159,11 @@ pub struct Decoder {
     /// The narrowest that holds its samples, unless the codec is lossy.
     pub samples: Option<SampleFormat>,
     pub is_mp3: bool,
+    pub is_lossy: bool,
+    /// Its length by its header, if that can be believed.
+    pub seconds: Option<f64>,
     format: Box<dyn FormatReader>,
-    codec: Box<dyn AudioDecoder>,
+    codec: Codec,
     track: u32,
     /// The samples of each channel that the header promises and that have not come yet, if it can be believed.
     owed: u64,
@@ -69,27 +180,34 @@ impl Decoder {
             get_probe().probe(&Hint::new(), stream, Default::default(), Default::default()).context(UNKNOWN)?;
         let track = format.default_track(TrackType::Audio).context(UNKNOWN)?;
         let parameters = track.codec_params.as_ref().and_then(|codec| codec.audio()).context(UNKNOWN)?;
-        let codec = get_codecs().make_audio_decoder(parameters, &Default::default()).context(UNKNOWN)?;
-        let sample_rate = parameters.sample_rate.context(UNKNOWN)?;
-        Clip::check_rate(sample_rate)?;
-        let channels = parameters.channels.as_ref().context(UNKNOWN)?.count().max(1) as u16;
+        let (codec, signal) = Codec::new(parameters).context(UNKNOWN)?;
+        Clip::check_rate(signal.sample_rate)?;
         let is_mp3 = parameters.codec == CODEC_ID_MP3;
-        let samples = match parameters.bits_per_sample {
+        let is_lossy = is_mp3 || [CODEC_ID_AAC, CODEC_ID_OPUS, CODEC_ID_VORBIS].contains(&parameters.codec);
+        let samples = match parameters.bits_per_sample.filter(|_| !is_lossy) {
             _ if [CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64LE].contains(&parameters.codec) => Some(SampleFormat::F32),
             bits => bits.map(|bits| if bits <= 16 { SampleFormat::S16 } else { SampleFormat::S24 }),
         };
         // What was written to a pipe claims 2 GB or more.
-        let is_piped = |frames: u64| {
-            frames.saturating_mul(u64::from(channels) * u64::from(samples.unwrap_or_default().bits() / 8))
-                >= 0x7ff0_0000
+        let bits = parameters.bits_per_coded_sample.or(parameters.bits_per_sample).unwrap_or(16).max(4);
+        let is_piped =
+            |frames: u64| frames.saturating_mul(u64::from(signal.channels) * u64::from(bits)) / 8 >= 0x7ff0_0000;
+        // These two have no header, and their length is a guess from their first frames.
+        let is_guessed = is_mp3 || format.format_info().format == FORMAT_ID_ADTS;
+        let frames = track.num_frames.filter(|&frames| !is_guessed && !is_piped(frames));
+        let of_all_tracks = || {
+            let media = format.media_info();
+            Some(media.time_base?.calc_duration(media.duration?)?.as_secs_f64()).filter(|_| is_lossy && !is_guessed)
         };
         Ok(Self {
-            signal: Signal { sample_rate, channels },
+            signal,
             samples,
             is_mp3,
+            is_lossy,
+            seconds: of_all_tracks().or(frames.map(|frames| frames as f64 / f64::from(signal.sample_rate))),
             codec,
             track: track.id,
-            owed: track.num_frames.filter(|&frames| !is_mp3 && !is_piped(frames)).unwrap_or(0),
+            owed: frames.filter(|_| !is_lossy).unwrap_or(0),
             format,
             held: None,
             good: 0,
@@ -124,20 +242,16 @@ impl Decoder {
             };
             let past_the_end = std::mem::take(&mut packet.trim_end).get();
             // Bytes of a tag or its picture can pass for the start of an MP3 frame, so a few bad ones are skipped.
-            let Ok(audio) = self.codec.decode(&packet) else {
+            let Some((mut samples, channels)) = self.codec.decode(&packet) else {
                 self.bad += 1;
                 continue;
             };
-            ensure!(
-                audio.num_planes() == usize::from(self.signal.channels),
-                "its channels change midway; save it again"
-            );
+            ensure!(channels == usize::from(self.signal.channels), "its channels change midway; save it again");
+            let frames = (samples.len() / channels) as u64;
             self.good += 1;
-            self.owed = self.owed.saturating_sub(audio.frames() as u64);
-            let mut samples = Vec::new();
-            audio.copy_to_vec_interleaved(&mut samples);
+            self.owed = self.owed.saturating_sub(frames);
             // Padding may begin in the packet before.
-            if past_the_end > audio.frames() as u64
+            if past_the_end > frames
                 && past_the_end <= MAX_PADDING
                 && let Some((before, _)) = self.held.take()
             {
@@ -153,18 +267,24 @@ impl Decoder {
     }
 }
 
-/// The mean of a file's channels. Reading stops just past `seconds`, so a longer file shows without being decoded.
-pub fn read_mono(mut bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
-    forget_wrong_lengths(&mut bytes);
-    let mut decoder = Decoder::new(Cursor::new(bytes))?;
+/// The mean of a file's channels. One that is over `seconds` long is refused by its header, or else when that much of it
+/// has been read.
+pub fn read_clip(source: impl MediaSource + 'static, seconds: usize) -> Result<Clip> {
+    let mut decoder = Decoder::new(Mended::new(source)?)?;
+    // A lossy file's header may count its padding.
+    Clip::check_length(decoder.seconds.unwrap_or(0.0) - 1.0, seconds)?;
     let Signal { sample_rate, channels } = decoder.signal;
     let mut samples = Vec::new();
-    while samples.len() <= seconds * sample_rate as usize
-        && let Some(more) = decoder.read()?
-    {
+    while let Some(more) = decoder.read()? {
         samples.extend(more.chunks(channels.into()).map(|frame| frame.iter().sum::<f32>() / f32::from(channels)));
+        Clip::check_length(samples.len() as f64 / f64::from(sample_rate), seconds)?;
     }
     Ok(Clip { samples, sample_rate })
+}
+
+/// The same, from a file's bytes.
+pub fn read_mono(bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
+    read_clip(io::Cursor::new(bytes), seconds)
 }
 
 #[cfg(test)]

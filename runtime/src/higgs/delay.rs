@@ -7,6 +7,7 @@
 //! codebook 2   <  <  a  b  c  d      >: the mark for the end
 //! ```
 
+use anyhow::{Result, ensure};
 use m3_model::higgs::Codec;
 
 /// A code for each codebook: of one frame, or of one row.
@@ -27,6 +28,15 @@ impl Pattern {
     /// The rows that there are more than frames.
     pub fn lag(&self) -> usize {
         self.codebooks - 1
+    }
+
+    /// For frames that come from outside.
+    pub fn check(&self, frames: &[Codes]) -> Result<()> {
+        let Self { codebooks, begin, .. } = *self;
+        let is_sound = |frame: &Codes| frame.len() == codebooks && frame.iter().all(|&code| code < begin);
+        let form = format!("they must be one or more frames, each of {codebooks} codes from 0 to {}", begin - 1);
+        ensure!(!frames.is_empty() && frames.iter().all(is_sound), form);
+        Ok(())
     }
 
     pub fn delay(&self, frames: &[Codes]) -> Vec<Codes> {

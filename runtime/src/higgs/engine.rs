@@ -1,75 +1,92 @@
-//! The whole pipeline: a voice, then each piece of the text in turn, decoded while it is drawn.
+//! One variant on its device, and what it keeps between requests: its weights, and recent voices.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result};
 use m3_kernels::Device;
-use m3_message::{Field, Message, message};
+use m3_message::{Field, message};
 use m3_model::higgs::Weights;
-use sha2::{Digest, Sha256};
 
+use super::batch::{Batch, Member, fail_all};
 use super::codec::{self, Decoder};
-use super::delay::{Codes, Pattern, Undelay};
-use super::prompt::{Token, Tokenizer};
-use super::report::{Event, Piece, Report, Trace};
-use super::request::{Request, Voice, is_silent};
-use super::talker::Talker;
+use super::delay::Codes;
+use super::kv_cache::KvCache;
+use super::plan::Need;
+use super::playback::STREAMED;
+use super::prompt::Tokenizer;
+use super::reading::{Ear, Reading};
+use super::recipe::{Header, Line, Recipe};
+use super::report::{Event, Listener, Report, Trace};
+use super::request::Request;
+use super::step::{Lane, Step};
+use super::talker::{CHUNK, Talker};
+use super::voice::{Reference, Source, Voice};
 use crate::arithmetic::KvType;
-use crate::memory::{Size, available, off_host};
+use crate::memory::available;
 use crate::nn::timed;
 
-/// The frames of the first and of the largest piece of audio. Each is as long as all before it, so playback can keep
-/// up once drawing is twice as fast as speech.
-const STREAMED: [usize; 2] = [8, 64];
-
-/// The clips whose codes are kept. The longest takes some 200 kB.
+/// The voices whose codes are kept. The longest takes some 200 kB.
 const KEPT_CLIPS: usize = 32;
 
 /// In no config, whose limit is four times this.
 const TRAINED_POSITIONS: usize = 8192;
+
+/// What a stock voice says to become a clip, and its limit. A change to either changes every stock voice.
+pub const STOCK_TEXT: &str =
+    "Good morning. The weather by the harbour is clear today, and I would be glad to read to you.";
+pub const STOCK_ROWS: usize = 300;
 
 /// For tests and benchmarks.
 #[derive(Clone, Copy, Default)]
 pub struct Probe<'a> {
     /// What to add to the logits of each piece's rows. The last holds for all later rows.
     pub script: &'a [Vec<f32>],
+    /// For a request of one piece.
     pub trace: bool,
     /// Decode each piece in one go, at its end.
     pub whole: bool,
 }
 
-type Listener<'a> = dyn FnMut(Event) -> Result<()> + 'a;
+/// The listener of a request that runs alone.
+struct Alone<'a> {
+    on_event: &'a mut dyn FnMut(Event) -> Result<()>,
+    outcome: Option<Result<Report>>,
+}
 
-/// One variant on its device. The weights go there when the first request needs them.
+impl Listener for Alone<'_> {
+    fn event(&mut self, event: Event) -> Result<()> {
+        (self.on_event)(event)
+    }
+
+    fn outcome(&mut self, outcome: Result<Report>) {
+        self.outcome = Some(outcome);
+    }
+}
+
+/// The weights go to the device when the first request needs them.
 pub struct Engine {
     weights: Weights,
     tokenizer: Arc<Tokenizer>,
     device: Device,
-    memory_limit: Option<u64>,
-    kv_type: KvType,
+    pub(super) memory_limit: Option<u64>,
+    pub(super) kv_type: KvType,
     networks: Option<(Talker, Decoder)>,
-    /// By the hash of the clip, its delayed rows.
-    clips: VecDeque<([u8; 32], Vec<Codes>)>,
+    pub(super) cache: Option<KvCache>,
+    /// By the hash of their source, the latest first.
+    clips: VecDeque<([u8; 32], Reference)>,
 }
 
 impl Engine {
     pub fn new(weights: Weights, device: Device, memory_limit: Option<u64>) -> Result<Self> {
         let tokenizer = Arc::new(Tokenizer::load(&weights)?);
-        Ok(Self {
-            weights,
-            tokenizer,
-            device,
-            memory_limit,
-            kv_type: KvType::F16,
-            networks: None,
-            clips: VecDeque::new(),
-        })
+        let (networks, cache, clips) = Default::default();
+        Ok(Self { weights, tokenizer, device, memory_limit, kv_type: KvType::F16, networks, cache, clips })
     }
 
     pub fn with_kv_type(self, kv_type: KvType) -> Self {
-        Self { kv_type, networks: None, ..self }
+        Self { kv_type, networks: None, cache: None, ..self }
     }
 
     pub fn weights(&self) -> &Weights {
@@ -84,236 +101,189 @@ impl Engine {
         &self.tokenizer
     }
 
-    fn pattern(&self) -> Pattern {
-        Pattern::new(&self.weights.configs().codec)
-    }
-
-    fn load(&self, device: &Device) -> Result<(Talker, Decoder)> {
+    pub(super) fn load(&self, device: &Device) -> Result<(Talker, Decoder)> {
         let networks = (Talker::load(device, &self.weights, self.kv_type)?, Decoder::load(device, &self.weights)?);
         device.finish().map(|()| networks)
     }
 
-    /// The most bytes that a request allocates, and the most positions that it takes, from a dry run.
-    pub fn plan(&self, request: &Request) -> Result<(u64, usize)> {
-        self.plan_pieces(request, &self.tokenizer.pieces(request)?)
+    pub fn speak(
+        &mut self,
+        request: &Request,
+        probe: Probe,
+        on_event: &mut dyn FnMut(Event) -> Result<()>,
+    ) -> Result<Report> {
+        let mut listener = Alone { on_event, outcome: None };
+        self.speak_batch(vec![(request, &mut listener)], probe);
+        listener.outcome.expect("every request has an outcome")
     }
 
-    /// Fails as [`speak`](Self::speak) would if a request does not fit in memory.
-    pub fn ensure_fits(&self, request: &Request) -> Result<()> {
-        self.ensure_room(self.plan(request)?.0)
-    }
-
-    fn ensure_room(&self, bytes: u64) -> Result<()> {
-        if let Some(available) = available(&self.device, self.memory_limit)?.filter(|&available| available < bytes) {
-            let (variant, needed, available) = (self.weights.name(), Size(bytes), Size(available));
-            let lack = format!("not enough memory: variant {variant} needs {needed}, with {available} available; ");
-            let mut refusal = message!(DoesNotFit, lack, "a lower ", Field::MaxRows);
-            if self.kv_type != KvType::Q8_0 {
-                refusal = refusal.then(", loading the model with ").then((Field::KvType, KvType::Q8_0));
+    pub fn speak_batch(&mut self, requests: Vec<(&Request, &mut dyn Listener)>, probe: Probe) {
+        let (files, mut members, mut needs) = (self.weights.watch(), Vec::new(), Vec::new());
+        for (request, listener) in requests {
+            let mut ear = Ear { listener, files: &files };
+            match self.prepare(request, probe, &mut ear) {
+                Ok((reading, need)) => {
+                    members.push(Member::new(reading, ear));
+                    needs.push(need);
+                }
+                Err(error) => ear.end(Err(error)),
             }
-            bail!(refusal.then(" or a shorter clip needs less, and `m3-convert --type q4_k` makes a smaller variant"));
         }
-        Ok(())
+        // One request's voice and another's rows may be too much for a single lane.
+        if needs.len() > 1 && self.ensure_room(&Need::of_all(&needs)).is_ok() {
+            return self.run(members, &Need::of_all(&needs), probe);
+        }
+        members.into_iter().zip(needs).for_each(|(member, need)| self.run(vec![member], &need, probe));
     }
 
-    fn plan_pieces(&self, request: &Request, texts: &[String]) -> Result<(u64, usize)> {
-        let (device, pattern) = (self.device.dry_run(), self.pattern());
-        let (mut talker, decoder) = self.load(&device)?;
-        let blank = |count| vec![vec![0; pattern.codebooks]; count];
-        let encode =
-            |voice: &Voice| anyhow::Ok(pattern.delay(&codec::encode(&device, &self.weights, &voice.clip, None)?));
-        let reference = match &request.voice {
-            Some(voice) => Some((&voice.transcript, self.kept_rows(&hash(voice)).map_or_else(|| encode(voice), Ok)?)),
-            None => (texts.len() > 1).then(|| (&texts[0], blank(request.max_rows))),
-        };
-        let lengths: Result<Vec<_>> =
-            texts.iter().map(|text| Ok((self.tokenizer.prompt(None, text)?.len(), text))).collect();
-        let longest = lengths?.into_iter().max().map_or("", |(_, text)| text);
-        let prompt = self.tokenizer.prompt(reference.as_ref().map(|(text, rows)| (&text[..], &rows[..])), longest)?;
-
-        let (positions, most) =
-            (prompt.len() + request.max_rows, self.weights.configs().language_model.max_position_embeddings);
-        ensure!(
-            positions <= most,
-            message!(
-                Invalid,
-                format!("the request takes {positions} positions, and the model has {most}; lower "),
-                Field::MaxRows
-            )
-        );
-        talker.begin(&prompt, request.max_rows)?;
-        talker.prefill(&prompt)?;
-        let _rows = talker.rows(&prompt, request, 0, Probe::default())?;
-        // The last piece of audio also takes the frames that were waiting for their context.
-        let frames = STREAMED[1] + 2 * decoder.context() + pattern.lag();
-        decoder.decode(&blank(frames), 0..frames)?;
-        Ok((device.peak_bytes(), positions))
+    /// Whether a recipe was begun by this request, or by one that differs only in its seed or speed, with these weights.
+    pub fn began(&self, recipe: &Recipe, request: &Request) -> Result<bool> {
+        let (script, cast) = self.tokenizer.parse(request)?;
+        Ok(recipe.header().is_like(&Header::new(self, request, &script, &cast)))
     }
 
-    /// Nothing that may have come from a file that was written over reaches the listener.
-    pub fn speak(&mut self, request: &Request, probe: Probe, listener: &mut Listener) -> Result<Report> {
-        let files = self.weights.watch();
-        let outcome = self.run(request, probe, &mut |event| files.check().and_then(|()| listener(event)));
-        outcome.or_else(|error| files.check().and(Err(error)))
+    /// Checks a request, and gets its voices ready.
+    fn prepare<'a>(&mut self, request: &'a Request, probe: Probe<'a>, ear: &mut Ear) -> Result<(Reading<'a>, Need)> {
+        let started = Instant::now();
+        let (script, cast) = self.tokenizer.parse(request)?;
+        let need = self.need(request, &script, &cast)?;
+        self.ensure_room(&need)?;
+        script.notices.iter().try_for_each(|notice| ear.notify(notice))?;
+        if need.positions > TRAINED_POSITIONS {
+            let notice = format!(
+                "a piece may take {} positions, and the model was trained on {TRAINED_POSITIONS}",
+                need.positions
+            );
+            ear.notify(&message!(Quality, notice).about(Field::MaxRows))?;
+        }
+        let header = Header::new(self, request, &script, &cast);
+        request
+            .recipe
+            .iter()
+            .flat_map(|recipe| recipe.header().difference(&header))
+            .try_for_each(|it| ear.notify(&it))?;
+
+        let codec = &self.weights.configs().codec;
+        let mut reading = Reading::new(request, script.clone(), self.tokenizer.clone(), codec, probe, started)?;
+        reading.progress(0, ear)?;
+        let room = available(&self.device, self.memory_limit)?.unwrap_or(u64::MAX);
+        self.cache.take_if(|_| need.encoding_bytes > 0 && need.encoding_bytes + self.device.live_bytes() > room);
+        let mut voices = Vec::new();
+        for (role, voice) in &cast {
+            let reference = self.reference(voice, &mut reading, probe, ear)?;
+            reading.add_voice(role.clone(), &reference)?;
+            voices.push((role.clone(), reference));
+        }
+        if let Some(lead) = script.lead().filter(|_| !cast.contains_key(&None)) {
+            match request.recipe.as_ref().map(|recipe| recipe.own_voice(lead, request)).transpose()?.flatten() {
+                Some(saved) if !request.lacks(lead) => reading.add_voice(None, &saved)?,
+                saved => reading.lead_with(lead, saved.as_ref())?,
+            }
+        }
+        if request.recipe.is_none() {
+            reading.unsaved = header.opening(&script, voices);
+        }
+        Ok((reading, need))
     }
 
-    fn run(&mut self, request: &Request, probe: Probe, listener: &mut Listener) -> Result<Report> {
-        let (started, texts) = (Instant::now(), self.tokenizer.pieces(request)?);
-        let (bytes, positions) = self.plan_pieces(request, &texts)?;
-        self.ensure_room(bytes)?;
-        if positions > TRAINED_POSITIONS {
-            let notice =
-                format!("a piece may take {positions} positions, and the model was trained on {TRAINED_POSITIONS}");
-            notify(listener, message!(Quality, notice).about(Field::MaxRows))?;
+    fn run<'a>(&mut self, mut members: Vec<Member<'a>>, need: &Need, probe: Probe<'a>) {
+        let started = Instant::now();
+        match self.arrange(need) {
+            Ok(((talker, decoder), cache)) => {
+                let seconds = started.elapsed().as_secs_f64();
+                members.iter_mut().for_each(|member| member.reading.report.times.load_s += seconds);
+                Batch { talker, decoder, cache, probe, members }.run();
+            }
+            Err(error) => fail_all(members, error),
         }
-
-        let (pattern, pieces) = (self.pattern(), texts.len());
-        let mut run =
-            Run { request, probe, pattern, pieces, started, listener, report: Report::default(), heard: false };
-        run.progress(0)?;
-        let mut reference = match &request.voice {
-            Some(voice) => Some((voice.transcript.clone(), self.rows_of(voice, &mut run)?)),
-            None => None,
-        };
-        let networks = match self.networks.take() {
-            Some(networks) => networks,
-            None => timed(&mut run.report.times.load_s, || self.load(&self.device))?,
-        };
-        let (talker, decoder) = self.networks.insert(networks);
-        for text in texts {
-            let prompt = self.tokenizer.prompt(reference.as_ref().map(|(text, rows)| (&text[..], &rows[..])), &text)?;
-            let drawn = run.piece(talker, decoder, &prompt, &text)?;
-            // With no clip, the first piece stands for one, so the voice stays. Cut short, it has not said its text.
-            reference.get_or_insert_with(|| {
-                (if drawn.has_ended() { text } else { String::new() }, pattern.delay(&drawn.frames))
-            });
-        }
-        run.progress(0)?;
-        if !run.heard {
-            let cure = ", or check the package with `m3-convert verify`";
-            notify(run.listener, message!(Quality, "the speech is silent; try another ", Field::Seed, cure))?;
-        }
-        run.report.times.wall_s = started.elapsed().as_secs_f64();
-        let peak_bytes = self.device.peak_bytes();
-        Ok(Report { peak_bytes, peak_device_bytes: off_host(&self.device, peak_bytes), ..run.report })
     }
 
-    fn networks(&mut self) -> Result<&mut (Talker, Decoder)> {
+    /// Loads the networks, and lays out their cache.
+    fn arrange(&mut self, need: &Need) -> Result<(&(Talker, Decoder), &mut KvCache)> {
+        let layout = self.choose_layout(need)?;
         let networks = self.networks.take().map_or_else(|| self.load(&self.device), Ok)?;
-        Ok(self.networks.insert(networks))
+        let networks = &*self.networks.insert(networks);
+        let cache = match self.cache.take() {
+            Some(cache) if cache.layout == layout => cache,
+            earlier => KvCache::new(&networks.0, layout, earlier)?,
+        };
+        Ok((networks, self.cache.insert(cache)))
+    }
+
+    /// A voice's reference, if that takes no work.
+    pub(super) fn known(&self, voice: &Voice) -> Option<Reference> {
+        let mut reference = match &voice.source {
+            Source::Codes(codes) => Reference { codes: codes.to_vec(), ..Reference::default() },
+            source => {
+                let hash = source.hash();
+                self.clips.iter().find(|(kept, _)| *kept == hash)?.1.clone()
+            }
+        };
+        if voice.is_cloned() {
+            reference.transcript = voice.transcript.clone();
+        }
+        Some(reference)
+    }
+
+    fn reference(&mut self, voice: &Voice, reading: &mut Reading, probe: Probe, ear: &mut Ear) -> Result<Reference> {
+        if let Some(reference) = self.known(voice) {
+            return Ok(reference);
+        }
+        let (hash, pieces) = (voice.source.hash(), reading.script.pieces.len());
+        let Report { times, trace, .. } = &mut reading.report;
+        let reference = timed(&mut times.encode_s, || match &voice.source {
+            Source::Clip(clip) => codec::encode(&self.device, &self.weights, clip, probe.trace.then_some(trace))
+                .map(|codes| Reference { transcript: voice.transcript.clone(), codes }),
+            _ => self.audition(&hash, probe, || ear.tell(Event::Progress { piece: 0, pieces, rows: 0 })),
+        })?;
+        self.clips.truncate(KEPT_CLIPS - 1);
+        self.clips.push_front((hash, reference.clone()));
+        Ok(reference)
+    }
+
+    /// Draws the recording that a stock voice is the clone of. `go_on` may stop it.
+    fn audition(&mut self, hash: &[u8; 32], probe: Probe, mut go_on: impl FnMut() -> Result<()>) -> Result<Reference> {
+        let seed = u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]]).into();
+        let request = Request { seed, max_rows: STOCK_ROWS, live: false, ..Request::new(STOCK_TEXT) };
+        let mut last = None;
+        self.speak(&request, Probe { script: probe.script, ..Probe::default() }, &mut |event| {
+            if let Event::Recipe(lines) = event {
+                last = lines.lines().last().map(serde_json::from_str).transpose()?;
+            }
+            go_on()
+        })?;
+        let Some(Line::Take(take)) = last else { unreachable!("a recipe's last line is its take") };
+        Ok(take.as_reference(&request.parse()?.0))
     }
 
     /// The logits of each row, when the model is fed the `rows` of a [`Trace`] of a request of one piece and no voice.
     pub fn follow(&mut self, request: &Request, rows: &[u32]) -> Result<Vec<f32>> {
-        self.ensure_fits(request)?;
-        let (prompt, codebooks) =
-            (self.tokenizer.prompt(None, &self.tokenizer.pieces(request)?[0])?, self.pattern().codebooks);
-        let (talker, _) = self.networks()?;
-        talker.begin(&prompt, request.max_rows)?;
-        while talker.prefill(&prompt)? {}
-        let (mut steps, mut trace) =
-            (talker.rows(&prompt, request, 0, Probe { trace: true, ..Probe::default() })?, Trace::default());
-        steps.given = rows;
-        rows.chunks(codebooks).try_for_each(|_| steps.draw(1, &mut trace).map(drop))?;
+        let (script, cast) = self.tokenizer.parse(request)?;
+        let need = self.need(request, &script, &cast)?;
+        self.ensure_room(&need)?;
+        let (voice, tokens) = (self.tokenizer.shared_part(None)?, self.tokenizer.own_part(&script.pieces[0].text)?);
+        let ((talker, _), cache) = self.arrange(&need)?;
+        let (seat, _) = cache.seat(&voice, &[]).context("the cache has no lane")?;
+        while cache.prefill_voice(talker, seat, &voice)? {}
+        for (done, tokens) in (0..).step_by(CHUNK).zip(tokens[..tokens.len() - 1].chunks(CHUNK)) {
+            talker.prefill(cache, tokens, cache.span(seat, done))?;
+        }
+        let (mut lane, mut trace) = (Lane::new(talker, request, 0, seat, tokens), Trace::default());
+        lane.given = rows;
+        let mut step = Step::new(talker, cache, &[&mut lane], Probe { trace: true, ..Probe::default() })?;
+        while !lane.is_over() {
+            step.advance(&mut [&mut lane], &mut trace)?;
+        }
+        anyhow::ensure!(!lane.has_fault, crate::nn::non_finite("language model"));
         Ok(trace.logits)
     }
 
     /// The samples of some frames, which have a code for each codebook.
     pub fn decode(&mut self, frames: &[Codes]) -> Result<Vec<f32>> {
-        let (_, decoder) = self.networks()?;
+        let networks = self.networks.take().map_or_else(|| self.load(&self.device), Ok)?;
+        let (_, decoder) = self.networks.insert(networks);
         let piece = |first: usize| decoder.decode(frames, first..frames.len().min(first + STREAMED[1]));
         let audio = (0..frames.len()).step_by(STREAMED[1]).map(piece).collect::<Result<Vec<_>>>()?.concat();
         self.weights.watch().check().map(|()| audio)
-    }
-
-    fn kept_rows(&self, hash: &[u8; 32]) -> Option<Vec<Codes>> {
-        self.clips.iter().find(|(kept, _)| kept == hash).map(|(_, rows)| rows.clone())
-    }
-
-    fn rows_of(&mut self, voice: &Voice, run: &mut Run) -> Result<Vec<Codes>> {
-        let (hash, Report { times, trace, .. }) = (hash(voice), &mut run.report);
-        if let Some(rows) = self.kept_rows(&hash) {
-            return Ok(rows);
-        }
-        let trace = run.probe.trace.then_some(trace);
-        let frames = timed(&mut times.encode_s, || codec::encode(&self.device, &self.weights, &voice.clip, trace))?;
-        self.clips.truncate(KEPT_CLIPS - 1);
-        self.clips.push_front((hash, run.pattern.delay(&frames)));
-        Ok(self.clips[0].1.clone())
-    }
-}
-
-fn notify(listener: &mut Listener, message: Message) -> Result<()> {
-    listener(Event::Notice(&message.to_string()))?;
-    listener(Event::Message(&message))
-}
-
-fn hash(Voice { clip, .. }: &Voice) -> [u8; 32] {
-    let hasher = Sha256::new().chain_update(clip.sample_rate.to_le_bytes());
-    hasher.chain_update(bytemuck::cast_slice::<f32, u8>(&clip.samples)).finalize().into()
-}
-
-/// A request under way.
-struct Run<'a, 'l> {
-    request: &'a Request,
-    probe: Probe<'a>,
-    pattern: Pattern,
-    pieces: usize,
-    started: Instant,
-    listener: &'a mut Listener<'l>,
-    report: Report,
-    /// Whether any of the audio was not silent.
-    heard: bool,
-}
-
-impl Run<'_, '_> {
-    fn progress(&mut self, rows: usize) -> Result<()> {
-        (self.listener)(Event::Progress { piece: self.report.pieces.len(), pieces: self.pieces, rows })
-    }
-
-    fn piece(&mut self, talker: &mut Talker, decoder: &Decoder, prompt: &[Token], text: &str) -> Result<Undelay> {
-        let (limit, number) = (self.request.max_rows, self.report.pieces.len());
-        let kept_tokens = talker.begin(prompt, limit)?;
-        while timed(&mut self.report.times.prefill_s, || talker.prefill(prompt))? {
-            self.progress(0)?;
-        }
-        let (mut rows, mut drawn) =
-            (talker.rows(prompt, self.request, number, self.probe)?, Undelay::new(self.pattern));
-        let mut decoded = 0;
-        while !drawn.has_ended() && drawn.rows.len() < limit {
-            let end = decoded + decoded.clamp(STREAMED[0], STREAMED[1]);
-            if drawn.frames.len() >= end + decoder.context() && !self.probe.whole {
-                let audio = timed(&mut self.report.times.codec_s, || decoder.decode(&drawn.frames, decoded..end))?;
-                self.send(&audio)?;
-                decoded = end;
-            }
-            let codes = timed(&mut self.report.times.ar_s, || rows.draw(drawn.rows_wanted(), &mut self.report.trace))?;
-            codes.chunks(self.pattern.codebooks).for_each(|row| drawn.push(row));
-            self.progress(drawn.rows.len())?;
-        }
-
-        let (frames, ended) = (drawn.frames.len(), drawn.has_ended());
-        let mut audio = timed(&mut self.report.times.codec_s, || decoder.decode(&drawn.frames, decoded..frames))?;
-        if !ended {
-            // Over the last frame, so that the cut makes no click.
-            let hop = audio.len() / (frames - decoded);
-            audio.iter_mut().rev().take(hop).enumerate().for_each(|(left, sample)| *sample *= left as f32 / hop as f32);
-            let cut = format!("the limit of {limit} rows cut piece {} of {} short", number + 1, self.pieces);
-            let so = ", so words may be missing; raise ";
-            notify(self.listener, message!(Quality, cut, so, Field::MaxRows, ", or try another ", Field::Seed))?;
-        }
-        self.send(&audio)?;
-        let (text, prompt_tokens, rows) = (text.into(), prompt.len(), drawn.rows.len());
-        self.report.pieces.push(Piece { text, prompt_tokens, kept_tokens, rows, frames, ended });
-        Ok(drawn)
-    }
-
-    fn send(&mut self, audio: &[f32]) -> Result<()> {
-        if self.report.samples == 0 {
-            self.report.times.first_audio_s = self.started.elapsed().as_secs_f64();
-        }
-        self.report.samples += audio.len();
-        self.heard |= !is_silent(audio);
-        (self.listener)(Event::Audio(audio))
     }
 }

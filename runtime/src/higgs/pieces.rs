@@ -1,114 +1,155 @@
 //! Cuts a long text into pieces that the model can say in one go, at sentence ends where it can.
+//!
+//! Unicode's rules find the ends, and `sakurs` knows the common abbreviations. A piece needs only one good end, so a
+//! stop that may be an unknown abbreviation's is passed over while there is a better one.
 
-const STOPS: &str = ".!?…";
+use std::sync::LazyLock;
+
+use fancy_regex::Regex;
+use sakurs_core::{Config, Input, SentenceProcessor};
+use unicode_segmentation::{GraphemeCursor, UnicodeSegmentation};
+
+use super::tags;
+
 const PAUSES: &str = ",;:—";
 /// These need no space after them.
-const WIDE_STOPS: &str = "。！？｡।؟۔";
 const WIDE_PAUSES: &str = "，、；：،";
+/// Unicode's rules give a sentence the marks that follow it, even those that open the next.
+const OPENERS: &str = "([“‘「『（【《";
 const CLOSERS: &str = "\"')]”’»」』）】》";
-const TITLES: [&str; 9] = ["Mr", "Mrs", "Ms", "Dr", "Prof", "St", "Mt", "vs", "No"];
+/// The characters past a place that decide what it is.
+const LOOKAHEAD: usize = 40;
+/// In letters. `Messrs` is among the longest.
+const LONGEST_TITLE: usize = 6;
+
+static SENTENCES: LazyLock<SentenceProcessor> = LazyLock::new(|| {
+    let config = Config::builder().threads(Some(1)).build();
+    config.and_then(SentenceProcessor::with_config).expect("a valid configuration")
+});
+
+/// Text that is piped from a terminal program may have these.
+static COLOURS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\x1b\[[0-9;]*[A-Za-z]").expect("a valid pattern"));
 
 /// How good a place is for a cut.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Place {
+    InsideCharacter,
     BeforePunctuation,
     InsideWord,
     Word,
     Clause,
+    LikelySentence,
     Sentence,
 }
 
 /// Takes out what differs only by the editor that saved the text.
 pub fn clean(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n").replace('\r', "\n")
+    let plain = |c: char| match c {
+        '\r' | '\u{b}' | '\u{c}' | '\u{85}' | '\u{2028}' | '\u{2029}' => Some('\n'),
+        '\n' | '\t' => Some(c),
+        _ => Some(c).filter(|c| !c.is_control() && *c != '\u{feff}'),
+    };
+    COLOURS
+        .replace_all(text, "")
+        .trim_start_matches('\u{feff}')
+        .trim()
+        .replace("\r\n", "\n")
+        .chars()
+        .filter_map(plain)
+        .collect()
 }
 
-/// The tag that `text` starts with, if it has the form `<|kind:name|>`.
-pub fn leading_tag(text: &str) -> Option<&str> {
-    let inner = text.strip_prefix("<|")?;
-    let len = inner.find(|c: char| !c.is_ascii_alphanumeric() && !"_-:".contains(c))?;
-    (inner[..len].contains(':') && inner[len..].starts_with("|>")).then(|| &text[..len + 4])
+/// Each of these scripts' characters is a syllable, and takes as long as three letters.
+fn width(c: char) -> usize {
+    if matches!(c, '\u{2e80}'..='\u{d7ff}' | '\u{f900}'..='\u{faff}' | '\u{20000}'..='\u{3ffff}') { 3 } else { 1 }
 }
 
-/// Such a tag sets the delivery of all that follows. Sounds and pauses happen only where they are.
-fn is_delivery(tag: &str) -> bool {
-    !tag.starts_with("<|sfx:") && !tag.contains("pause")
-}
-
-/// The delivery tags among those that lead `text`, and what follows them all.
-fn delivery(mut text: &str) -> (String, &str) {
-    let mut tags = String::new();
-    while let Some(tag) = leading_tag(text) {
-        tags += if is_delivery(tag) { tag } else { "" };
-        text = text[tag.len()..].trim_start();
-    }
-    (tags, text)
-}
-
-/// The last run of delivery tags in `text`, wherever it is.
-fn last_delivery(mut text: &str) -> Option<String> {
-    let mut last = None;
-    while let Some(at) = text.find("<|") {
-        let (tags, after) = delivery(&text[at..]);
-        last = Some(tags).filter(|tags| !tags.is_empty()).or(last);
-        text = if leading_tag(&text[at..]).is_some() { after } else { &after[1..] };
-    }
-    last
+/// How much there is to say, in letters.
+pub fn letters(text: &str) -> usize {
+    tags::without(text).chars().filter(|c| c.is_alphanumeric()).map(width).sum()
 }
 
 /// Whether it has at most a delivery, and nothing to deliver.
-fn is_blank(mut piece: &str) -> bool {
-    while let Some(tag) = leading_tag(piece).filter(|tag| is_delivery(tag)) {
+pub fn is_blank(mut piece: &str) -> bool {
+    while let Some(tag) = tags::leading(piece).filter(|tag| tags::is_delivery(tag)) {
         piece = piece[tag.len()..].trim_start();
     }
     piece.is_empty()
 }
 
-/// A piece that no delivery leads gets the last one before it.
-pub fn split(text: &str, size: usize) -> Vec<String> {
-    let text = clean(text);
-    let (mut rest, mut carried, mut pieces) = (text.as_str(), String::new(), Vec::new());
+/// A piece that no delivery leads gets the last one before it, which is `carried` from one text to the next.
+pub fn split(text: &str, size: usize, carried: &mut String) -> Vec<String> {
+    let (mut rest, mut pieces) = (text.trim(), Vec::new());
     while !rest.is_empty() {
         let (piece, after) = rest.split_at(first_piece_len(rest, size));
         if !is_blank(piece) {
-            pieces.push(format!("{}{}", if delivery(piece).0.is_empty() { &carried } else { "" }, piece.trim_end()));
+            let lead = if tags::delivery(piece).0.is_empty() { &carried[..] } else { "" };
+            pieces.push([lead, piece.trim_end()].concat());
         }
-        (rest, carried) = (after, last_delivery(piece).unwrap_or(carried));
+        tags::last_delivery(piece).into_iter().for_each(|last| *carried = last);
+        rest = after;
     }
     pieces
 }
 
 /// The last of the best places within `size`.
 fn first_piece_len(text: &str, size: usize) -> usize {
-    let (mut at, mut used, mut best) = (0, 0, None);
-    while let Some(next) = text[at..].chars().next() {
+    let (mut at, mut used, mut places) = (0, 0, Vec::new());
+    loop {
+        let Some(next) = text[at..].chars().next() else { return at };
+        used += width(next);
         if at > 0 && !next.is_whitespace() {
-            best = best.max(Some((place(&text[..at], next), at)));
+            places.push(at);
+            if used > size {
+                break;
+            }
         }
-        // Each of these scripts' characters is a syllable, and takes as long as three letters.
-        let is_wide = matches!(next, '\u{2e80}'..='\u{d7ff}' | '\u{f900}'..='\u{faff}' | '\u{20000}'..='\u{3ffff}');
-        used += if is_wide { 3 } else { 1 };
-        if let Some((_, cut)) = best.filter(|_| used > size && !next.is_whitespace()) {
-            return cut;
-        }
-        at += leading_tag(&text[at..]).map_or(next.len_utf8(), str::len);
+        at += tags::leading(&text[at..]).map_or(next.len_utf8(), str::len);
     }
-    at
+    let window = &text[..text[at..].char_indices().nth(LOOKAHEAD).map_or(text.len(), |(more, _)| at + more)];
+    let starts = sentence_starts(window);
+    let mut best = (Place::InsideCharacter, at);
+    for &at in places.iter().rev() {
+        best = best.max((place(window, at, starts.binary_search(&at).is_ok()), at));
+        if best.0 == Place::Sentence {
+            break;
+        }
+    }
+    best.1
 }
 
-fn place(before: &str, next: char) -> Place {
+/// By Unicode's rules, to which tags and opening marks look like capitals here, and a line's end like a space.
+fn sentence_starts(text: &str) -> Vec<usize> {
+    let mut masked = String::new();
+    for c in tags::replace(text, |tag| "X".repeat(tag.len())).chars() {
+        match c {
+            '\n' => masked.push(' '),
+            _ if OPENERS.contains(c) => masked += &"XXXX"[..c.len_utf8()],
+            _ => masked.push(c),
+        }
+    }
+    masked.split_sentence_bound_indices().map(|(at, _)| at).collect()
+}
+
+fn place(text: &str, at: usize, starts_sentence: bool) -> Place {
+    let (before, after) = text.split_at(at);
     let gap = &before[before.trim_end().len()..];
     let words = before.trim_end().trim_end_matches(|c| CLOSERS.contains(c));
-    let (ends_in, is_spaced) = (|marks: &str| words.ends_with(|c| marks.contains(c)), !gap.is_empty());
-    let is_abbreviation = || {
-        let word = words.strip_suffix('.').and_then(|words| words.rsplit(|c: char| !c.is_alphanumeric()).next());
-        word.is_some_and(|word| TITLES.contains(&word) || word.len() == 1 && word.starts_with(char::is_alphabetic))
-    };
-    if !is_spaced && [STOPS, PAUSES, WIDE_STOPS, WIDE_PAUSES, CLOSERS].iter().any(|marks| marks.contains(next)) {
-        Place::BeforePunctuation
-    } else if ends_in(WIDE_STOPS) || gap.matches('\n').count() > 1 || is_spaced && ends_in(STOPS) && !is_abbreviation()
+    let ends_in = |marks: &str| words.ends_with(|c| marks.contains(c));
+    let is_spaced = !gap.is_empty();
+    if gap.matches('\n').count() > 1 {
+        Place::Sentence
+    } else if is_spaced && ends_in(".") {
+        after_full_stop(&words[..words.len() - 1], after, starts_sentence)
+    } else if is_spaced && (starts_sentence || ends_in("…")) {
+        if after.starts_with(char::is_lowercase) { Place::LikelySentence } else { Place::Sentence }
+    } else if starts_sentence && !(words.ends_with(|c: char| c.is_ascii()) && after.starts_with(|c: char| c.is_ascii()))
     {
         Place::Sentence
+    } else if !is_spaced && GraphemeCursor::new(at, text.len(), true).is_boundary(text, 0) == Ok(false) {
+        Place::InsideCharacter
+    } else if !is_spaced && !after.starts_with(|c: char| c.is_alphanumeric() || c == '<' || OPENERS.contains(c)) {
+        Place::BeforePunctuation
     } else if ends_in(WIDE_PAUSES) || is_spaced && ends_in(PAUSES) || gap.contains('\n') {
         Place::Clause
     } else if is_spaced {
@@ -118,14 +159,40 @@ fn place(before: &str, next: char) -> Place {
     }
 }
 
+/// A full stop ends a sentence, or an abbreviation.
+fn after_full_stop(before: &str, after: &str, starts_sentence: bool) -> Place {
+    let word = before.rsplit(|c: char| !c.is_alphanumeric() && c != '.').next().unwrap_or_default().trim_matches('.');
+    let is_short = (1..=LONGEST_TITLE).contains(&word.chars().take(LONGEST_TITLE + 1).count());
+    let is_known = || {
+        let next = String::from_iter(after.chars().take(LOOKAHEAD));
+        let found = SENTENCES.process(Input::from_text(format!("{word}. {next}")));
+        found.is_ok_and(|found| found.boundaries.iter().all(|end| end.offset != word.len() + 1))
+    };
+    let is_initial = word.chars().count() == 1 && word.starts_with(|c: char| c.is_uppercase() || c.is_lowercase());
+    let may_be_unknown =
+        word.starts_with(char::is_uppercase) || word.contains('.') || after.starts_with(char::is_numeric);
+    if is_initial || is_short && is_known() {
+        Place::Word
+    } else if !starts_sentence || is_short && may_be_unknown {
+        Place::LikelySentence
+    } else {
+        Place::Sentence
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn pieces(text: &str, size: usize) -> Vec<String> {
+        split(&clean(text), size, &mut String::new())
+    }
 
     #[test]
     fn higgs_text_is_cut_at_the_best_place() {
         for (size, text, expected) in [
             (20, "\u{feff} One. Two!\r\nThree is longer. ", "One. Two!/Three is longer."),
+            (20, "\x1b[1;32mGreen.\x1b[0m", "Green."),
             (10, "Fits just. And more.", "Fits just./And more."),
             (34, "Yes. Dr. J. Doe paid 3.50, e.g. cash.", "Yes./Dr. J. Doe paid 3.50, e.g. cash."),
             (20, "He said \"go.\" She went away.", "He said \"go.\"/She went away."),
@@ -136,8 +203,21 @@ mod tests {
             (27, "「行こう。」と彼は言った、そして出た", "「行こう。」/と彼は言った、/そして出た"),
             (12, "一二三四。五", "一二三/四。五"),
             (12, "One <|prosody:pause|> two. Three four.", "One <|prosody:pause|> two./Three four."),
+            (34, "It was late. We then met Sgt. Ames there.", "It was late./We then met Sgt. Ames there."),
+            (34, "It was late. We then met Rev. Ames there.", "It was late./We then met Rev. Ames there."),
+            (34, "Es war spät. Dann kam Hr. Amsel zu uns.", "Es war spät./Dann kam Hr. Amsel zu uns."),
+            (34, "It was late. It cost approx. 30 pounds.", "It was late./It cost approx. 30 pounds."),
+            (34, "It was late. \"Is it?\" he asked her then.", "It was late./\"Is it?\" he asked her then."),
+            (26, "It was late. It was\nDark in the hall.", "It was late./It was\nDark in the hall."),
+            (20, "all lower. and more, and more", "all lower./and more, and more"),
+            (20, "It faded… Then, at last, rain.", "It faded…/Then, at last, rain."),
+            (30, "今日は晴れでした．円周率は３．１４です．", "今日は晴れでした．/円周率は３．１４です．"),
+            (20, "他走了。“你好吗？”", "他走了。/“你好吗？”"),
+            (14, "वह घर गया। फिर वह सो गया।", "वह घर गया।/फिर वह सो गया।"),
+            (14, "Նա գնաց։ Հետո նա քնեց։", "Նա գնաց։/Հետո նա քնեց։"),
+            (10, "aaaaaaaaae\u{301}bb", "aaaaaaaaa/e\u{301}bb"),
         ] {
-            assert_eq!(split(text, size).join("/"), expected);
+            assert_eq!(pieces(text, size).join("/"), expected);
         }
     }
 
@@ -149,9 +229,9 @@ mod tests {
             ("<|a:x|>\n\nNo stop in all of this", "<|a:x|>No stop in/<|a:x|>all of this"),
             ("Twelve long. <|a:x|>", "Twelve long."),
         ] {
-            assert_eq!(split(text, 12).join("/"), expected);
+            assert_eq!(pieces(text, 12).join("/"), expected);
         }
-        let pieces = split("<|emotion:awe|><|sfx:sigh|>First. Second one. <|style:x|>Third. Fourth one.", 12);
+        let pieces = pieces("<|emotion:awe|><|sfx:sigh|>First. Second one. <|style:x|>Third. Fourth one.", 12);
         let expected =
             "<|emotion:awe|><|sfx:sigh|>First./<|emotion:awe|>Second one./<|style:x|>Third./<|style:x|>Fourth one.";
         assert_eq!(pieces.join("/"), expected);
@@ -164,7 +244,7 @@ mod tests {
             let pick =
                 |index| alphabet[(m3_kernels::random::normal(seed, 0, index).abs() * 1e4) as usize % alphabet.len()];
             let text = String::from_iter((0..200).map(pick));
-            let pieces = split(&text, 10);
+            let pieces = pieces(&text, 10);
             assert_eq!(pieces.concat().replace(char::is_whitespace, ""), text.replace(char::is_whitespace, ""));
             assert!(pieces.iter().all(|piece| (1..=10).contains(&piece.chars().count())), "{pieces:?}");
         }

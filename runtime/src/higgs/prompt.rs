@@ -3,14 +3,19 @@
 //! All that depends on the voice comes before all that depends on the text, so its keys and values can be kept.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use m3_message::{Field, message};
 use m3_model::higgs::Weights;
 
-use super::delay::Codes;
-use super::pieces::{clean, leading_tag, split};
-use super::request::Request;
+use super::delay::{Codes, Pattern};
+use super::pieces::clean;
+use super::request::{Cast, Request};
+use super::script::Script;
+use super::tags;
+use super::voice::{MAX_CLIP_SECONDS, Reference, Source};
+use crate::audio::read::Clip;
 use crate::tokenizer::PlainTokenizer;
 
 /// One position's input.
@@ -24,6 +29,8 @@ pub struct Tokenizer {
     plain: PlainTokenizer,
     /// Only those of the form `<|kind:name|>` are taken from users' text.
     added: BTreeMap<String, u32>,
+    pub(super) pattern: Pattern,
+    frame_rate: usize,
 }
 
 impl Tokenizer {
@@ -31,19 +38,50 @@ impl Tokenizer {
         let (plain, added) = PlainTokenizer::parse(weights.tokenizer_json())?;
         let fits = plain.len <= weights.configs().language_model.vocab_size;
         ensure!(fits, "the tokenizer has too many tokens for this language model; convert the model again");
-        Ok(Self { plain, added })
+        let codec = &weights.configs().codec;
+        Ok(Self { plain, added, pattern: Pattern::new(codec), frame_rate: codec.frame_rate() })
+    }
+
+    /// The model's control tags.
+    pub fn tags(&self) -> impl Iterator<Item = &str> {
+        self.added.keys().filter_map(|token| tags::leading(token))
     }
 
     /// Checks a request, and gives the pieces that its text is spoken in.
     pub fn pieces(&self, request: &Request) -> Result<Vec<String>> {
-        request.validate()?;
-        self.encode(&request.text)?;
-        request.voice.iter().try_for_each(|voice| self.encode(&voice.transcript).map(drop))?;
-        Ok(split(&request.text, request.piece_size))
+        Ok(self.parse(request)?.0.pieces.iter().map(|piece| piece.text.clone()).collect())
+    }
+
+    /// Also checks what [`Request::validate`] cannot: tags and codes.
+    pub(super) fn parse(&self, request: &Request) -> Result<(Arc<Script>, Cast)> {
+        let (script, cast) = request.parse()?;
+        let texts = script.pieces.iter().map(|piece| &piece.text).chain(cast.values().map(|voice| &voice.transcript));
+        for (_, tag) in texts.chain([&request.text]).flat_map(|text| tags::all(text)) {
+            self.tag(tag)?;
+        }
+        for voice in cast.values().filter(|_| request.recipe.is_none()) {
+            if let Source::Codes(frames) = &voice.source {
+                let seconds = frames.len() as f64 / self.frame_rate as f64;
+                let checked = self.pattern.check(frames).and(Clip::check_length(seconds, MAX_CLIP_SECONDS));
+                checked.context(message!(Invalid, "cannot use reference_codes"))?;
+            }
+        }
+        Ok((script, cast))
     }
 
     /// A `reference` is a transcript, which may be empty, and the delayed rows of its audio.
     pub fn prompt(&self, reference: Option<(&str, &[Codes])>, text: &str) -> Result<Vec<Token>> {
+        Ok([self.before_text(reference)?, self.own_part(text)?].concat())
+    }
+
+    /// The part of a prompt that all pieces in one voice share.
+    pub(super) fn shared_part(&self, reference: Option<&Reference>) -> Result<Arc<[Token]>> {
+        let Some(Reference { transcript, codes }) = reference else { return Ok(self.before_text(None)?.into()) };
+        self.pattern.check(codes).context("cannot use a voice's codes")?;
+        Ok(self.before_text(Some((transcript, &self.pattern.delay(codes))))?.into())
+    }
+
+    fn before_text(&self, reference: Option<(&str, &[Codes])>) -> Result<Vec<Token>> {
         let mut tokens = vec![self.control("<|tts|>")?];
         if let Some((transcript, rows)) = reference {
             let transcript = self.encode(&clean(transcript))?;
@@ -55,9 +93,12 @@ impl Tokenizer {
             tokens.extend(rows.iter().cloned().map(Token::Row));
         }
         tokens.push(self.control("<|text|>")?);
-        tokens.extend(self.encode(text)?);
-        tokens.push(self.control("<|audio|>")?);
         Ok(tokens)
+    }
+
+    /// The rest of a prompt.
+    pub(super) fn own_part(&self, text: &str) -> Result<Vec<Token>> {
+        Ok([self.encode(text)?, vec![self.control("<|audio|>")?]].concat())
     }
 
     fn control(&self, token: &str) -> Result<Token> {
@@ -66,8 +107,7 @@ impl Tokenizer {
 
     fn encode(&self, text: &str) -> Result<Vec<Token>> {
         let (mut ids, mut done) = (Vec::new(), 0);
-        for (at, _) in text.match_indices("<|") {
-            let Some(tag) = leading_tag(&text[at..]) else { continue };
+        for (at, tag) in tags::all(text) {
             ids.extend(self.plain.encode(&text[done..at])?);
             ids.push(self.tag(tag)?);
             done = at + tag.len();
@@ -81,10 +121,9 @@ impl Tokenizer {
         if let Some(&id) = self.added.get(tag) {
             return Ok(id);
         }
-        let known = || self.added.keys().filter_map(|token| leading_tag(token));
-        let mut others = Vec::from_iter(known().filter(|other| other.split(':').next() == tag.split(':').next()));
+        let mut others = Vec::from_iter(self.tags().filter(|other| other.split(':').next() == tag.split(':').next()));
         if others.is_empty() {
-            others.extend(known());
+            others.extend(self.tags());
         }
         bail!(
             message!(Invalid, format!("the model has no control tag {tag}; it has {}", others.join(" ")))

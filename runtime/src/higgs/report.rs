@@ -1,5 +1,6 @@
 //! What a request tells while it runs, and when it is done.
 
+use anyhow::Result;
 use m3_message::Message;
 use serde::Serialize;
 
@@ -15,6 +16,19 @@ pub enum Event<'a> {
     Progress { piece: usize, pieces: usize, rows: usize },
     /// The next mono samples, from -1 to 1.
     Audio(&'a [f32]),
+    /// A piece whose audio has all come.
+    Piece(&'a Piece),
+    /// Whole lines to add to the [`Recipe`](super::Recipe)'s file.
+    Recipe(&'a str),
+}
+
+/// Hears of one request of a batch.
+pub trait Listener {
+    /// An error stops this request, and no other, and becomes its outcome.
+    fn event(&mut self, event: Event) -> Result<()>;
+
+    /// Called once, as soon as the request is over. No event follows.
+    fn outcome(&mut self, outcome: Result<Report>);
 }
 
 /// One piece of the text, as it was spoken.
@@ -29,9 +43,18 @@ pub struct Piece {
     pub frames: usize,
     /// Whether the model ended it. If not, the row limit cut it.
     pub ended: bool,
+    /// Its place in the text, from 1.
+    pub number: usize,
+    /// The name of the voice that the text changed to, if it did.
+    pub voice: Option<String>,
+    /// How often it has been drawn. Over 1, it went wrong or was redone.
+    pub draws: u32,
+    /// Where its audio starts and ends.
+    pub start_s: f64,
+    pub end_s: f64,
 }
 
-/// Seconds of finished work.
+/// Seconds of finished work. A step that draws several requests counts for each of them.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Times {
@@ -77,4 +100,13 @@ pub struct Trace {
     pub states: Vec<f32>,
     pub logits: Vec<f32>,
     pub rows: Vec<u32>,
+}
+
+impl Trace {
+    /// Adds the rows of another.
+    pub(super) fn extend(&mut self, more: Self) {
+        self.states.extend(more.states);
+        self.logits.extend(more.logits);
+        self.rows.extend(more.rows);
+    }
 }

@@ -81,7 +81,7 @@ pub struct Bench {
     /// Denoising steps [default: 30 on a GPU, 1 on the CPU]
     #[arg(long, value_name = "N")]
     pub steps: Option<usize>,
-    /// Songs at once
+    /// Songs at once; or pieces of speech, which are timed both at once and one at a time
     #[arg(long, value_name = "K", default_value_t = 1)]
     pub takes: usize,
     /// Only this part at full size, and the others tiny
@@ -207,7 +207,7 @@ pub struct Adapters {
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
 pub struct Output {
-    /// A .wav, .flac or .mp3 file, or - to stream WAV [default: song.wav, never replacing a file]
+    /// A .wav, .flac, .mp3, .opus or .aac file, or - to stream WAV [default: song.wav, never replacing a file]
     #[arg(long, value_name = "FILE", conflicts_with_all = ["out_dir", "format"])]
     pub out: Option<PathBuf>,
     /// A folder for take_01.wav, take_02.wav, ...
@@ -336,6 +336,13 @@ impl Model {
         let demo = self.demo.then(m3::internal::demo::package).transpose()?;
         let name = demo.as_ref().map(|folder| folder.path().to_owned()).or(self.model.clone());
         Ok((name.unwrap_or_else(m3::default_model_dir), demo))
+    }
+
+    /// The same, for speech.
+    pub fn name_of_speech(&self) -> Result<(PathBuf, Option<TempDir>)> {
+        let demo = self.demo.then(m3::internal::demo::speech_package).transpose()?;
+        let name = demo.as_ref().map(|folder| folder.path().to_owned()).or(self.model.clone());
+        Ok((name.unwrap_or_else(m3::speech::default_model_dir), demo))
     }
 }
 

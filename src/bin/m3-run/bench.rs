@@ -4,6 +4,7 @@ use anyhow::Result;
 use m3::internal::bench::{self, Line};
 use m3::{Event, Request};
 use m3_model::Family;
+use m3_model::files::size;
 
 use crate::args::Bench;
 use crate::progress::Progress;
@@ -45,14 +46,17 @@ fn song(args: &Bench) -> Result<bench::Results> {
 }
 
 fn speech(args: &Bench) -> Result<bench::Results> {
-    if args.steps.is_some() || args.only.is_some() || args.takes != 1 {
-        return Err(usage("--steps, --only and --takes are for --family music3"));
+    if args.steps.is_some() || args.only.is_some() {
+        return Err(usage("--steps and --only are for --family music3"));
+    }
+    if !(1..=32).contains(&args.takes) {
+        return Err(usage("--takes must be from 1 to 32 for speech"));
     }
     if args.duration.is_some_and(|seconds| !(0.0..=300.0).contains(&seconds)) {
         return Err(usage("--duration must be from 0 to 300 for speech"));
     }
     let weights = bench::speech::synthetic_weights(&bench::speech::configs(args.layers), &args.spec).map_err(misuse)?;
-    bench::speech::run(weights, &args.hardware.options(&None), args.duration, m3::internal::terminal::note)
+    bench::speech::run(weights, &args.hardware.options(&None), args.duration, args.takes, m3::internal::terminal::note)
 }
 
 pub fn run(args: &Bench) -> Result<()> {
@@ -72,6 +76,17 @@ pub fn run(args: &Bench) -> Result<()> {
         Family::Higgs => format!(": {duration_s} s of cloned speech"),
     };
     print(format_args!("synthetic {variant}{work} in {wall_s:.1} s\n"))?;
+    if let Some(bench::speech::Book { one_at_a_time_s, at_once_s, peak_host_bytes }) = &results.book {
+        let gain = one_at_a_time_s / at_once_s;
+        print(format_args!(
+            "{takes} such pieces take {one_at_a_time_s:.1} s one at a time, and {at_once_s:.1} s at once"
+        ))?;
+        print(format_args!("at once, the throughput is {gain:.2} times as high, and the samples are the same"))?;
+        for (text, peak) in peak_host_bytes.iter().filter_map(|&(text, peak)| Some((text, peak?))) {
+            print(format_args!("with {} of text, the peak memory is {} MB", size(text as u64), peak / 1_000_000))?;
+        }
+        print("")?;
+    }
     print(table(&results.stages, Some(limits)))?;
     print(format_args!("\n{}", table(&results.kernels[..results.kernels.len().min(HEAVIEST)], Some(limits))))
 }

@@ -97,7 +97,7 @@ fn describe(&Outlook { made, composed, length, may_end_sooner, seconds_left, .. 
     }
     match seconds_left {
         Some(seconds) => text + &format!(", {about} {} left", Clock(seconds.ceil())),
-        None if length.is_none() => text + "; the model decides the length",
+        None if length.is_none() => text + "; length open",
         None => text,
     }
 }

@@ -8,13 +8,16 @@ use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use m3::internal::demo;
 use m3::internal::terminal::{say, show_loading};
-use m3::serve::{Server, Settings, Sources};
+use m3::serve::{CONSENT, SPEECH_LICENCE, Server, Settings, Sources};
+use m3_model::Family;
 
 use crate::args::{Hardware, Model};
 use crate::{print, usage};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  m3-run serve --demo")]
+#[command(
+    after_help = "Examples:\n  m3-run serve --demo\n  m3-run serve --demo --speech\n  m3-run serve --speech --voices voices"
+)]
 pub struct Args {
     /// The address to listen on; any but loopback needs an API key, or --no-api-key
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
@@ -25,6 +28,15 @@ pub struct Args {
     /// The folder for jobs, songs and recipes
     #[arg(long, value_name = "DIR", default_value = "m3-songs")]
     songs: PathBuf,
+    /// Serve Higgs Audio's speech, and not songs; with --model, its package decides
+    #[arg(long, conflicts_with = "adapters")]
+    speech: bool,
+    /// A folder of clips, NAME.wav or the like, each with any words in NAME.txt; it implies --speech
+    #[arg(long, value_name = "DIR", conflicts_with = "adapters")]
+    voices: Option<PathBuf>,
+    /// Draw a seed for a call to the speech route that gives none, so that a retry is a new take [default: seed 0]
+    #[arg(long)]
+    random_seeds: bool,
     /// A folder of adapters, which jobs may use by name
     #[arg(long, value_name = "DIR")]
     adapters: Option<PathBuf>,
@@ -59,20 +71,30 @@ pub fn run(args: &Args) -> Result<()> {
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
     let mut options = args.hardware.options(&args.model.variant);
-    let (name, demo) = args.model.name()?;
+    let family = (args.speech || args.voices.is_some()).then_some(Family::Higgs);
+    let (name, demo) = if family.is_some() { args.model.name_of_speech() } else { args.model.name() }?;
+    let package = m3::internal::locate(&name, family, &mut options, show_loading())?;
+    if family.is_some() && package.exists() && m3_model::package::family(&package) != Family::Higgs {
+        return Err(usage(format!(
+            "{} holds no Higgs Audio package, which --speech and --voices need",
+            package.display()
+        )));
+    }
+    let toy = match family {
+        Some(_) => format!("{} {SPEECH_LICENCE} {CONSENT}", demo::SPEECH_NOTICE).leak(),
+        None => demo::NOTICE,
+    };
     let settings = Settings {
-        sources: Sources {
-            package: m3::internal::locate(&name, None, &mut options, show_loading())?,
-            adapters: args.adapters.clone(),
-        },
+        sources: Sources { package, adapters: args.adapters.clone(), voices: args.voices.clone() },
         options,
-        notice: demo.as_ref().map(|_| demo::NOTICE),
+        notice: demo.as_ref().map(|_| toy),
         folder: args.songs.clone(),
         key,
         hosts: args.allow_host.clone(),
         origins: args.allow_origin.clone(),
         queue: args.queue,
         batch: args.batch,
+        random_seeds: args.random_seeds,
         log: |line| say(line),
     };
     let server = Server::open(settings)?;

@@ -58,6 +58,9 @@ pub struct Results {
     pub kernels: Vec<Line>,
     /// The whole song as `m3-run` makes it, with the weights loaded.
     pub wall_s: f64,
+    /// For speech in several pieces.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub book: Option<speech::Book>,
 }
 
 /// The ops that have a time, the slowest first.
@@ -212,5 +215,6 @@ pub fn run(
         stages,
         kernels: kernels(tallies),
         wall_s,
+        book: None,
     })
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::common::Arithmetic;
 pub use self::common::{COVER_FILE, Common};
@@ -50,6 +50,16 @@ pub fn of(package: &Path) -> &'static About {
 pub trait Desk: Send + Sync {
     /// The fields of the job that a body for the speech route stands for.
     fn job_for_speech(&self, body: Object) -> Result<Object>;
+
+    /// The fields of such a body that it ignores, though a client might expect them to matter.
+    fn ignored(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The entries of `/v1/audio/voices`.
+    fn voices(&self) -> Result<Vec<Value>> {
+        Ok(vec![json!({"id": "default", "name": "default", "cloned": false})])
+    }
 
     /// Checks a new job's own fields, and fills in what depends on chance, so that it runs the same after a restart.
     fn admit(&self, fields: Object, queue: &Queue) -> Result<Admitted>;

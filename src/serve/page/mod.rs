@@ -44,8 +44,19 @@ pub const SONGS: Files = files![
     "waveform.js",
 ];
 
+pub const SPEECH: Files = files![
+    "speech/index.html",
+    "speech/speech.css",
+    "speech/main.js",
+    "speech/player.js",
+    "style.css",
+    "icon.svg",
+    "api.js"
+];
+
+/// A server has one page, so all its files are at the root.
 pub fn path(name: &str) -> String {
-    format!("/{}", name.trim_end_matches("index.html"))
+    format!("/{}", name.trim_start_matches("speech/").trim_end_matches("index.html"))
 }
 
 pub fn media_type(name: &str) -> &'static str {

@@ -19,7 +19,11 @@ use crate::serve::job::Job;
 use crate::serve::tape::Reader;
 
 pub fn media_type(container: Container) -> String {
-    format!("audio/{}", if container == Container::Mp3 { "mpeg" } else { container.extension() })
+    match container {
+        Container::Mp3 => "audio/mpeg".into(),
+        Container::Opus => "audio/ogg".into(),
+        _ => format!("audio/{}", container.extension()),
+    }
 }
 
 pub async fn audio(State(server): Server, Path((id, take)): Path<(String, String)>, headers: HeaderMap) -> Reply {

@@ -1,6 +1,7 @@
 //! Submitting, listing, cancelling and deleting jobs, and their small files.
 
-use std::fs;
+use std::fs::{self, File};
+use std::path::PathBuf;
 
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
@@ -15,6 +16,8 @@ use crate::serve::error::{Refusal, Reply, in_job};
 use crate::serve::families::Common;
 use crate::serve::job::Job;
 use crate::serve::record::Record;
+use crate::serve::tape::Reader;
+use crate::speech::Recipe;
 
 pub async fn submit(State(server): Server, request: Request) -> Reply {
     body::handle(server, request, in_job, |server, mut body| {
@@ -77,10 +80,27 @@ pub async fn delete(State(server): Server, Path(id): Path<String>) -> Reply<Stat
     blocking(move || server.queue.delete(&job).map(|()| StatusCode::NO_CONTENT).map_err(Refusal::internal)).await
 }
 
+/// The first of some files that is there, with its media type. A book's are too large to hold in memory.
+async fn first_of(files: Vec<(PathBuf, &'static str)>, missing: &'static str) -> Reply {
+    let open = |(path, kind)| File::open(path).and_then(|file| Ok((file.metadata()?.len(), file, kind))).ok();
+    let found = blocking(move || files.into_iter().find_map(open).ok_or_else(|| Refusal::missing(missing)));
+    let (len, file, kind) = found.await?;
+    let headers = [(header::CONTENT_TYPE, kind.into()), (header::CONTENT_LENGTH, len.to_string())];
+    Ok((headers, Reader::of(file, 0..len).into_body(())).into_response())
+}
+
 pub async fn recipe(State(server): Server, Path((id, number)): Path<(String, String)>) -> Reply {
     let (job, take) = server.queue.take(&id, number.parse().ok())?;
-    let read = move || fs::read(job.file(take, "json")).map_err(|_| Refusal::missing("that take has no recipe yet"));
-    Ok(([(header::CONTENT_TYPE, "application/json")], blocking(read).await?).into_response())
+    let audio = job.file(take, Common::of(&job).map_err(Refusal::internal)?.format().container.extension());
+    let files = vec![(job.file(take, "json"), "application/json"), (Recipe::path_for(audio), "application/jsonl")];
+    first_of(files, "that take has no recipe yet").await
+}
+
+pub async fn subtitles(State(server): Server, Path((id, number)): Path<(String, String)>) -> Reply {
+    let (job, take) = server.queue.take(&id, number.parse().ok())?;
+    let kinds = [("srt", "application/x-subrip; charset=utf-8"), ("vtt", "text/vtt; charset=utf-8")];
+    let files = kinds.map(|(extension, kind)| (job.file(take, extension), kind));
+    first_of(files.into(), "that take is not whole, or its job asked for no subtitles").await
 }
 
 pub async fn lrc(State(server): Server, Path((id, number)): Path<(String, String)>) -> Reply {

@@ -25,7 +25,10 @@ use super::{Shared, fields, page};
 type Server = State<Arc<Shared>>;
 
 const HEADERS: [(HeaderName, &str); 4] = [
-    (header::CONTENT_SECURITY_POLICY, "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"),
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'self'; media-src 'self' blob:; base-uri 'none'; frame-ancestors 'none'",
+    ),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (header::CACHE_CONTROL, "no-store"),
     // Or nginx would hold back streams.
@@ -35,6 +38,8 @@ const HEADERS: [(HeaderName, &str); 4] = [
 pub fn router(server: Arc<Shared>) -> Router {
     let mut router = Router::new()
         .route("/v1/audio/speech", post(speech::speech))
+        .route("/v1/audio/voices", get(speech::voices))
+        .route("/v1/audio/models", get(speech::models))
         .route("/v1/models", get(models))
         .route("/v1/prompt", post(prompt))
         .route("/v1/session", post(session))
@@ -47,6 +52,7 @@ pub fn router(server: Arc<Shared>) -> Router {
         .route("/v1/jobs/{id}/takes/{take}", patch(library::mark))
         .route("/v1/jobs/{id}/takes/{take}/export", post(library::export))
         .route("/v1/jobs/{id}/takes/{take}/lrc", get(jobs::lrc))
+        .route("/v1/jobs/{id}/takes/{take}/subtitles", get(jobs::subtitles))
         .route("/v1/jobs/{id}/events", get(events::of_job))
         .route("/v1/jobs/{id}/takes/{take}/audio", get(audio::audio))
         .route("/v1/jobs/{id}/takes/{take}/recipe", get(jobs::recipe))

@@ -1,20 +1,29 @@
-//! `POST /v1/audio/speech`: audio in answer to the request, and nothing kept.
+//! `POST /v1/audio/speech`: audio in answer to the request, and nothing kept. And the lists that its clients ask for.
 
 use std::sync::Arc;
 
 use anyhow::ensure;
+use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::header;
-use axum::response::{AppendHeaders, IntoResponse};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
+use serde_json::{Value, json};
 
-use super::{Server, audio, body};
-use crate::audio::Container;
+use super::{Server, audio, blocking, body};
+use crate::audio::{Container, Signal};
 use crate::serve::error::{Refusal, Reply, in_speech};
 use crate::serve::families::Common;
-use crate::serve::fields::{self, refuse};
+use crate::serve::fields;
 use crate::serve::job::Job;
 use crate::serve::record::Status;
+use crate::serve::tape::Reader;
+
+/// Proxies refuse an answer whose headers are long.
+const MOST_WARNINGS: usize = 4;
 
 /// The fields that mean the same to every family.
 #[derive(Deserialize)]
@@ -23,6 +32,14 @@ struct Delivery {
     response_format: Option<Container>,
     sample_rate: Option<u32>,
     stream: Option<bool>,
+    stream_format: Option<StreamFormat>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum StreamFormat {
+    Audio,
+    Sse,
 }
 
 /// A client's hold on its job. When the client goes, this is dropped, and the job gives up its place.
@@ -36,33 +53,34 @@ impl Drop for Caller {
 }
 
 pub async fn speech(State(server): Server, request: Request) -> Reply {
-    let native_rate = server.offer.sample_rate;
-    let (caller, delivery) = body::handle(server, request, in_speech, |server, body| {
+    let (caller, delivery, mut headers) = body::handle(server, request, in_speech, |server, body| {
         let delivery: Delivery = fields::read(&body)?;
-        refuse(&body, "stream_format", |it| it == "audio", "must be audio")?;
-        let is_streamed = delivery.stream.unwrap_or(false);
+        let wants_events = delivery.stream_format == Some(StreamFormat::Sse);
+        let wants_stream = wants_events || delivery.stream == Some(true);
         let can_stream = delivery.response_format.is_none_or(Container::can_stream);
-        ensure!(
-            can_stream || !is_streamed,
-            Refusal::field("stream", "only response_format wav or pcm can be streamed")
-        );
+        // Events can carry the other formats too, once they are whole.
+        let refusal = Refusal::field("stream", "only response_format wav or pcm can be streamed");
+        ensure!(can_stream || wants_events || !wants_stream, refusal);
+
+        let is_given = |name: &&str| body.get(*name).is_some_and(|value| !value.is_null() && value != "");
+        let ignored = Vec::from_iter(server.offer.desk.ignored().iter().copied().filter(is_given));
+        let seed = delivery.seed.unwrap_or_else(|| if server.random_seeds { fastrand::u32(..).into() } else { 0 });
         let mut own = server.offer.desk.job_for_speech(body)?;
-        own.insert("seed".into(), delivery.seed.unwrap_or(0).into());
+        own.insert("seed".into(), seed.into());
         let sample_rate = delivery.sample_rate.filter(|&rate| rate != server.offer.sample_rate);
         let common = Common { format: delivery.response_format, sample_rate, ..Common::default() };
+        let rate = common.format().rate_for(Signal { sample_rate: server.offer.sample_rate, channels: 1 });
+        let mut headers = vec![("x-seed", seed.to_string()), ("x-sample-rate", rate.to_string())];
+        headers.extend((!ignored.is_empty()).then(|| ("x-ignored", ignored.join(", "))));
         let admitted = server.offer.admit(common, own, &server.queue)?;
-        Ok((Caller(server.queue.submit(admitted, Some(is_streamed))?), delivery))
+        Ok((Caller(server.queue.submit(admitted, Some(wants_stream && can_stream))?), delivery, headers))
     })
     .await?;
 
     // The status waits for the first audio, so that even a stream can tell of a failure before that.
     let job = caller.0.clone();
     let mut reader = job.look(|state| state.tapes[0].as_ref().map(|tape| tape.reader()));
-    let mut headers = vec![
-        ("x-seed", delivery.seed.unwrap_or(0).to_string()),
-        ("x-sample-rate", delivery.sample_rate.unwrap_or(native_rate).to_string()),
-    ];
-    let has_begun = match reader.as_mut().filter(|_| delivery.stream == Some(true)) {
+    let has_begun = match reader.as_mut().filter(|_| job.call.as_ref().is_some_and(|call| call.is_streamed)) {
         Some(reader) => reader.wait().await.is_ok(),
         None => false,
     };
@@ -72,9 +90,35 @@ pub async fn speech(State(server): Server, request: Request) -> Reply {
         headers.extend(
             job.look(|state| state.record.takes[0].stop_reason.clone()).map(|reason| ("x-stop-reason", reason)),
         );
-        headers.extend(reader.as_ref().map(|reader| ("content-length", reader.len().to_string())));
     }
     let failure = || job.look(|state| state.failure.clone()).unwrap_or_else(|| Refusal::internal(crate::Cancelled));
+    let reader = reader.ok_or_else(failure)?;
+    let warning = |text: &String| ("x-warning", text.replace(|it: char| !(' '..='~').contains(&it), "?"));
+    job.look(|state| headers.extend(state.record.notices.iter().take(MOST_WARNINGS).map(warning)));
+    if delivery.stream_format == Some(StreamFormat::Sse) {
+        return Ok((AppendHeaders(headers), events(reader, caller)).into_response());
+    }
+    headers.extend((!has_begun).then(|| ("content-length", reader.len().to_string())));
     let kind = [(header::CONTENT_TYPE, audio::media_type(delivery.response_format.unwrap_or_default()))];
-    Ok((kind, AppendHeaders(headers), reader.ok_or_else(failure)?.into_body(caller)).into_response())
+    Ok((kind, AppendHeaders(headers), reader.into_body(caller)).into_response())
+}
+
+/// As OpenAI's specification has them. A failure breaks the connection before the last.
+fn events(reader: Reader, caller: Caller) -> Response {
+    let job = caller.0.clone();
+    let delta = |bytes| json!({"type": "speech.audio.delta", "audio": BASE64_STANDARD.encode(bytes)});
+    let done = async move { Ok(json!({"type": "speech.audio.done", "usage": job.look(|state| state.usage)})) };
+    let events = reader.into_stream(caller).map_ok(delta).chain(stream::once(done));
+    let events = events.map_ok(|data| Event::default().data(data.to_string()));
+    Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+}
+
+/// This list and the next have the shape that Open WebUI reads.
+pub async fn voices(State(server): Server) -> Reply<Json<Value>> {
+    let voices = blocking(move || server.offer.desk.voices().map_err(Refusal::internal)).await?;
+    Ok(Json(json!({"voices": voices})))
+}
+
+pub async fn models(State(server): Server) -> Json<Value> {
+    Json(json!({"models": [{"id": server.offer.about.id}]}))
 }

@@ -1,0 +1,210 @@
+//! The demo model for speech: Higgs Audio's networks with weights that are wired by hand, and not trained.
+//!
+//! It cannot speak. It hums notes at random for about as long as its text would take, over a drone that stands for its
+//! voice: it picks one if it is given no clip, and otherwise keeps the clip's. So all that m3 does around the model can
+//! be heard at work, with nothing to download or to store.
+
+use std::f32::consts::TAU;
+use std::path::Path;
+
+use anyhow::Result;
+use m3_model::config::LanguageModel;
+use m3_model::design::higgs::CONTROL_TOKENS;
+use m3_model::higgs::{Codec, Configs};
+use m3_model::inventory::EMBEDDING;
+use m3_model::inventory::higgs::AUDIO_TABLE;
+use m3_model::{Component, tokenizer};
+
+use super::{tiny_configs, write_checkpoint_with};
+
+/// Some of the released model's. The toy takes them, and ignores them.
+const TAGS: [&str; 12] = [
+    "<|emotion:elation|>",
+    "<|emotion:awe|>",
+    "<|emotion:anger|>",
+    "<|emotion:sadness|>",
+    "<|style:whispering|>",
+    "<|style:shouting|>",
+    "<|sfx:laughter|>",
+    "<|sfx:sigh|>",
+    "<|prosody:speed_slow|>",
+    "<|prosody:speed_fast|>",
+    "<|prosody:pause|>",
+    "<|prosody:long_pause|>",
+];
+
+/// In Hz, for the codes of the first codebook and of the second. Each has whole periods in a frame, and 0 is a rest.
+const NOTES: [f32; 10] = [0.0, 300.0, 350.0, 400.0, 450.0, 500.0, 600.0, 700.0, 800.0, 900.0];
+const DRONES: [f32; 6] = [100.0, 125.0, 150.0, 175.0, 200.0, 225.0];
+const ROWS_A_BYTE: f32 = 1.6;
+/// For the shortest text.
+const SPARE_ROWS: f32 = 8.0;
+
+// The features of the residual stream. The first is so large that a norm changes hardly anything.
+const ONE: usize = 0;
+// A token sets these.
+const IS_TEXT_MARK: usize = 1;
+const IS_BYTE: usize = 2;
+const IS_ROW: usize = 3;
+const HAS_DRONE: usize = 4;
+const HAS_NOTE: usize = HAS_DRONE + DRONES.len();
+// Attention sets these, and the head reads all but the first.
+const IS_PAST_MARK: usize = HAS_NOTE + NOTES.len();
+const BIAS: usize = IS_PAST_MARK + 1;
+const OVERDUE: usize = BIAS + 1;
+const DRONE_SHARE: usize = OVERDUE + 1;
+
+const HIDDEN: usize = 64;
+const HEAD: usize = 32;
+/// The value of `ONE`, of a feature that is set, and of the head's weights, which the tied table also adds to the input.
+const LARGE: f32 = 8.0;
+const SET: f32 = 0.25;
+const FAINT: f32 = 1.0 / 64.0;
+/// The part of a query or a key that RoPE turns too slowly to matter.
+const STILL: usize = HEAD / 2 - 1;
+
+fn configs() -> Configs {
+    let Configs { language_model, codec } = tiny_configs();
+    Configs {
+        language_model: LanguageModel {
+            hidden_size: HIDDEN,
+            intermediate_size: 32,
+            num_hidden_layers: 2,
+            num_attention_heads: 2,
+            num_key_value_heads: 2,
+            head_dim: HEAD,
+            ..language_model
+        },
+        codec: Codec { ratios: vec![30, 32], decoder_hidden_size: 64, acoustic_size: 16, ..codec },
+    }
+}
+
+pub fn write_checkpoint(dir: &Path) -> Result<()> {
+    let (configs, tokenizer) = (configs(), tokenizer::of_bytes(CONTROL_TOKENS.into_iter().chain(TAGS)));
+    let text_mark = tokenizer::added_tokens(&tokenizer)?.0["<|text|>"];
+    write_checkpoint_with(dir, &configs, &tokenizer, |component, name, shape| {
+        let mut values = vec![0.0; shape.iter().product()];
+        let mut set = |place: &[usize], value| {
+            values[place.iter().zip(shape).fold(0, |at, (index, len)| at * len + index)] = value;
+        };
+        let is_wired = ["acoustic_decoder.", "fc2."].iter().any(|start| name.starts_with(start))
+            || [".embed", ".project_out."].iter().any(|part| name.contains(part));
+        match component {
+            Component::LanguageModel => wire_language_model(&configs, text_mark, name, &mut set),
+            _ if is_wired => wire_codec(&configs.codec, name, &mut set),
+            // The encoders give some codes for any clip, and that is all they need to do.
+            _ => return crate::synthetic::draw(0, component, name, shape),
+        }
+        values
+    })
+}
+
+fn wire_language_model(configs: &Configs, text_mark: usize, name: &str, set: &mut impl FnMut(&[usize], f32)) {
+    match name {
+        EMBEDDING => {
+            (0..configs.language_model.vocab_size).for_each(|id| set(&[id, ONE], LARGE));
+            (0..256).for_each(|byte| set(&[byte, IS_BYTE], SET));
+            set(&[text_mark, IS_TEXT_MARK], SET);
+        }
+        AUDIO_TABLE => wire_table(&configs.codec, set),
+        // Each is the logit that its feature gives when it is set.
+        "model.norm.weight" => {
+            set(&[BIAS], 60.0 / (SET * FAINT));
+            set(&[OVERDUE], 400.0 / (SET * SET));
+            (0..DRONES.len()).for_each(|drone| set(&[DRONE_SHARE + drone], 30.0 / (SET * FAINT)));
+            (0..NOTES.len()).for_each(|note| set(&[HAS_NOTE + note], 2.6 / (FAINT * FAINT)));
+        }
+        _ if name.ends_with("layernorm.weight") => (0..HIDDEN).for_each(|feature| set(&[feature], 1.0)),
+        // A head then attends evenly to the tokens that have a key, or to all if none has.
+        _ if name.ends_with("q_norm.weight") || name.ends_with("k_norm.weight") => set(&[STILL], 2.0),
+        _ if name.ends_with("q_proj.weight") => (0..2).for_each(|head| set(&[head * HEAD + STILL, ONE], 1.0)),
+        // One head finds whether the text has begun. The other finds each drone's share of the rows so far.
+        "model.layers.0.self_attn.k_proj.weight" => {
+            set(&[STILL, IS_TEXT_MARK], 1.0);
+            (0..DRONES.len()).for_each(|drone| set(&[HEAD + STILL, HAS_DRONE + drone], 1.0));
+        }
+        "model.layers.0.self_attn.v_proj.weight" => {
+            set(&[0, IS_TEXT_MARK], 1.0);
+            set(&[1, ONE], SET / LARGE);
+            (0..DRONES.len()).for_each(|drone| set(&[HEAD + drone, HAS_DRONE + drone], 1.0));
+        }
+        "model.layers.0.self_attn.o_proj.weight" => {
+            set(&[IS_PAST_MARK, 0], 1.0);
+            set(&[BIAS, 1], 1.0);
+            (0..DRONES.len()).for_each(|drone| set(&[DRONE_SHARE + drone, HEAD + drone], 1.0));
+        }
+        // This weighs the rows that were drawn against the text's bytes.
+        "model.layers.1.self_attn.k_proj.weight" => set(&[STILL, IS_PAST_MARK], 1.0),
+        "model.layers.1.self_attn.v_proj.weight" => {
+            set(&[0, IS_ROW], 1.0);
+            set(&[0, IS_BYTE], -ROWS_A_BYTE);
+            set(&[0, IS_TEXT_MARK], -SPARE_ROWS);
+        }
+        "model.layers.1.self_attn.o_proj.weight" => set(&[OVERDUE, 0], 1.0),
+        _ => {}
+    }
+}
+
+fn wire_table(codec: &Codec, set: &mut impl FnMut(&[usize], f32)) {
+    let end = codec.choices() - 1;
+    for codebook in 0..codec.num_codebooks {
+        let used = [NOTES.len(), DRONES.len()].get(codebook).copied().unwrap_or(1);
+        for code in 0..codec.choices() {
+            let mut set = |feature: usize, value: f32| set(&[codebook * codec.choices() + code, feature], value);
+            set(ONE, LARGE / codec.num_codebooks as f32);
+            set(IS_ROW, if codebook == 0 { SET } else { 0.0 });
+            match codebook {
+                0 if code == end => set(OVERDUE, SET),
+                // The note just drawn is the likeliest to come next.
+                0 if code < used => set(HAS_NOTE + code, FAINT),
+                1 if code < used => set(DRONE_SHARE + code, FAINT),
+                _ if code < used => {}
+                _ => set(BIAS, -FAINT),
+            }
+            if codebook == 1 && code < codec.codebook_size {
+                set(HAS_DRONE + code % used, SET);
+            }
+        }
+    }
+}
+
+/// A frame is the level of each tone. The first block turns that into a rotating pair of channels, and the second into a
+/// wave. Their kernels are triangles, so tones fade into each other.
+fn wire_codec(codec: &Codec, name: &str, set: &mut impl FnMut(&[usize], f32)) {
+    let tones = || NOTES.into_iter().chain(DRONES).enumerate().filter(|&(_, hertz)| hertz > 0.0);
+    let taps = |block: usize, hertz: f32| {
+        let (stride, samples) = (codec.ratios[block], codec.ratios[block + 1..].iter().product::<usize>());
+        (0..2 * stride).map(move |tap| {
+            let (sin, cos) = (TAU * hertz * (tap * samples) as f32 / codec.sample_rate as f32).sin_cos();
+            let level = 1.0 - (tap as f32 + 0.5 - stride as f32).abs() / stride as f32;
+            (tap, [level * cos, level * sin])
+        })
+    };
+    match name {
+        "quantizer.quantizers.0.codebook.embed" => (0..NOTES.len()).for_each(|note| set(&[note, note], 1.0)),
+        "quantizer.quantizers.1.codebook.embed" => {
+            (0..codec.codebook_size).for_each(|code| set(&[code, NOTES.len() + code % DRONES.len()], 0.5));
+        }
+        _ if name.ends_with("project_out.weight") || name == "fc2.weight" => {
+            tones().for_each(|(tone, _)| set(&[tone, tone], 1.0));
+        }
+        "acoustic_decoder.conv1.weight" => tones().for_each(|(tone, _)| set(&[tone, tone, 3], 1.0)),
+        "acoustic_decoder.block.0.conv_t1.weight" => {
+            for (tone, hertz) in tones() {
+                taps(0, hertz)
+                    .for_each(|(tap, pair)| (0..2).for_each(|part| set(&[tone, 2 * tone + part, tap], pair[part])));
+            }
+        }
+        "acoustic_decoder.block.1.conv_t1.weight" => {
+            for (tone, hertz) in tones() {
+                for (tap, [cos, sin]) in taps(1, hertz) {
+                    set(&[2 * tone, 0, tap], cos);
+                    set(&[2 * tone + 1, 0, tap], -sin);
+                }
+            }
+        }
+        "acoustic_decoder.conv2.weight" => set(&[0, 0, 3], 0.16),
+        // With no alpha a snake changes nothing, and with no weights nor does a residual unit.
+        _ => {}
+    }
+}

@@ -1,0 +1,357 @@
+//! The recipe of some speech: all that it takes to finish it, to make it again, or to redo a piece.
+//!
+//! A book has hundreds of megabytes of codes, so the file is JSON Lines and is only ever added to. A header, the voices
+//! and the pieces come first, and then a take for each piece as it is drawn. A later line overrules an earlier one.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use m3_kernels::Precision;
+use m3_message::{Field, Message, message};
+use m3_model::files::sha256;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::delay::Codes;
+use super::engine::Engine;
+use super::files::Output;
+use super::request::{Cast, Request};
+use super::script::{Passage, Role, Script};
+use super::voice::{Reference, Voice};
+use crate::arithmetic::KvType;
+
+const FORMAT: u32 = 1;
+
+/// The longest line holds a cover.
+const MAX_LINE_BYTES: u64 = 32 << 20;
+const MAX_PAUSE_SECONDS: f32 = 60.0;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Header {
+    m3_speech_recipe: u32,
+    made_by: String,
+    pieces: usize,
+    end_pause_s: f32,
+    seed: u64,
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    max_rows: usize,
+    variant: String,
+    /// The SHA-256 of each of the variant's files, where the package lists it.
+    files: BTreeMap<String, Option<String>>,
+    backend: String,
+    precision: String,
+    kv_type: KvType,
+    /// Of the pieces, the voices and the sampling, to know the same request by.
+    request_sha256: String,
+}
+
+/// The codes that were kept for a piece.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Take {
+    /// The piece's, from 1.
+    pub number: usize,
+    /// How many the piece has had, this and any later bad ones included.
+    pub draws: u32,
+    pub ended: bool,
+    pub codes: Vec<Codes>,
+    #[serde(skip)]
+    pub prompt_tokens: usize,
+    #[serde(skip)]
+    pub kept_tokens: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Line {
+    Voice {
+        name: Role,
+        transcript: String,
+        codes: Vec<Codes>,
+    },
+    Piece {
+        number: usize,
+        text: String,
+        voice: Role,
+        pause_s: f32,
+        heading: bool,
+    },
+    Take(Take),
+    /// A run begins to write this.
+    Output(Output),
+    /// The audio file is whole.
+    Done {},
+}
+
+impl Line {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("plain data") + "\n"
+    }
+}
+
+impl Take {
+    /// The take as a clip. Cut short, it has not said its text.
+    pub fn as_reference(&self, script: &Script) -> Reference {
+        let transcript = if self.ended { &script.pieces[self.number - 1].text[..] } else { "" };
+        Reference { transcript: transcript.into(), codes: self.codes.clone() }
+    }
+}
+
+impl Header {
+    pub fn new(engine: &Engine, request: &Request, script: &Script, cast: &Cast) -> Self {
+        let Request { seed, temperature, top_k, top_p, max_rows, .. } = *request;
+        let voices = Vec::from_iter(cast.iter().map(|(role, voice)| (role, voice.source.hash(), &voice.transcript)));
+        let all = (&script.pieces, script.end_pause_s, voices, temperature, top_k, top_p, max_rows);
+        Self {
+            m3_speech_recipe: FORMAT,
+            made_by: format!("m3 {}", env!("CARGO_PKG_VERSION")),
+            pieces: script.pieces.len(),
+            end_pause_s: script.end_pause_s,
+            seed,
+            temperature,
+            top_k,
+            top_p,
+            max_rows,
+            variant: engine.weights().name().into(),
+            files: engine.weights().files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
+            backend: engine.device().backend().name().into(),
+            precision: if engine.device().precision() == Precision::Exact { "exact" } else { "fast" }.into(),
+            kv_type: engine.kv_type,
+            request_sha256: sha256(serde_json::to_vec(&all).expect("plain data")),
+        }
+    }
+
+    fn model(&self) -> Value {
+        json!([self.variant, self.files, self.backend, self.precision, self.kv_type])
+    }
+
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.request_sha256 == other.request_sha256 && self.model() == other.model()
+    }
+
+    /// A notice, if `now` has other weights or arithmetic.
+    pub fn difference(&self, now: &Self) -> Option<Message> {
+        let Self { variant, backend, precision, kv_type, .. } = self;
+        let then = format!("variant {variant} on {backend}, in the {precision} precision with a {kv_type} cache");
+        let notice = format!("the recipe was made with other weights or arithmetic ({then}), so samples may differ");
+        (self.model() != now.model()).then(|| message!(Mismatch, notice))
+    }
+
+    /// The lines before any take.
+    pub fn opening(&self, script: &Script, voices: Vec<(Role, Reference)>) -> String {
+        let voice = |(name, Reference { transcript, codes })| Line::Voice { name, transcript, codes };
+        let piece =
+            |(number, Passage { text, voice, pause_s, heading })| Line::Piece { number, text, voice, pause_s, heading };
+        let lines = voices.into_iter().map(voice).chain((1..).zip(script.pieces.iter().cloned()).map(piece));
+        lines.fold(serde_json::to_string(self).expect("plain data") + "\n", |json, line| json + &line.to_json())
+    }
+}
+
+/// A recipe's file, which has been checked. Its codes stay on disk, and clones are cheap.
+#[derive(Clone)]
+pub struct Recipe(Arc<Contents>);
+
+struct Contents {
+    path: PathBuf,
+    file: Mutex<BufReader<File>>,
+    /// Without a last line that was cut off as it was written.
+    len: u64,
+    header: Header,
+    script: Arc<Script>,
+    cast: Cast,
+    /// By piece, where its latest take is in the file, and its draws.
+    takes: BTreeMap<usize, (u64, u32)>,
+    output: Output,
+    is_finished: bool,
+}
+
+fn read_line(file: &mut BufReader<File>) -> Result<Vec<u8>> {
+    let mut line = Vec::new();
+    file.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
+    ensure!((line.len() as u64) < MAX_LINE_BYTES, "it has a line of over {MAX_LINE_BYTES} bytes");
+    Ok(line)
+}
+
+fn read_header(line: &[u8]) -> Result<Header> {
+    let value: Value =
+        serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)).unwrap_or_default();
+    match value["m3_speech_recipe"].as_u64() {
+        Some(1) => Header::deserialize(value).context("line 1"),
+        Some(format) => bail!("it has format {format}, and this release reads up to {FORMAT}; update m3"),
+        None => bail!("it is not a recipe of speech; give the .jsonl file that `m3-run speak` wrote beside the audio"),
+    }
+}
+
+impl Contents {
+    fn read(path: &Path) -> Result<Self> {
+        let mut file = BufReader::new(File::open(path)?);
+        let first = read_line(&mut file)?;
+        let (header, mut len) = (read_header(&first)?, first.len() as u64);
+        let mut script = Script { end_pause_s: header.end_pause_s, ..Script::default() };
+        let (mut cast, mut takes, mut output, mut is_finished) =
+            (Cast::new(), BTreeMap::new(), Output::default(), false);
+        for number in 2.. {
+            let line = read_line(&mut file)?;
+            match serde_json::from_slice(&line) {
+                Err(_) if !line.ends_with(b"\n") => break,
+                Err(_) if line.trim_ascii().is_empty() => {}
+                Err(error) => bail!("line {number} is damaged ({error}); mend or delete that line"),
+                Ok(Line::Voice { name, transcript, codes }) => {
+                    cast.insert(name, Voice { transcript, ..Voice::from_codes(codes) });
+                }
+                Ok(Line::Piece { number: own, text, voice, pause_s, heading }) => {
+                    ensure!(own == script.pieces.len() + 1, "line {number} has piece {own} out of turn");
+                    ensure!(
+                        voice.is_none() || cast.contains_key(&voice),
+                        "line {number} names a voice that has no line"
+                    );
+                    script.pieces.push(Passage { text, voice, pause_s, heading });
+                }
+                Ok(Line::Take(Take { number: own, draws, .. })) => {
+                    let is_sound = (1..=script.pieces.len()).contains(&own) && (1..1 << 30).contains(&draws);
+                    ensure!(is_sound, "line {number} is not the take of any piece");
+                    takes.insert(own - 1, (len, draws));
+                }
+                Ok(Line::Output(latest)) => (output, is_finished) = (latest, false),
+                Ok(Line::Done {}) => is_finished = true,
+            }
+            len += line.len() as u64;
+        }
+        ensure!(script.pieces.len() == header.pieces, "it has {} of its {} pieces", script.pieces.len(), header.pieces);
+        let mut pauses = script.pieces.iter().map(|piece| piece.pause_s).chain([script.end_pause_s]);
+        ensure!(
+            pauses.all(|pause| (0.0..=MAX_PAUSE_SECONDS).contains(&pause)),
+            "a pause is not from 0 to {MAX_PAUSE_SECONDS} s"
+        );
+        Ok(Self {
+            path: path.into(),
+            file: file.into(),
+            len,
+            header,
+            script: script.into(),
+            cast,
+            takes,
+            output,
+            is_finished,
+        })
+    }
+}
+
+impl Recipe {
+    /// Where the recipe of an audio file is: `chapter.flac.jsonl` for `chapter.flac`.
+    pub fn path_for(audio: impl AsRef<Path>) -> PathBuf {
+        let mut path = audio.as_ref().as_os_str().to_owned();
+        path.push(".jsonl");
+        path.into()
+    }
+
+    /// Reads a recipe of this or any earlier release.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let read = || {
+            let recipe = Self(Contents::read(path.as_ref())?.into());
+            // As text, since the fault is in the file and not in any option.
+            recipe.replay().check_settings().map_err(|error| anyhow!("its settings are out of range: {error}"))?;
+            anyhow::Ok(recipe)
+        };
+        read().with_context(|| format!("cannot read the recipe {}", path.as_ref().display()))
+    }
+
+    /// A request for this speech again. Pieces that were saved are not drawn anew, and the others come out as they would
+    /// have. The recipe has its own text and voices, so the request's are not used.
+    pub fn replay(&self) -> Request {
+        let Header { seed, temperature, top_k, top_p, max_rows, .. } = self.0.header;
+        let (speed, recipe) = (self.0.output.speed, Some(self.clone()));
+        Request { seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") }
+    }
+
+    /// The same, but the pieces with these numbers, from 1, get a draw that they have not had yet.
+    pub fn redo(&self, numbers: impl IntoIterator<Item = usize>) -> Result<Request> {
+        let (mut request, pieces) = (self.replay(), self.pieces());
+        for number in numbers {
+            let none = format!(" has {number}, but the recipe's pieces are numbered from 1 to {pieces}");
+            ensure!((1..=pieces).contains(&number), message!(Invalid, Field::Redo, none));
+            request.redo.insert(number - 1);
+        }
+        Ok(request)
+    }
+
+    /// The number of its pieces.
+    pub fn pieces(&self) -> usize {
+        self.0.header.pieces
+    }
+
+    /// How many of them have been drawn.
+    pub fn saved_pieces(&self) -> usize {
+        self.0.takes.len()
+    }
+
+    /// Whether the last run on it wrote its audio file to the end.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished
+    }
+
+    /// The variant that began it. With that, and its precision and type of cache, it goes on as it would have.
+    pub fn variant(&self) -> &str {
+        &self.0.header.variant
+    }
+
+    /// See [`variant`](Self::variant).
+    pub fn precision(&self) -> Precision {
+        if self.0.header.precision == "exact" { Precision::Exact } else { Precision::Fast }
+    }
+
+    /// See [`variant`](Self::variant).
+    pub fn kv_type(&self) -> KvType {
+        self.0.header.kv_type
+    }
+
+    pub(super) fn header(&self) -> &Header {
+        &self.0.header
+    }
+
+    pub(super) fn script(&self) -> Arc<Script> {
+        self.0.script.clone()
+    }
+
+    pub(super) fn cast(&self) -> Cast {
+        self.0.cast.clone()
+    }
+
+    pub(super) fn output(&self) -> &Output {
+        &self.0.output
+    }
+
+    /// Its file, and the length of the sound part of that.
+    pub(super) fn extent(&self) -> (&Path, u64) {
+        (&self.0.path, self.0.len)
+    }
+
+    /// 0 for a piece with no take.
+    pub(super) fn draws(&self, piece: usize) -> u32 {
+        self.0.takes.get(&piece).map_or(0, |&(_, draws)| draws)
+    }
+
+    pub(super) fn take(&self, piece: usize) -> Result<Take> {
+        let mut file = self.0.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(self.0.takes[&piece].0))?;
+        match serde_json::from_slice(&read_line(&mut file)?) {
+            Ok(Line::Take(take)) if take.number == piece + 1 => Ok(take),
+            _ => bail!("{} was changed while it was in use", self.0.path.display()),
+        }
+    }
+
+    /// For speech that was given no voice, the clip that holds its own: the lead's take. If the lead is being redone,
+    /// another piece is a better guide than the take that went wrong. With neither, the seed decides again.
+    pub(super) fn own_voice(&self, lead: usize, request: &Request) -> Result<Option<Reference>> {
+        let script = &self.0.script;
+        let kept =
+            self.0.takes.keys().copied().filter(|&piece| script.pieces[piece].voice.is_none() && !request.lacks(piece));
+        let piece = kept.min_by_key(|&piece| (piece != lead, script.pieces[piece].heading));
+        piece.filter(|_| self.draws(lead) > 0).map(|piece| Ok(self.take(piece)?.as_reference(script))).transpose()
+    }
+}

@@ -1,0 +1,108 @@
+//! The body of the speech route, as OpenAI's clients and those of SGLang's server send it.
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::alphabet::STANDARD;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::serve::error::Refusal;
+use crate::serve::fields::{self, Object};
+
+/// Clients send these unasked, and the model has no use for them.
+pub const IGNORED: &[&str] = &["instructions", "language", "repetition_penalty", "task_type"];
+
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// Clients send all sorts, `model` among them. What is not here is ignored.
+#[derive(Deserialize)]
+struct Body {
+    input: Option<String>,
+    voice: Option<Value>,
+    speaker: Option<Value>,
+    ref_audio: Option<String>,
+    reference_audio: Option<String>,
+    reference_codes: Option<Vec<Vec<u32>>>,
+    ref_text: Option<String>,
+    reference_text: Option<String>,
+    references: Option<Vec<Reference>>,
+    speed: Option<f32>,
+    temperature: Option<f32>,
+    top_k: Option<i32>,
+    top_p: Option<f32>,
+    max_new_tokens: Option<usize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object with audio_path and text")]
+struct Reference {
+    audio_path: Option<String>,
+    ref_audio: Option<String>,
+    audio: Option<String>,
+    /// Bare base64.
+    data: Option<String>,
+    vq_codes: Option<Vec<Vec<u32>>>,
+    text: Option<String>,
+}
+
+/// The bytes of a data URL. `base64` and its like break their lines, and some clients use the alphabet for URLs.
+pub fn clip(url: &Value) -> Result<Vec<u8>> {
+    let data = url.as_str().and_then(|url| url.trim_start().strip_prefix("data:")?.split_once(";base64,"));
+    let (_, data) = data.context("send it as data:audio/wav;base64,...; this server opens no path and no other URL")?;
+    let standard = |byte| match byte {
+        b'-' => b'+',
+        b'_' => b'/',
+        byte => byte,
+    };
+    let data = Vec::from_iter(data.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(standard));
+    BASE64.decode(data).context("it is not valid base64")
+}
+
+/// OpenAI's custom voices are objects with an id.
+fn name(voice: Value) -> Result<Option<String>> {
+    let Some(name) = voice.as_str().or(voice["id"].as_str()) else {
+        bail!(Refusal::field("voice", "voice must be a name; /v1/audio/voices lists them"))
+    };
+    Ok(Some(name.into()).filter(|_| !name.trim().is_empty()))
+}
+
+/// The fields of the job that a body stands for.
+pub fn job(body: Object) -> Result<Object> {
+    let given: Body = fields::read(&body)?;
+    drop(body);
+    let (mut references, own_clip) = (given.references.unwrap_or_default(), given.ref_audio.or(given.reference_audio));
+    let count = references.len() + usize::from(own_clip.is_some());
+    ensure!(count <= 1, Refusal::field("references", "send at most one reference clip"));
+    let is_listed = !references.is_empty();
+    let Reference { audio_path, ref_audio, audio, data, vq_codes, text } = references.pop().unwrap_or_default();
+    let as_url = |data: String| if data.starts_with("data:") { data } else { format!("data:;base64,{data}") };
+    let clip = data.map(as_url).or(audio_path).or(ref_audio).or(audio).or(own_clip);
+    let codes = given.reference_codes.or(vq_codes).filter(|codes| !codes.is_empty());
+
+    let has_recording = clip.is_some() || codes.is_some();
+    let no_clip = "a reference needs its clip, as audio_path, ref_audio or data";
+    ensure!(has_recording || !is_listed, Refusal::field("references", no_clip));
+    let words = [given.reference_text, given.ref_text, text].into_iter().flatten().find(|words| !words.is_empty());
+    ensure!(
+        has_recording || words.is_none(),
+        Refusal::field("ref_text", "ref_text needs ref_audio or reference_codes")
+    );
+    let mut job = fields::object(json!({
+        "text": given.input.ok_or_else(|| Refusal::field("input", "`input` must hold the text"))?,
+        "voice": given.voice.or(given.speaker).map(name).transpose()?,
+        "reference_codes": codes,
+        "reference_text": words,
+        "speed": given.speed,
+        "temperature": given.temperature,
+        // Other servers take -1 for all.
+        "top_k": given.top_k.map(|top_k| top_k.max(0)),
+        "top_p": given.top_p,
+        "max_rows": given.max_new_tokens,
+    }));
+    job.insert("voice_ref".into(), clip.into());
+    Ok(job)
+}
