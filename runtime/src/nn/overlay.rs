@@ -24,8 +24,7 @@ pub struct Overlay(pub Vec<(Arc<Adapter>, f32)>);
 
 impl PartialEq for Overlay {
     fn eq(&self, other: &Self) -> bool {
-        let same = |(a, b): (&(Arc<Adapter>, f32), &(Arc<Adapter>, f32))| Arc::ptr_eq(&a.0, &b.0) && a.1 == b.1;
-        self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(same)
+        self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(|(a, b)| Arc::ptr_eq(&a.0, &b.0) && a.1 == b.1)
     }
 }
 
