@@ -178,6 +178,13 @@ impl Networks {
     }
 }
 
+/// A take whose lyrics are to be synced.
+#[derive(Default)]
+struct Sung {
+    codes: Vec<Vec<u32>>,
+    ending: Option<StopReason>,
+}
+
 pub struct Composer {
     /// Its weights have these adapters, and so has its cache.
     pub overlay: Overlay,
@@ -216,22 +223,22 @@ impl Composer {
 
     /// Sends each take's steps and then its ending, or else its job's failure. An error is one that all jobs share.
     pub fn compose(&mut self, jobs: &[Job], room: Room, outbox: &mut Outbox) -> Result<()> {
-        // The codes and the ending of each take whose lyrics are wanted.
-        let mut songs: BTreeMap<[usize; 2], (Vec<Vec<u32>>, Option<StopReason>)> = BTreeMap::new();
+        // By job and take.
+        let mut songs: BTreeMap<[usize; 2], Sung> = BTreeMap::new();
         self.compose_codes(jobs, room, &mut |job, update| {
             match &update {
                 _ if job.aligner.is_none() => {}
                 Update::Step { takes, codes, .. } => {
-                    takes.clone().for_each(|take| songs.entry([job.index, take]).or_default().0.push(codes.clone()))
+                    takes.clone().for_each(|take| songs.entry([job.index, take]).or_default().codes.push(codes.clone()))
                 }
                 Update::Ended { takes, reason, .. } => {
-                    takes.clone().for_each(|take| songs.entry([job.index, take]).or_default().1 = Some(*reason))
+                    takes.clone().for_each(|take| songs.entry([job.index, take]).or_default().ending = Some(*reason))
                 }
                 _ => {}
             }
             outbox(job, update)
         })?;
-        for ([index, take], (codes, ending)) in songs {
+        for ([index, take], Sung { codes, ending }) in songs {
             let job = &jobs[index];
             let Some((aligner, ending)) = job.aligner.as_ref().zip(ending) else { continue };
             let progress = |done, total| outbox(job, Update::Progress { stage: Stage::Lyrics, done, total });
