@@ -123,10 +123,33 @@ fn higgs_redoing_a_piece_changes_no_other() {
     for (words, status, message) in [
         ("--out a.wav --redo 5", 2, "numbered from 1 to 4"),
         ("--out a.wav --redo 1 --text Other", 2, "another text"),
+        ("--out a.wav --redo 1 --voice alloy", 2, "keeps the recipe's voices"),
+        ("--demo --voices . --voice a --out a.wav", 2, "written over"),
+        ("--replay a.wav.jsonl --seed 9", 0, "change nothing"),
         ("--out c.wav --redo 1", 1, "cannot read the recipe c.wav.jsonl"),
         ("--replay book.md --out c.wav", 1, "not a recipe of speech"),
     ] {
         contains(&says(status, folder.bare(&format!("speak --backend cpu {words}"))), message);
+    }
+}
+
+#[test]
+fn higgs_a_redo_that_was_stopped_gives_the_bytes_of_an_unbroken_one() {
+    let folder = Folder::new();
+    folder.write("book.md", BOOK);
+    speak(&folder, "--demo --text-file book.md --piece-size 40 --seed 1 --out a.wav");
+    let redo = "--redo 2-4 --seed 7 --batch 1";
+    speak(&folder, &format!("--out a.wav {redo}"));
+    let recipe = String::from_utf8(folder.read("a.wav.jsonl")).unwrap();
+    // Without its last two takes, and the line that says it is done.
+    let stopped = String::from_iter(recipe.split_inclusive('\n').take(recipe.lines().count() - 3));
+    for words in ["", redo] {
+        folder.write("b.wav.jsonl", &stopped);
+        speak(&folder, &format!("--replay b.wav.jsonl {words}"));
+        assert!(
+            folder.read("b.wav") == folder.read("a.wav") && folder.read("b.wav.jsonl").len() > stopped.len(),
+            "{words}"
+        );
     }
 }
 

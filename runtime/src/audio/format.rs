@@ -171,7 +171,7 @@ impl Format {
         let alone = message!(Invalid, Field::TruePeak, " is the ceiling for ", Field::Loudness, "; give that too");
         ensure!(self.true_peak.is_none() || self.loudness.is_some(), alone);
         let rates: &[u32] = match self.container {
-            Container::Mp3 => &[32_000, 44_100, 48_000],
+            Container::Mp3 => &[24_000, 32_000, 44_100, 48_000],
             Container::Opus => opus::RATES,
             _ => &[8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000],
         };

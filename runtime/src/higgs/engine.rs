@@ -180,9 +180,8 @@ impl Engine {
                 saved => reading.lead_with(lead, saved.as_ref())?,
             }
         }
-        if request.recipe.is_none() {
-            reading.unsaved = header.opening(&script, voices);
-        }
+        reading.unsaved =
+            request.recipe.as_ref().map_or_else(|| header.opening(&script, voices), |it| it.intent(request));
         Ok((reading, need))
     }
 

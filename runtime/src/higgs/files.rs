@@ -325,7 +325,10 @@ impl SpeechFiles {
             Some(path) if journal.earlier == Some(true) => fs::remove_file(path)?,
             Some(path) => notices.push(message!(
                 Output,
-                format!("an unfinished recipe had this one's name, and is now {}", path.display())
+                format!(
+                    "an unfinished recipe, or some other file, had the recipe's name, and is now {}",
+                    path.display()
+                )
             )),
             None => {}
         }

@@ -1,5 +1,6 @@
 //! Takes Markdown's marks out of a text. Plain text goes through the same reader, and must come out with all its words.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use fancy_regex::{Captures, Regex};
@@ -13,6 +14,11 @@ static HTML: LazyLock<Regex> = LazyLock::new(|| {
         .expect("a valid pattern")
 });
 
+/// Marks that the parser leaves: a footnote with no text, a heading's id, and bold that touches Chinese or a space.
+static LEFT_OVER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\[\^\w{1,20}\]| ?\{#[\w-]+\}$|(^|[^A-Za-z0-9*])\*\*([^*\n]*\w[^*\n]*)\*\*").expect("a valid pattern")
+});
+
 #[derive(Debug)]
 pub enum Block<'a> {
     Paragraph(&'a str),
@@ -20,17 +26,26 @@ pub enum Block<'a> {
     Break,
 }
 
-/// Hands each block of a [clean](super::pieces::clean) text to `take`.
-pub fn read(text: &str, mut take: impl FnMut(Block)) {
-    let source = disambiguate(without_front_matter(text));
-    let options =
-        Options::ENABLE_TABLES | Options::ENABLE_FOOTNOTES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
+/// Hands each block of a [clean](super::pieces::clean) text to `take`. `is_name` knows the voices' names.
+pub fn read(text: &str, is_name: impl Fn(&str) -> bool, mut take: impl FnMut(Block)) {
+    let source = disambiguate(without_front_matter(text), is_name);
+    let options = Options::ENABLE_TABLES
+        | Options::ENABLE_FOOTNOTES
+        | Options::ENABLE_STRIKETHROUGH
+        | Options::ENABLE_TASKLISTS
+        | Options::ENABLE_GFM;
+    // As in 2*3*4, or in "s**t and d**n".
+    let is_spelling = |span: &Range<usize>| match source[..span.start].chars().next_back() {
+        Some(before) => before.is_ascii_digit() || (before.is_ascii_alphabetic() && source[span.clone()].contains(' ')),
+        None => false,
+    };
     let (mut words, mut has_html) = (String::new(), false);
     for (event, span) in Parser::new_ext(&source, options).into_offset_iter() {
         if is_between_blocks(&event) {
             if std::mem::take(&mut has_html) {
                 words = HTML.replace_all(&words, |tag: &Captures| tag.get(1).map_or("", |_| " ")).into();
             }
+            words = LEFT_OVER.replace_all(&words, "$1$2").into();
             let is_heading = matches!(event, Event::End(TagEnd::Heading(_)));
             match words.trim() {
                 // Manuscripts mark a scene break with a lone `#`.
@@ -54,9 +69,8 @@ pub fn read(text: &str, mut take: impl FnMut(Block)) {
                 words.extend([source[span].split_whitespace().next().unwrap_or_default(), " "]);
             }
             Event::Start(Tag::TableCell) if !words.is_empty() => words += ", ",
-            // As in 2*3*4.
             Event::Start(Tag::Emphasis | Tag::Strong) | Event::End(TagEnd::Emphasis | TagEnd::Strong)
-                if source[..span.start].ends_with(|c: char| c.is_ascii_digit()) =>
+                if is_spelling(&span) =>
             {
                 words.extend(source[span].chars().take_while(|&c| c == '*'));
             }
@@ -77,30 +91,46 @@ fn is_between_blocks(event: &Event) -> bool {
 
 /// A story may also begin with a rule, so this takes only lines such as `title: ...` for YAML.
 fn without_front_matter(text: &str) -> &str {
-    let is_key = |key: &str| key.starts_with(char::is_lowercase) && !key.contains(' ');
+    let is_key = |key: &str| {
+        (key.starts_with(char::is_lowercase) || ["Title", "Author", "Date"].contains(&key)) && !key.contains(' ')
+    };
     let is_entry = |line: &str| line.split_once(':').is_some_and(|(key, _)| is_key(key));
     let is_yaml = |matter: &str| {
-        is_entry(matter) && matter.lines().all(|line| line.is_empty() || line.starts_with([' ', '-']) || is_entry(line))
+        let mut lines = matter.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+        lines.next().is_some_and(is_entry) && lines.all(|line| line.starts_with([' ', '-']) || is_entry(line))
     };
-    let parts = text.strip_prefix("---\n").and_then(|rest| rest.split_once("\n---\n"));
-    parts.filter(|(matter, _)| is_yaml(matter)).map_or(text, |(_, rest)| rest)
+    let parts = ["\n---\n", "\n...\n"].into_iter().filter_map(|end| text.strip_prefix("---\n")?.split_once(end));
+    parts.min_by_key(|(matter, _)| matter.len()).filter(|(matter, _)| is_yaml(matter)).map_or(text, |(_, rest)| rest)
 }
 
-/// Settles what prose means by three things that Markdown reads otherwise: an indented paragraph is not code, a line of
-/// tildes is a scene break, and `[Ann]: Hello` defines no link.
-fn disambiguate(text: &str) -> String {
-    let (mut source, mut is_in_tildes) = (String::with_capacity(text.len()), false);
-    for line in text.lines().map(str::trim_start) {
-        let is_address = |rest: &str| rest.contains("://") || rest.trim_start().starts_with(['/', '#', '.', '<']);
-        let is_speech =
-            |(label, rest): (&str, &str)| !label.starts_with("[^") && (!is_address(rest) || rest.contains("<|"));
-        if line.starts_with('[') && line.split_once("]:").is_some_and(is_speech) {
-            source.push('\\');
+/// Settles what prose means by things that Markdown reads otherwise: an indented paragraph is not code, tildes and a lone
+/// `*` are a scene break, and neither `[Ann]: Hello` nor `[Ann](softly)` is a link.
+fn disambiguate(text: &str, is_name: impl Fn(&str) -> bool) -> String {
+    let lines = Vec::from_iter(text.lines().map(str::trim_start));
+    let is_tildes = |line: &str| line.starts_with("~~~") && line.trim_end().bytes().all(|byte| byte == b'~');
+    let last_tildes = lines.iter().rposition(|line| is_tildes(line));
+    let (mut source, mut fence) = (String::with_capacity(text.len()), None);
+    for (index, &line) in lines.iter().enumerate() {
+        let names_language = |info: &str| !info.is_empty() && info.bytes().all(|byte| byte.is_ascii_lowercase());
+        let opens_tildes = line.strip_prefix("~~~").is_some_and(names_language) && last_tildes > Some(index);
+        let opens_ticks = line.starts_with("```") && !line.trim_start_matches('`').contains('`');
+        if let Some(mark) = fence {
+            fence = (!line.starts_with(mark)).then_some(mark);
+        } else if opens_tildes || opens_ticks {
+            fence = Some(&line[..3]);
+        } else if line.starts_with("~~~") || line.trim_end() == "*" {
+            source.extend(["***\n", line.trim_matches(['~', '*', ' ']), "\n"]);
+            continue;
+        } else if let Some((label, rest)) = line.strip_prefix('[').and_then(|line| line.split_once(']')) {
+            let is_path = ["/", "#", "./", "../", "</"]
+                .iter()
+                .any(|start| rest.trim_start_matches([':', ' ']).starts_with(start));
+            let is_speech = is_name(label.trim()) || (rest.starts_with(':') && !label.starts_with('^') && !is_path);
+            if is_speech && (!rest.contains("://") || rest.contains("<|")) {
+                source.push('\\');
+            }
         }
-        let is_bare = line.trim_end().bytes().all(|byte| byte == b'~');
-        let is_break = line.starts_with("~~~") && is_bare && !is_in_tildes;
-        is_in_tildes ^= line.starts_with("~~~") && !is_break;
-        source.extend([if is_break { "***" } else { line }, "\n"]);
+        source.extend([line, "\n"]);
     }
     source
 }
@@ -111,13 +141,17 @@ mod tests {
 
     fn blocks(text: &str) -> String {
         let mut blocks = Vec::new();
-        read(text, |block| {
-            blocks.push(match block {
-                Block::Paragraph(words) => words.into(),
-                Block::Heading(words) => format!("H {words}"),
-                Block::Break => "BREAK".into(),
-            });
-        });
+        read(
+            text,
+            |name| name == "Ann",
+            |block| {
+                blocks.push(match block {
+                    Block::Paragraph(words) => words.into(),
+                    Block::Heading(words) => format!("H {words}"),
+                    Block::Break => "BREAK".into(),
+                });
+            },
+        );
         blocks.join("/")
     }
 
@@ -133,6 +167,12 @@ mod tests {
             ("<!-- draft -->\n\n<p align=\"center\">a<br>b</p>\n\n<i>c</i>d", "a b/cd"),
             ("See [it][1].\n\n[1]: https://a.example", "See it."),
             ("\tShe *ran*.", "She ran."),
+            ("a\n\n~~~*~~~\n\n*b*\n\n~~~ Two ~~~\n\n*c*\n\n*\n\nd", "a/BREAK/b/BREAK/Two/c/BREAK/d"),
+            (
+                "# One {#one}\n他说**“你好”**了, **hello **there.[^3]\n\n> [!NOTE]\n> b",
+                "H One/他说“你好”了, hello there./b",
+            ),
+            ("---\n# Mine\nTitle: A\n...\nb", "b"),
         ] {
             assert_eq!(blocks(text), expected);
         }
@@ -144,6 +184,9 @@ mod tests {
             "2*3*4 is 24, and 2 * 3 is 6.",
             "1984. It was cold.",
             "[Ann]: Hello",
+            "[Ann]: ...maybe.\n[Ann] Yes.\n[Ann](whispering) Go.",
+            "[Tom]: <sighs>\n[Tom] No.",
+            "s**t and d**n",
             "[Ann] <sighs> If a <b and c> d, #1 is snake_case_name.",
             "<|prosody:speed_very_slow|>One\ntwo <|prosody:long_pause|>",
         ] {

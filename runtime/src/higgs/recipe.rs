@@ -3,7 +3,7 @@
 //! A book has hundreds of megabytes of codes, so the file is JSON Lines and is only ever added to. A header, the voices
 //! and the pieces come first, and then a take for each piece as it is drawn. A later line overrules an earlier one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -66,6 +66,24 @@ pub struct Take {
     pub kept_tokens: usize,
 }
 
+/// What a run sets out to draw, if that is not what the header says. It holds until the audio is whole.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    /// The pieces to redo, from 1.
+    redo: BTreeSet<usize>,
+    seed: u64,
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    max_rows: usize,
+}
+
+impl Run {
+    fn of(&Request { ref redo, seed, temperature, top_k, top_p, max_rows, .. }: &Request) -> Self {
+        Self { redo: redo.iter().map(|piece| piece + 1).collect(), seed, temperature, top_k, top_p, max_rows }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Line {
@@ -82,6 +100,7 @@ pub enum Line {
         heading: bool,
     },
     Take(Take),
+    Run(Run),
     /// A run begins to write this.
     Output(Output),
     /// The audio file is whole.
@@ -166,6 +185,8 @@ struct Contents {
     cast: Cast,
     /// By piece, where its latest take is in the file, and its draws.
     takes: BTreeMap<usize, (u64, u32)>,
+    /// One that was stopped, and the pieces that it has yet to redo.
+    stopped: Option<(Run, BTreeSet<usize>)>,
     output: Output,
     is_finished: bool,
 }
@@ -195,6 +216,7 @@ impl Contents {
         let mut script = Script { end_pause_s: header.end_pause_s, ..Script::default() };
         let (mut cast, mut takes, mut output, mut is_finished) =
             (Cast::new(), BTreeMap::new(), Output::default(), false);
+        let mut stopped: Option<(Run, BTreeSet<usize>)> = None;
         for number in 2.. {
             let line = read_line(&mut file)?;
             match serde_json::from_slice(&line) {
@@ -216,9 +238,15 @@ impl Contents {
                     let is_sound = (1..=script.pieces.len()).contains(&own) && (1..1 << 30).contains(&draws);
                     ensure!(is_sound, "line {number} is not the take of any piece");
                     takes.insert(own - 1, (len, draws));
+                    stopped.iter_mut().for_each(|(_, left)| _ = left.remove(&(own - 1)));
+                }
+                Ok(Line::Run(run)) => {
+                    let is_sound = run.redo.iter().all(|own| (1..=script.pieces.len()).contains(own));
+                    ensure!(is_sound, "line {number} redoes a piece that there is not");
+                    stopped = Some((run.clone(), run.redo.iter().map(|own| own - 1).collect()));
                 }
                 Ok(Line::Output(latest)) => (output, is_finished) = (latest, false),
-                Ok(Line::Done {}) => is_finished = true,
+                Ok(Line::Done {}) => (stopped, is_finished) = (None, true),
             }
             len += line.len() as u64;
         }
@@ -236,6 +264,7 @@ impl Contents {
             script: script.into(),
             cast,
             takes,
+            stopped,
             output,
             is_finished,
         })
@@ -266,16 +295,32 @@ impl Recipe {
     pub fn replay(&self) -> Request {
         let Header { seed, temperature, top_k, top_p, max_rows, .. } = self.0.header;
         let (speed, recipe) = (self.0.output.speed, Some(self.clone()));
-        Request { seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") }
+        let request =
+            Request { seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") };
+        let Some((Run { seed, temperature, top_k, top_p, max_rows, .. }, redo)) = self.0.stopped.clone() else {
+            return request;
+        };
+        Request { redo, seed, temperature, top_k, top_p, max_rows, ..request }
     }
 
-    /// The same, but the pieces with these numbers, from 1, get a draw that they have not had yet.
+    /// The line that lets a later run finish what `request` begins, if one is needed.
+    pub(super) fn intent(&self, request: &Request) -> String {
+        let run = Run::of(request);
+        if run == Run::of(&self.replay()) { String::new() } else { Line::Run(run).to_json() }
+    }
+
+    /// The same, but the pieces with these numbers, from 1, get a draw that they have not had yet. If a redo of
+    /// these very pieces was stopped, it goes on.
     pub fn redo(&self, numbers: impl IntoIterator<Item = usize>) -> Result<Request> {
         let (mut request, pieces) = (self.replay(), self.pieces());
+        let mut asked = BTreeSet::new();
         for number in numbers {
             let none = format!(" has {number}, but the recipe's pieces are numbered from 1 to {pieces}");
             ensure!((1..=pieces).contains(&number), message!(Invalid, Field::Redo, none));
-            request.redo.insert(number - 1);
+            asked.insert(number);
+        }
+        if self.0.stopped.as_ref().is_none_or(|(run, _)| run.redo != asked) {
+            request.redo.extend(asked.iter().map(|number| number - 1));
         }
         Ok(request)
     }
@@ -351,7 +396,7 @@ impl Recipe {
         let script = &self.0.script;
         let kept =
             self.0.takes.keys().copied().filter(|&piece| script.pieces[piece].voice.is_none() && !request.lacks(piece));
-        let piece = kept.min_by_key(|&piece| (piece != lead, script.pieces[piece].heading));
+        let piece = kept.min_by_key(|&piece| (piece != lead, script.pieces[piece].unfitness_to_lead()));
         piece.filter(|_| self.draws(lead) > 0).map(|piece| Ok(self.take(piece)?.as_reference(script))).transpose()
     }
 }

@@ -17,6 +17,9 @@ const BEFORE_HEADING: f32 = 1.5;
 const AFTER_HEADING: f32 = 0.8;
 const AT_NEW_VOICE: f32 = 0.3;
 
+/// About three seconds of speech.
+const LEAD_LETTERS: usize = 40;
+
 /// In characters. What is longer in brackets is no name.
 const LONGEST_NAME: usize = 60;
 const MOST_NAMES_LISTED: usize = 5;
@@ -34,6 +37,13 @@ pub struct Passage {
     pub heading: bool,
 }
 
+impl Passage {
+    /// Lower for one that makes a better clip of its voice.
+    pub fn unfitness_to_lead(&self) -> (bool, bool) {
+        (self.heading, letters(&self.text) < LEAD_LETTERS)
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Script {
     pub pieces: Vec<Passage>,
@@ -48,14 +58,14 @@ impl Script {
         ensure!(!is_blank(&text), blank.about(Field::Text));
         let mut writer = Writer::new(piece_size, folder);
         writer.script.notices.extend(tags::check_form(&text)?);
-        markdown::read(&text, |block| writer.add(block));
+        markdown::read(&text, |name| folder.name(name).is_some(), |block| writer.add(block));
         Ok(writer.finish())
     }
 
-    /// With no voice given, the piece that is drawn first and serves as the clip for the rest. A heading is too short.
+    /// With no voice given, the piece that is drawn first and serves as the clip for the rest. A heading or a byline is too short.
     pub fn lead(&self) -> Option<usize> {
         let own = self.pieces.iter().enumerate().filter(|(_, piece)| piece.voice.is_none());
-        own.min_by_key(|(_, piece)| piece.heading).map(|(index, _)| index)
+        own.min_by_key(|(_, piece)| piece.unfitness_to_lead()).map(|(index, _)| index)
     }
 }
 
@@ -187,6 +197,10 @@ mod tests {
         assert_eq!(script("One.\n~ ~ ~\nTwo\n.").0, "0 - One./1.5 - Two\n.");
         let (shown, script) = script("# A\nOne.\n\nTwo.\n## B\nThree.");
         assert_eq!((&shown[..], script.lead()), ("0 - A/0.8 - One.\n\nTwo./1.5 - B/0.8 - Three.", Some(1)));
+        assert_eq!(
+            self::script("# A\nby Ann\n## B\nThe keeper climbed the stairs, and he lit the lamp.").1.lead(),
+            Some(3)
+        );
     }
 
     #[test]

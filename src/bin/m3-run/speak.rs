@@ -12,12 +12,12 @@ use m3::internal::demo;
 use m3::internal::terminal::{inform, note, say, show_loading, warn};
 use m3::serve::{CONSENT, SPEECH_LICENCE};
 use m3::speech::{self, Event, Overrides, Recipe, Report, Request, Speaker, SpeechFiles, Voice, Voices};
-use m3_model::files::check_writable;
+use m3_model::files::{check_writable, list};
 use serde_json::json;
 use tempfile::TempDir;
 
 pub use self::args::Args;
-use self::args::{Model, Output, Speaking};
+use self::args::{Drawing, Model, Output, Speaking};
 use crate::destinations::{all_differ, container, is_stream};
 use crate::interrupt::{catch_interrupts, stop_if_interrupted};
 use crate::progress::Progress;
@@ -78,6 +78,17 @@ impl Args {
     }
 
     fn request_of(&self, recipe: &Recipe) -> Result<Request> {
+        let Speaking { voice, voices, voice_ref, .. } = &self.voice;
+        if !self.has_text() && (voice.is_some() || voices.is_some() || voice_ref.is_some()) {
+            return Err(usage("--redo keeps the recipe's voices; leave out --voice, --voices and --voice-ref"));
+        }
+        let Drawing { seed, temperature, top_k, top_p, max_rows, .. } = self.drawing;
+        let sets_drawing = seed.is_some() || temperature.or(top_p).is_some() || top_k.is_some() || max_rows.is_some();
+        if sets_drawing && recipe.is_finished() && self.text.redo.is_empty() {
+            say(
+                "note: every piece is saved, so the seed and the sampling change nothing; name pieces to draw with --redo",
+            );
+        }
         let request = recipe.redo(self.text.redo.iter().cloned().flatten());
         request.and_then(|request| self.overrides().apply(request)).map_err(misuse)
     }
@@ -90,6 +101,8 @@ impl Args {
         let reports = metrics.as_deref().into_iter().chain(subtitles);
         all_differ(reports.clone().chain([out, &saved]).filter(|path| !is_stream(path)), inputs)?;
         all_differ(reports.clone(), self.text.replay.iter())?;
+        let clips = self.voice.voices.iter().flat_map(|folder| list(folder).unwrap_or_default());
+        all_differ([out].into_iter(), Vec::from_iter(clips).iter())?;
         reports.clone().try_for_each(check_writable)?;
         subtitles.into_iter().try_for_each(SpeechFiles::check_subtitles).map_err(misuse)?;
         is_stream(out).then(|| self.finishing.check_for_stream()).transpose()?;

@@ -11,7 +11,7 @@ use crate::serve::error::Refusal;
 use crate::serve::fields::{self, Object};
 
 /// Clients send these unasked, and the model has no use for them.
-pub const IGNORED: &[&str] = &["instructions", "language", "repetition_penalty", "task_type"];
+pub const IGNORED: &[&str] = &["instructions", "language", "repetition_penalty", "speaker", "task_type"];
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &STANDARD,
@@ -23,7 +23,6 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 struct Body {
     input: Option<String>,
     voice: Option<Value>,
-    speaker: Option<Value>,
     ref_audio: Option<String>,
     reference_audio: Option<String>,
     reference_codes: Option<Vec<Vec<u32>>>,
@@ -86,14 +85,16 @@ pub fn job(body: Object) -> Result<Object> {
     let has_recording = clip.is_some() || codes.is_some();
     let no_clip = "a reference needs its clip, as audio_path, ref_audio or data";
     ensure!(has_recording || !is_listed, Refusal::field("references", no_clip));
-    let words = [given.reference_text, given.ref_text, text].into_iter().flatten().find(|words| !words.is_empty());
+    // Alone, this one has always been ignored.
+    let reference_text = given.reference_text.filter(|_| has_recording);
+    let words = [reference_text, given.ref_text, text].into_iter().flatten().find(|words| !words.is_empty());
     ensure!(
         has_recording || words.is_none(),
         Refusal::field("ref_text", "ref_text needs ref_audio or reference_codes")
     );
     let mut job = fields::object(json!({
         "text": given.input.ok_or_else(|| Refusal::field("input", "`input` must hold the text"))?,
-        "voice": given.voice.or(given.speaker).map(name).transpose()?,
+        "voice": given.voice.map(name).transpose()?,
         "reference_codes": codes,
         "reference_text": words,
         "speed": given.speed,
