@@ -69,7 +69,7 @@ fn all_translate(forms: &[Form]) {
     }
     let kernels = BTreeSet::from_iter(seen.iter().map(Variant::kernel));
     println!("{} variants of {kernels:?}", seen.len());
-    assert_eq!(kernels.len(), 21, "{kernels:?}");
+    assert_eq!(kernels.len(), 22, "{kernels:?}");
 }
 
 #[test]
