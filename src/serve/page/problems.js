@@ -22,7 +22,7 @@ const REWORDED = [
   [/^the song has no words to sync/, "These lyrics have no words to sync. Untick “Sync the lyrics”."],
   [/^there is no adapter `(.*?)`.*/, "The adapter “$1” is no longer on the server."],
   [/^cannot use lora (?:.*?[/\\])?([^/\\]*?)(?:\.safetensors)?: .*/s, "The adapter “$1” is damaged, or is not for this model."],
-  [/^sample_rate must be one of \[32000/, "An MP3's sample rate must be 32, 44.1 or 48 kHz."],
+  [/^sample_rate must be one of \[(.*?)\]/, "This kind of file takes only these sample rates: $1 Hz."],
   [/^this kind of file cannot hold/, "This kind of file cannot hold such samples. Choose WAV, or set Samples to Default."],
   [/^m3 panicked/, "m3 has run into a bug. The server's log says more."],
 ];

@@ -139,7 +139,7 @@ def check_export_needs_no_model(page: Page) -> None:
     page.choose("#export [name=format]", "mp3")
     page.choose("#export [name=sample_rate]", "96000")
     page.click("#export .primary")
-    page.sees("#export .error", "An MP3's sample rate must be")
+    page.sees("#export .error", "takes only these sample rates: 24000, 32000, 44100, 48000 Hz")
     page.choose("#export [name=sample_rate]", "48000")
     page.fill("#export", loudness=-18, artist="Zoë")
     page.one("#export [type=file]").send_keys(str(COVER))
