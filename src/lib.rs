@@ -32,6 +32,9 @@ mod hardware;
 #[doc(hidden)]
 pub mod internal;
 mod model;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod programs;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod serve;

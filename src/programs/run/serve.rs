@@ -4,15 +4,15 @@ use std::env;
 use std::net::{AddrParseError, IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
+use crate::internal::demo;
+use crate::internal::terminal::{say, show_loading};
+use crate::serve::{CONSENT, SPEECH_LICENCE, Server, Settings, Sources};
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
-use m3::internal::demo;
-use m3::internal::terminal::{say, show_loading};
-use m3::serve::{CONSENT, SPEECH_LICENCE, Server, Settings, Sources};
 use m3_model::Family;
 
-use crate::args::{Hardware, Model};
-use crate::{print, usage};
+use super::args::{Hardware, Model};
+use super::{print, usage};
 
 #[derive(clap::Args)]
 #[command(
@@ -66,14 +66,17 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let key = args.key()?;
-    args.adapters.iter().try_for_each(|folder| m3::Adapter::list(folder).map(drop)).context("cannot use --adapters")?;
+    args.adapters
+        .iter()
+        .try_for_each(|folder| crate::Adapter::list(folder).map(drop))
+        .context("cannot use --adapters")?;
     let address = SocketAddr::new(args.host, args.port);
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
     let mut options = args.hardware.options(&args.model.variant);
     let family = (args.speech || args.voices.is_some()).then_some(Family::Higgs);
     let (name, demo) = if family.is_some() { args.model.name_of_speech() } else { args.model.name() }?;
-    let package = m3::internal::locate(&name, family, &mut options, show_loading())?;
+    let package = crate::internal::locate(&name, family, &mut options, show_loading())?;
     if family.is_some() && package.exists() && m3_model::package::family(&package) != Family::Higgs {
         return Err(usage(format!(
             "{} holds no Higgs Audio package, which --speech and --voices need",
@@ -153,7 +156,7 @@ fn origin(text: &str) -> Result<String, &'static str> {
 mod tests {
     use clap::Parser;
 
-    use crate::args::{Cli, Command};
+    use crate::programs::run::args::{Cli, Command};
 
     #[test]
     fn only_loopback_goes_without_a_key_unasked() {

@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
+use crate::internal::terminal::say;
+use crate::{Event, Model, Report, Request};
 use anyhow::{Context, Result};
-use m3::internal::terminal::say;
-use m3::{Event, Model, Report, Request};
 use m3_kernels::profile::Profile;
 use m3_quant::atomic;
 use m3_runtime::music3::{Probe, Trace};
 
-use crate::args::Inspect;
-use crate::{bench, usage};
+use super::args::Inspect;
+use super::{bench, usage};
 
 pub struct Probes<'a> {
     args: &'a Inspect,
@@ -41,7 +41,7 @@ impl<'a> Probes<'a> {
         if profile.is_none() && self.force.is_none() && self.args.trace.is_none() {
             return model.generate(request, listener);
         }
-        let engine = m3::internal::engine(model);
+        let engine = crate::internal::engine(model);
         profile.iter().for_each(|profile| engine.profile(profile));
         let probe = Probe { force: self.force.as_ref(), trace: self.args.trace.is_some() };
         let report = engine.generate(request, probe, &mut listener)?;
@@ -49,7 +49,7 @@ impl<'a> Probes<'a> {
         if let Some((path, trace)) = self.args.trace.as_ref().zip(report.trace.as_ref()) {
             atomic::write(path, trace.to_bytes()?)?;
         }
-        profile.iter().for_each(|profile| say(bench::table(&m3::internal::bench::kernels(profile.take()), None)));
+        profile.iter().for_each(|profile| say(bench::table(&crate::internal::bench::kernels(profile.take()), None)));
         Ok(report)
     }
 }

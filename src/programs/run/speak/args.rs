@@ -3,12 +3,12 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use crate::audio::SampleFormat;
+use crate::speech::Request;
 use clap::builder::RangedU64ValueParser;
-use m3::audio::SampleFormat;
-use m3::speech::Request;
 
-use crate::args::{Hardware, sample_formats};
-use crate::finishing;
+use crate::programs::run::args::{Hardware, sample_formats};
+use crate::programs::run::finishing;
 
 const EXAMPLES: &str = "Examples:
   m3-run speak --text \"<|emotion:elation|>Welcome aboard.\" --voice nova --out hello.wav

@@ -1,13 +1,13 @@
 //! `m3-run devices`.
 
+use crate::internal::terminal::{note, worded};
+use crate::internal::{Found, survey};
 use anyhow::Result;
-use m3::internal::terminal::{note, worded};
-use m3::internal::{Found, survey};
 use m3_runtime::memory::Size;
 use serde_json::json;
 
-use crate::args::Hardware;
-use crate::print;
+use super::args::Hardware;
+use super::print;
 
 pub fn run(as_json: bool, hardware: &Hardware) -> Result<()> {
     let found = survey(&hardware.options(&None), note);

@@ -4,9 +4,9 @@ use std::fmt::Display;
 use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};
 
+use crate::internal::terminal::{inform, is_quiet, say};
+use crate::{Field, Message, Outlook, Stage};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use m3::internal::terminal::{inform, is_quiet, say};
-use m3::{Field, Message, Outlook, Stage};
 use m3_runtime::time::Clock;
 
 const LOG_EVERY: Duration = Duration::from_secs(15);

@@ -20,13 +20,13 @@ mod song;
 mod speak;
 mod text;
 
+use std::ffi::OsString;
 use std::fmt;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
+use crate::internal::terminal::{be_quiet, escaped, say, worded};
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
-use m3::internal::terminal::{be_quiet, escaped, say, worded};
 
 use self::args::{Cli, Command};
 
@@ -88,14 +88,16 @@ fn outlive_the_terminal_if_logging() {
     }
 }
 
-fn main() -> ExitCode {
+/// Runs the program, whose name is the first of `words`, and returns its exit status.
+pub fn main(words: Vec<OsString>) -> u8 {
     #[cfg(unix)]
     outlive_the_terminal_if_logging();
-    let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
-    let Err(error) = run(cli) else { return ExitCode::SUCCESS };
+    let cli =
+        Cli::from_arg_matches(&help::command(&words).get_matches_from(words)).unwrap_or_else(|error| error.exit());
+    let Err(error) = run(cli) else { return 0 };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
+        return 0;
     }
     say(format_args!("error: {}", worded(&error)));
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    if error.is::<Usage>() { 2 } else { 1 }
 }

@@ -3,9 +3,9 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::Cancelled;
+use crate::internal::terminal::say;
 use anyhow::Result;
-use m3::Cancelled;
-use m3::internal::terminal::say;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use crate::audio::{Cover, Format, Tags};
 use anyhow::Result;
-use m3::audio::{Cover, Format, Tags};
 
-use crate::{misuse, usage};
+use super::{misuse, usage};
 
 #[derive(clap::Args)]
 #[group(id = "finishing")]

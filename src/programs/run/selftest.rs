@@ -1,12 +1,12 @@
 //! `m3-run selftest`.
 
+use crate::Precision;
+use crate::internal::terminal::{note, worded};
 use anyhow::{Result, ensure};
-use m3::Precision;
-use m3::internal::terminal::{note, worded};
 use m3_kernels::suite::{Scope, cases};
 
-use crate::args::Hardware;
-use crate::print;
+use super::args::Hardware;
+use super::print;
 
 pub fn run(quick: bool, hardware: &Hardware) -> Result<()> {
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);

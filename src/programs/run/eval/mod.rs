@@ -5,18 +5,18 @@ mod measure;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
+use crate::internal::eval::Results;
+use crate::internal::eval::card::Card;
+use crate::internal::eval::table::{Sizes, Table};
+use crate::{DitArithmetic, KvType, Preset};
 use anyhow::{Context, Result, ensure};
-use m3::internal::eval::Results;
-use m3::internal::eval::card::Card;
-use m3::internal::eval::table::{Sizes, Table};
-use m3::{DitArithmetic, KvType, Preset};
 use m3_model::hub::Address;
 use m3_model::{Family, package};
 use serde_json::{Value, json};
 
 use self::measure::Place;
-use crate::args::{DIT_ARITHMETICS, Hardware, KV_TYPES, PRESETS, choice};
-use crate::{material, print};
+use super::args::{DIT_ARITHMETICS, Hardware, KV_TYPES, PRESETS, choice};
+use super::{material, print};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -72,7 +72,7 @@ pub struct Args {
     imatrix: Option<PathBuf>,
 
     /// Choose each tensor's type for the least error within this much GPU memory, such as 11GiB
-    #[arg(long, value_name = "SIZE", value_parser = m3::internal::terminal::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = crate::internal::terminal::parse_size)]
     #[arg(conflicts_with_all = ["dtype", "spec", "lm_type", "depth_type", "dit_type"])]
     fit: Option<u64>,
 
@@ -164,19 +164,19 @@ fn spec_help() -> String {
 }
 
 fn out_help() -> String {
-    let default = m3::default_model_dir();
+    let default = crate::default_model_dir();
     format!("The package's folder, which may hold other variants [default: {}, or higgs beside it]", default.display())
 }
 
 impl Args {
-    /// Those of each variant. It exits, as parsing does, if they cannot go together.
-    pub fn options(self) -> Vec<Options> {
+    /// Those of each variant.
+    pub fn options(self) -> Result<Vec<Options>, clap::Error> {
         let mut specs = Vec::from_iter(self.spec.into_iter().chain(self.dtype.iter().map(DType::to_string)));
         let mut seen = BTreeSet::new();
         specs.retain(|spec| seen.insert(spec.clone()));
         if specs.len() > 1 && self.name.is_some() {
             let conflict = "--name is for one variant, and --type asks for several; leave it out";
-            Self::command().error(ErrorKind::ArgumentConflict, conflict).exit();
+            return Err(Self::command().error(ErrorKind::ArgumentConflict, conflict));
         }
         // The toy must not take the real model's place.
         let default = || match self.demo {
@@ -198,19 +198,19 @@ impl Args {
         });
         options.name = self.name;
         if specs.is_empty() {
-            return vec![options];
+            return Ok(vec![options]);
         }
         let with_spec = |spec| {
             let mut options = options.clone();
             options.spec = spec;
             options
         };
-        specs.into_iter().map(with_spec).collect()
+        Ok(specs.into_iter().map(with_spec).collect())
     }
 }
 
 fn whole_seconds(text: &str) -> anyhow::Result<u16> {
-    let seconds = m3::parse_time(text)?;
+    let seconds = crate::parse_time(text)?;
     anyhow::ensure!((1.0..=360.0).contains(&seconds), "give a length in 1..=360 seconds");
     Ok(seconds.ceil() as u16)
 }

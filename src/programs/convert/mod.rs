@@ -2,34 +2,37 @@
 
 mod args;
 
+use std::ffi::OsString;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
-use std::process::ExitCode;
 
+use crate::internal::demo;
+use crate::internal::terminal::{escaped, say, show_loading, worded};
 use anyhow::{Context, Result};
 use clap::Parser;
-use m3::internal::demo;
-use m3::internal::terminal::{escaped, say, show_loading, worded};
 use m3_convert::Event;
 use serde::Serialize;
 
-use crate::args::{Args, Command};
+use self::args::{Args, Command};
 
-fn main() -> ExitCode {
-    match run(Args::parse()).and_then(|results| print(&results)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            say(format_args!("error: {}", worded(&error)));
-            ExitCode::FAILURE
-        }
+/// Runs the program, whose name is the first of `words`, and returns its exit status.
+pub fn main(words: Vec<OsString>) -> u8 {
+    let Err(error) = call(words, show_loading()).and_then(|results| print(&results)) else { return 0 };
+    if let Some(misuse) = error.downcast_ref::<clap::Error>() {
+        misuse.exit();
     }
+    say(format_args!("error: {}", worded(&error)));
+    1
 }
 
-fn run(args: Args) -> Result<String> {
-    if let Some(threads) = args.threads {
-        rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global().context("--threads")?;
-    }
-    let listener = show_loading();
+/// Does the program's work, and returns what it would print. A fault in the `words` is a [`clap::Error`].
+pub fn call(words: Vec<OsString>, listener: impl FnMut(Event) + Send) -> Result<String> {
+    let args = Args::try_parse_from(words)?;
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(args.threads.unwrap_or(0).into()).build();
+    threads.context("--threads")?.install(|| run(args, listener))
+}
+
+fn run(args: Args, listener: impl FnMut(Event)) -> Result<String> {
     Ok(match &args.command {
         Some(Command::Verify { dir, variant, against, same_tensors }) => {
             let verified = m3_convert::verify_variant(dir, variant.as_deref(), against.as_deref(), listener)?;
@@ -64,7 +67,7 @@ impl<T: Display> Display for Variants<T> {
 
 fn convert(args: Args, mut listener: impl FnMut(Event)) -> Result<String> {
     let (is_demo, dry_run, json) = (args.demo, args.dry_run, args.json);
-    let mut variants = args.options();
+    let mut variants = args.options()?;
     let demo = is_demo.then(demo::checkpoint).transpose()?;
     if let Some(demo) = &demo {
         listener(Event::notice(demo::NOTICE));

@@ -4,13 +4,13 @@ use std::fs;
 use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
 
+use crate::audio::{Container, Format, Signal};
+use crate::{Recipe, SongFiles};
 use anyhow::{Context, Result, ensure};
-use m3::audio::{Container, Format, Signal};
-use m3::{Recipe, SongFiles};
 use m3_model::files::check_writable;
 
-use crate::args::Song;
-use crate::{misuse, usage};
+use super::args::Song;
+use super::{misuse, usage};
 
 pub fn is_stream(out: &Path) -> bool {
     out == Path::new("-")

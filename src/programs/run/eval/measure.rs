@@ -2,19 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::internal::eval::speech::Utterance;
+use crate::internal::eval::{Comparison, Results};
+use crate::internal::prompts;
+use crate::internal::terminal::{note, say};
+use crate::{DitArithmetic, Preset};
 use anyhow::{Context, Result, ensure};
-use m3::internal::eval::speech::Utterance;
-use m3::internal::eval::{Comparison, Results};
-use m3::internal::prompts;
-use m3::internal::terminal::{note, say};
-use m3::{DitArithmetic, Preset};
 use m3_model::package;
 use m3_runtime::higgs;
 use m3_runtime::music3::{Devices, Engine, Trace};
 
 use super::Args;
-use crate::material::Song;
-use crate::usage;
+use crate::programs::run::material::Song;
+use crate::programs::run::usage;
 
 /// The reference's logits and audio wait in memory for the variant's: about 5 MB a second.
 const MOST_SECONDS: f64 = 1500.0;

@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::Preset;
+use crate::internal::prompts;
+use crate::internal::terminal::{note, say};
 use anyhow::{Context, Result, ensure};
-use m3::Preset;
-use m3::internal::prompts;
-use m3::internal::terminal::{note, say};
 use m3_kernels::moments::Moments;
 use m3_model::files::check_writable;
 use m3_model::{Family, package};
 use m3_quant::atomic;
 use m3_runtime::music3::{Devices, Engine};
 
-use crate::args::Hardware;
-use crate::material::{self, Song};
-use crate::print;
-use crate::progress::Progress;
+use super::args::Hardware;
+use super::material::{self, Song};
+use super::print;
+use super::progress::Progress;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> Result<()> {
     let fits = |devices| Song::check_all(&songs, &observed(devices)?);
     let mut options = args.hardware.options(&None);
     // So that what is measured does not depend on what `auto` takes on this device.
-    options.dit_arithmetic = args.hardware.dit_arithmetic.unwrap_or(m3::DitArithmetic::Stored);
+    options.dit_arithmetic = args.hardware.dit_arithmetic.unwrap_or(crate::DitArithmetic::Stored);
     let mut engine = observed(options.open_devices_for(fits, note)?)?;
     Song::check_all(&songs, &engine)?;
     let mut totals = BTreeMap::new();

@@ -3,20 +3,20 @@
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Result, bail};
-use m3::audio::Tags;
-use m3::internal::demo;
-use m3::internal::terminal::{inform, note, say, show_loading};
-use m3::{
+use crate::audio::Tags;
+use crate::internal::demo;
+use crate::internal::terminal::{inform, note, say, show_loading};
+use crate::{
     Backend, DitArithmetic, Event, Field, Kind, Model, Options, Overrides, Recipe, Report, Request, SongFiles, Start,
     StopReason,
 };
+use anyhow::{Result, bail};
 use serde_json::json;
 
-use crate::args::Song;
-use crate::interrupt::{catch_interrupts, stop_if_interrupted};
-use crate::progress::Progress;
-use crate::{destinations, inspect, metrics, misuse, print, text, usage};
+use super::args::Song;
+use super::interrupt::{catch_interrupts, stop_if_interrupted};
+use super::progress::Progress;
+use super::{destinations, inspect, metrics, misuse, print, text, usage};
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
 const UNVERIFIED: &str = "the lyrics' timing is unverified on the real model; check it by ear";
@@ -81,7 +81,7 @@ pub fn run(args: &Song) -> Result<()> {
     if let Some(tags) = &tags {
         files.iter_mut().try_for_each(|files| files.tag(tags, &request, recipe.as_ref()))?;
     }
-    inform(if args.model.demo { demo::NOTICE } else { m3::serve::SONG_LICENCE });
+    inform(if args.model.demo { demo::NOTICE } else { crate::serve::SONG_LICENCE });
     match request.takes as u64 {
         _ if args.editing.replace.is_some() => inform(format_args!("seeds from {}", request.seed)),
         1 => inform(format_args!("seed {}", request.seed)),
@@ -95,7 +95,7 @@ pub fn run(args: &Song) -> Result<()> {
     let report = generate(&mut model, &request, &probes, &mut files, &verify, is_extended);
     let report = report.inspect_err(|_| files.iter().flat_map(SongFiles::remains).for_each(|notice| note(&notice)))?;
     if let Some(path) = &args.inspect.metrics {
-        let describe = |m3::Song { recipe, samples, log_likelihood, .. }: &m3::Song| {
+        let describe = |crate::Song { recipe, samples, log_likelihood, .. }: &crate::Song| {
             json!({
                 "seed": recipe.seed, "frames": recipe.frames(), "samples": samples, "stop_reason": recipe.stop_reason,
                 "log_likelihood": log_likelihood

@@ -1,8 +1,10 @@
 //! What `-h` and `--help` say beside the options.
 
+use std::ffi::OsString;
+
 use clap::{Command, CommandFactory};
 
-use crate::args::Cli;
+use super::args::Cli;
 
 /// The options that `-h` shows.
 const ESSENTIAL: [&str; 17] = [
@@ -60,13 +62,13 @@ Examples:
   m3-run --replay fixed.json --preset reference --loudness -14 --title \"Tin Roof\" --lrc --out final.flac
   m3-run --demo";
 
-pub fn command() -> Command {
+pub fn command(words: &[OsString]) -> Command {
     let command = Cli::command()
         .after_help(SHORT)
         .after_long_help(LONG)
         .override_usage("m3-run [OPTIONS]\n       m3-run <COMMAND>");
     // So few options need no headings.
-    let is_long = std::env::args_os().any(|word| word == "--help" || word == "help");
+    let is_long = words.iter().any(|word| word == "--help" || word == "help");
     let command =
         FOR_EXPERTS.iter().fold(command, |command, name| command.mut_subcommand(name, |it| it.hide(!is_long)));
     command.mut_args(|arg| {

@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
+use crate::internal::terminal::{say, show_loading};
+use crate::{Event, Recipe, Report, Request};
 use anyhow::{Context, Result, ensure};
-use m3::internal::terminal::{say, show_loading};
-use m3::{Event, Recipe, Report, Request};
 use m3_model::{Family, Weights};
 use m3_runtime::music3::{Engine, Probe, Trace};
 
-use crate::args::Hardware;
-use crate::misuse;
-use crate::progress::Progress;
+use super::args::Hardware;
+use super::misuse;
+use super::progress::Progress;
 
 #[derive(clap::Args)]
 #[group(id = "material")]
@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long = "recipe", value_name = "RECIPE", num_args = 1..)]
     pub recipes: Vec<PathBuf>,
     /// The most seconds of each song [default: 15, but for one long song of calibrate's own]
-    #[arg(long, value_name = "TIME", value_parser = m3::parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = crate::parse_time)]
     pub duration: Option<f64>,
     /// Denoising steps for each window [default: for eval, the recipe's or the preset's; for calibrate, 8]
     #[arg(long, value_name = "N")]
@@ -52,8 +52,8 @@ impl Args {
         hardware: &Hardware,
     ) -> Result<(PathBuf, Option<String>)> {
         let mut options = hardware.options(&variant.map(Into::into));
-        let model = self.model.clone().unwrap_or_else(m3::default_model_dir);
-        Ok((m3::internal::locate(&model, family, &mut options, show_loading())?, options.variant))
+        let model = self.model.clone().unwrap_or_else(crate::default_model_dir);
+        Ok((crate::internal::locate(&model, family, &mut options, show_loading())?, options.variant))
     }
 
     pub fn songs(&self, built_in: Vec<Request>, weights: &Weights) -> Result<Vec<Song>> {

@@ -6,22 +6,22 @@ use std::io::stdout;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use crate::audio::{Container, Format};
+use crate::internal::demo;
+use crate::internal::terminal::{inform, note, say, show_loading, warn};
+use crate::serve::{CONSENT, SPEECH_LICENCE};
+use crate::speech::{self, Event, Overrides, Recipe, Report, Request, Speaker, SpeechFiles, Voice, Voices};
 use anyhow::{Context, Result};
-use m3::audio::{Container, Format};
-use m3::internal::demo;
-use m3::internal::terminal::{inform, note, say, show_loading, warn};
-use m3::serve::{CONSENT, SPEECH_LICENCE};
-use m3::speech::{self, Event, Overrides, Recipe, Report, Request, Speaker, SpeechFiles, Voice, Voices};
 use m3_model::files::{check_writable, list};
 use serde_json::json;
 use tempfile::TempDir;
 
 pub use self::args::Args;
 use self::args::{Drawing, Model, Output, Speaking};
-use crate::destinations::{all_differ, container, is_stream};
-use crate::interrupt::{catch_interrupts, stop_if_interrupted};
-use crate::progress::Progress;
-use crate::{metrics, misuse, print, text, usage};
+use super::destinations::{all_differ, container, is_stream};
+use super::interrupt::{catch_interrupts, stop_if_interrupted};
+use super::progress::Progress;
+use super::{metrics, misuse, print, text, usage};
 
 const DEMO_TEXT: &str = "This is only a toy. It hums for as long as these words would take to say.";
 const DEMO_OUT: &str = "speech.wav";

@@ -1,14 +1,14 @@
 //! `m3-run bench`, and the table that `--profile` shares with it.
 
+use crate::internal::bench::{self, Line};
+use crate::{Event, Request};
 use anyhow::Result;
-use m3::internal::bench::{self, Line};
-use m3::{Event, Request};
 use m3_model::Family;
 use m3_model::files::size;
 
-use crate::args::Bench;
-use crate::progress::Progress;
-use crate::{misuse, print, usage};
+use super::args::Bench;
+use super::progress::Progress;
+use super::{misuse, print, usage};
 
 const HEAVIEST: usize = 14;
 
@@ -56,7 +56,13 @@ fn speech(args: &Bench) -> Result<bench::Results> {
         return Err(usage("--duration must be from 0 to 300 for speech"));
     }
     let weights = bench::speech::synthetic_weights(&bench::speech::configs(args.layers), &args.spec).map_err(misuse)?;
-    bench::speech::run(weights, &args.hardware.options(&None), args.duration, args.takes, m3::internal::terminal::note)
+    bench::speech::run(
+        weights,
+        &args.hardware.options(&None),
+        args.duration,
+        args.takes,
+        crate::internal::terminal::note,
+    )
 }
 
 pub fn run(args: &Bench) -> Result<()> {

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use crate::internal::terminal::say;
 use anyhow::{Context, Result};
-use m3::internal::terminal::say;
 use m3_model::files::{decode_text, read_up_to};
 
 /// Twice the longest text that a request takes, as UTF-16 may be.
 const MAX_BYTES: u64 = 400_000;
-const MAX_BOOK_BYTES: u64 = 2 * m3::speech::Request::MAX_TEXT_BYTES as u64 + 2;
+const MAX_BOOK_BYTES: u64 = 2 * crate::speech::Request::MAX_TEXT_BYTES as u64 + 2;
 
 /// The text of `option`, or of the file in `option`-file.
 pub fn given(option: &str, text: &Option<String>, file: &Option<PathBuf>) -> Result<Option<String>> {

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use crate::audio::{Container, SampleFormat};
+use crate::internal::bench::Part;
+use crate::{Adapter, Backend, DitArithmetic, KvType, Options, Precision, Preset, parse_time};
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use m3::audio::{Container, SampleFormat};
-use m3::internal::bench::Part;
-use m3::{Adapter, Backend, DitArithmetic, KvType, Options, Precision, Preset, parse_time};
 use m3_model::Family;
 use tempfile::TempDir;
 
@@ -36,11 +36,11 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Keep the model loaded, and serve a page, a job queue and the official speech route
-    Serve(crate::serve::Args),
+    Serve(super::serve::Args),
     /// Turn text into speech with Higgs Audio v3, in any voice or in that of a recording
-    Speak(Box<crate::speak::Args>),
+    Speak(Box<super::speak::Args>),
     /// Change a finished file's format, loudness or tags, without running the model
-    Export(Box<crate::export::Args>),
+    Export(Box<super::export::Args>),
     /// List the GPUs and the CPU with their memory, and say which would be used
     Devices {
         /// Print JSON
@@ -60,9 +60,9 @@ pub enum Command {
     /// Measure each stage against the device's limits, on full-size synthetic weights; needs no files
     Bench(Bench),
     /// Measure how far one variant or preset is from another, on the same codes and noise
-    Eval(crate::eval::Args),
+    Eval(super::eval::Args),
     /// Measure how much each column of each matrix matters, for m3-convert --imatrix
-    Calibrate(crate::calibrate::Args),
+    Calibrate(super::calibrate::Args),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -110,7 +110,7 @@ pub struct Song {
     #[command(flatten)]
     pub output: Output,
     #[command(flatten)]
-    pub finishing: crate::finishing::Args,
+    pub finishing: super::finishing::Args,
     #[command(flatten)]
     pub composing: Composing,
     #[command(flatten)]
@@ -303,7 +303,7 @@ pub struct Hardware {
     #[arg(long, value_name = "N")]
     pub flow_device: Option<usize>,
     /// The most memory to use on each device, such as 7.5GiB
-    #[arg(long, value_name = "SIZE", value_parser = m3::internal::terminal::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = crate::internal::terminal::parse_size)]
     pub memory_limit: Option<u64>,
 }
 
@@ -333,32 +333,33 @@ pub struct Inspect {
 impl Model {
     /// What to look for. The demo's package lasts as long as its folder is held.
     pub fn name(&self) -> Result<(PathBuf, Option<TempDir>)> {
-        let demo = self.demo.then(m3::internal::demo::package).transpose()?;
+        let demo = self.demo.then(crate::internal::demo::package).transpose()?;
         let name = demo.as_ref().map(|folder| folder.path().to_owned()).or(self.model.clone());
-        Ok((name.unwrap_or_else(m3::default_model_dir), demo))
+        Ok((name.unwrap_or_else(crate::default_model_dir), demo))
     }
 
     /// The same, for speech.
     pub fn name_of_speech(&self) -> Result<(PathBuf, Option<TempDir>)> {
-        let demo = self.demo.then(m3::internal::demo::speech_package).transpose()?;
+        let demo = self.demo.then(crate::internal::demo::speech_package).transpose()?;
         let name = demo.as_ref().map(|folder| folder.path().to_owned()).or(self.model.clone());
-        Ok((name.unwrap_or_else(m3::speech::default_model_dir), demo))
+        Ok((name.unwrap_or_else(crate::speech::default_model_dir), demo))
     }
 }
 
 impl Hardware {
     pub fn options(&self, variant: &Option<String>) -> Options {
-        let mut options = Options::default();
-        options.variant = variant.clone();
-        options.backend = self.backend;
-        options.precision = self.precision.unwrap_or_default();
-        options.dit_arithmetic = self.dit_arithmetic.unwrap_or_default();
-        options.kv_type = self.kv_type.unwrap_or_default();
-        options.threads = self.threads;
-        options.device = self.device;
-        options.flow_device = self.flow_device;
-        options.memory_limit = self.memory_limit;
-        options
+        Options {
+            variant: variant.clone(),
+            backend: self.backend,
+            precision: self.precision.unwrap_or_default(),
+            dit_arithmetic: self.dit_arithmetic.unwrap_or_default(),
+            kv_type: self.kv_type.unwrap_or_default(),
+            threads: self.threads,
+            device: self.device,
+            flow_device: self.flow_device,
+            memory_limit: self.memory_limit,
+            ..Options::default()
+        }
     }
 }
 

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    m3::programs::convert::main(std::env::args_os().collect()).into()
+}
