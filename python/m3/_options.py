@@ -1,0 +1,160 @@
+"""The keywords, which are the programs' options with `_` for `-`. None means the default."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from m3._errors import error
+
+if TYPE_CHECKING:
+    from m3._takes import Take
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Time: TypeAlias = float | str
+"""Seconds, or text such as `1:05.5`."""
+Source: TypeAlias = "Take | Mapping[str, Any] | StrPath"
+"""A take, its recipe, or the recipe's file."""
+
+
+class LoadOptions(TypedDict, total=False):
+    """Which weights to load, and where. `m3-run --help` explains each."""
+
+    variant: str | None
+    backend: Literal["auto", "cpu", "cuda", "wgpu"] | None
+    precision: Literal["fast", "exact"] | None
+    dit_arithmetic: Literal["auto", "int8", "stored"] | None
+    kv_type: Literal["f16", "q8_0"] | None
+    threads: int | None
+    device: int | None
+    flow_device: int | None
+    memory_limit: int | str | None
+    """Bytes, or text such as `7.5GiB`."""
+    no_download: bool | None
+    """Fail rather than fetch weights from the hub."""
+
+
+class SongOptions(TypedDict, total=False):
+    """A song's options. `m3-run --help` explains each. `from_` and `continue_` stand for Python's reserved words."""
+
+    caption_file: StrPath | None
+    lyrics_file: StrPath | None
+    instrumental: bool | None
+    literal_lyrics: bool | None
+    duration: Time | None
+    min_duration: Time | None
+    seed: int | None
+    takes: int | None
+    prefix_frames: int | None
+    ar_guidance: float | None
+    top_k: int | None
+    preset: Literal["reference", "fast", "draft"] | None
+    steps: int | None
+    shift: float | None
+    guidance: float | None
+    uncond_interval: int | None
+    hop_frames: int | None
+    noise_seed: int | None
+    dit_arithmetic: Literal["auto", "int8", "stored"] | None
+    kv_type: Literal["f16", "q8_0"] | None
+    lora: StrPath | Sequence[StrPath] | None
+    """Each as `FILE`, `FILE:STRENGTH` or `FILE:LM:DIT`. An empty list leaves out a recipe's adapters."""
+    lrc: bool | None
+    replay: Source | None
+    continue_: Source | None
+    replace: Source | None
+    from_: Time | None
+    to: Time | None
+    extend: Time | None
+    candidates: int | None
+
+
+class SpeechOptions(TypedDict, total=False):
+    """The options of speech. `m3-run speak --help` explains each."""
+
+    text_file: StrPath | None
+    voice: str | None
+    voice_ref: StrPath | tuple[ArrayLike, int] | None
+    """A recording of the voice to clone: a file, or float samples (`[samples]` or `[samples, channels]`) and their
+    rate. You need the speaker's consent."""
+    reference_text: str | None
+    seed: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    max_rows: int | None
+    piece_size: int | None
+    speed: float | None
+
+
+class FileOptions(TypedDict, total=False):
+    """A file's samples, level and tags. `m3-run --help` explains each."""
+
+    sample_format: Literal["s16", "s24", "f32"] | None
+    sample_rate: int | None
+    loudness: float | None
+    true_peak: float | None
+    normalize: float | None
+    title: str | None
+    artist: str | None
+    album: str | None
+    cover: StrPath | None
+    tags: bool | None
+    """False writes none at all."""
+
+
+class ConvertOptions(TypedDict, total=False):
+    """What to write. `m3-convert --help` explains each."""
+
+    out: StrPath | None
+    type: str | Sequence[str] | None
+    spec: StrPath | None
+    slim_head: bool | None
+    lm_type: str | None
+    depth_type: str | None
+    dit_type: str | None
+    keep_type: str | Sequence[str] | None
+    lora: StrPath | Sequence[StrPath] | None
+    imatrix: StrPath | None
+    fit: int | str | None
+    fit_duration: Time | None
+    fit_spec: StrPath | None
+    name: str | None
+    threads: int | None
+    demo: bool | None
+
+
+def check_keywords(given: Mapping[str, object], known: type[Any]) -> None:
+    """Refuses a keyword that `known` lacks, as a function with a written-out signature would."""
+    homes = {"`save`": FileOptions, "`Model` or `Speaker`": LoadOptions}
+    for name in given.keys() - known.__annotations__.keys():
+        hints = [f"; give it to {home}" for home, options in homes.items() if name in options.__annotations__]
+        raise TypeError(f"unexpected keyword argument {name!r}{''.join(hints)}")
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def to_json(options: Mapping[str, object]) -> str:
+    """The fields that the library reads."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        raise TypeError(f"m3 cannot use a {type(value).__name__}")
+
+    def field(name: str, value: object) -> str:
+        try:
+            return f'"{name.rstrip("_")}": {json.dumps(value, default=plain, allow_nan=False)}'
+        except (TypeError, ValueError) as cause:
+            raise error("invalid", f"{name}: {cause}", name) from None
+
+    return "{" + ", ".join(field(name, value) for name, value in options.items() if value is not None) + "}"

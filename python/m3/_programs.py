@@ -1,0 +1,21 @@
+"""The `m3-run` and `m3-convert` commands that the wheel installs."""
+
+import signal
+import sys
+
+from m3 import _native
+
+
+def _main(name: str) -> int:
+    # Python's own handler only sets a flag, which nothing would look at until the program had ended.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.main([name, *sys.argv[1:]], name == "m3-convert")
+
+
+def run() -> int:
+    return _main("m3-run")
+
+
+def convert() -> int:
+    return _main("m3-convert")
