@@ -28,10 +28,15 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+#[cfg(feature = "cli")]
+mod batch;
 mod hardware;
 #[doc(hidden)]
 pub mod internal;
 mod model;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod order;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod programs;

@@ -47,6 +47,26 @@ pub enum Kind {
     Other,
 }
 
+impl Kind {
+    /// As JSON spells it, such as `does_not_fit`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Invalid => "invalid",
+            Self::NotFound => "not_found",
+            Self::DoesNotFit => "does_not_fit",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Backend => "backend",
+            Self::NonFinite => "non_finite",
+            Self::Overwritten => "overwritten",
+            Self::Output => "output",
+            Self::Text => "text",
+            Self::Quality => "quality",
+            Self::Mismatch => "mismatch",
+            Self::Other => "other",
+        }
+    }
+}
+
 macro_rules! fields {
     ($($field:ident $name:literal,)*) => {
         /// An option of a request, of an audio file, or of how a model is loaded.
@@ -241,6 +261,12 @@ impl Message {
     /// Does the same for an error and its causes.
     pub fn word_error(error: &Error, wording: impl Fn(Field, Option<&str>) -> String) -> String {
         Self::new(Kind::Other).because(error).worded(wording).split_off(": ".len())
+    }
+
+    /// An error again, for a second listener.
+    #[doc(hidden)]
+    pub fn copy_of(error: &Error) -> Error {
+        error.downcast_ref::<Self>().cloned().unwrap_or_else(|| format!("{error:#}").into()).into()
     }
 
     /// The kind of the message in an error, if it has one.

@@ -8,8 +8,6 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
-
 from m3._errors import error
 from m3._events import Audio, Callback, Notice, Progress, Samples
 from m3._native import Slot
@@ -35,8 +33,8 @@ class _Loaded:
 
     def __init__(self, model: StrPath | None, progress: Callback | None, options: Mapping[str, object]) -> None:
         self._process = os.getpid()
-        self._slot = Slot(isinstance(self, Speaker), model and os.path.expanduser(model), to_json(options))
-        about = result(self._slot.load(), progress)
+        self._slot = Slot(isinstance(self, Speaker))
+        about = result(self._slot.load(None if model is None else os.path.expanduser(model), to_json(options)), progress)
         self.variant, self.backend, self.device, self.sample_rate = about
 
     def _own_slot(self) -> Slot:
@@ -48,6 +46,8 @@ class _Loaded:
     def _stream(
         self, kind: type[Sound], fields: str, clip: Clip | None = None
     ) -> Generator[Progress | Notice | Audio | Sound, None, None]:
+        import numpy as np
+
         shape = (-1, 2) if kind is Take else (-1,)
         heard: defaultdict[int, bytearray] = defaultdict(bytearray)
 
@@ -65,7 +65,7 @@ class _Loaded:
                     yield Audio(said["take"], as_samples(bytearray(data)))
                 elif said["event"] == "take":
                     audio = as_samples(heard.pop(said["take"], bytearray()))
-                    yield kind(audio, self.sample_rate, said["seed"], _made=said)
+                    yield kind(audio, self.sample_rate, said["seed"], _number=said["take"], _made=said["made"])
 
     def unload(self) -> None:
         """Frees the device's memory, once any work that is under way has ended. The next call loads the model again."""
@@ -119,7 +119,7 @@ class Model(_Loaded):
         `progress` is called on this thread. If it raises an exception, the work stops, and the model stays usable.
         """
         takes: list[Take] = finish(self.stream(caption, lyrics, **options), progress)
-        return sorted(takes, key=lambda take: take._made["take"])
+        return sorted(takes, key=lambda take: take._number)
 
     def stream(
         self, caption: str | None = None, lyrics: str | None = None, **options: Unpack[SongOptions]
@@ -188,6 +188,8 @@ class Speaker(_Loaded):
 
 
 def _clip(samples: Any, sample_rate: int) -> Clip:
+    import numpy as np
+
     samples = np.asarray(samples)
     if samples.dtype.kind != "f" or not (samples.ndim == 1 or samples.ndim == 2 and 1 <= samples.shape[1] <= 8):
         raise error("invalid", "voice_ref needs floats, shaped [samples] or [samples, channels]", "voice_ref")

@@ -7,12 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from m3._errors import error
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
     from m3._takes import Take
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -145,7 +144,7 @@ def to_json(options: Mapping[str, object]) -> str:
     """The fields that the library reads."""
 
     def plain(value: object) -> object:
-        if isinstance(value, np.generic):
+        if hasattr(value, "dtype") and hasattr(value, "item"):
             return value.item()
         if isinstance(value, os.PathLike):
             return os.fspath(value)

@@ -1,4 +1,8 @@
-"""The `m3-run` and `m3-convert` commands that the wheel installs."""
+"""The `m3-run` and `m3-convert` commands that the wheel installs.
+
+This is why the package imports NumPy only where it is used: it would slow each start, and its threads would take the
+hang-up that `m3-run` masks in order to outlive its terminal.
+"""
 
 import signal
 import sys

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from m3 import _native
 from m3._errors import error
@@ -26,6 +25,7 @@ class _Sound:
     audio: Samples
     sample_rate: int
     seed: int
+    _number: int = field(kw_only=True)
     _made: dict[str, Any] = field(kw_only=True)
     """What the native half said of it, and needs back in order to save it."""
 
@@ -35,11 +35,14 @@ class _Sound:
         return len(self.audio) / self.sample_rate
 
     def _save(self, path: StrPath, options: dict[str, Any]) -> Path:
+        import numpy as np
+
         speaks, audio = isinstance(self, Speech), np.asarray(self.audio)
         if audio.ndim == 0 or audio.shape[1:] != (() if speaks else (2,)) or audio.dtype.kind != "f":
             raise error("invalid", f"audio must be floats, shaped {'[samples]' if speaks else '[samples, 2]'}")
-        made = json.dumps({**self._made, "sample_rate": self.sample_rate})
-        result(_native.save(speaks, path, made, audio.astype(np.float32, copy=False).tobytes(), to_json(options)))
+        samples = audio.astype(np.float32, copy=False).tobytes()
+        path = os.path.expanduser(path)
+        result(_native.save(speaks, path, json.dumps(self._made), (samples, self.sample_rate), to_json(options)))
         return Path(path)
 
     def __repr__(self) -> str:

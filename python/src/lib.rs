@@ -1,1 +1,67 @@
-//! The native half of the Python package.
+//! The native half of the Python package. Options come as JSON, and all work is a [`Task`] that answers in JSON, so
+//! that what Python users see is written in Python, in `m3/`.
+
+#![forbid(unsafe_code)]
+
+mod save;
+mod slot;
+mod task;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use m3::{Field, Kind, programs};
+use pyo3::prelude::*;
+
+use self::task::Task;
+
+/// A field as a keyword.
+fn as_keyword(field: Field, value: Option<&str>) -> String {
+    let name = match field {
+        Field::From => "from_",
+        Field::Continue => "continue_",
+        Field::Out => "path",
+        _ => field.name(),
+    };
+    value.map_or_else(|| name.into(), |value| format!("{name}={value}"))
+}
+
+/// Samples, from the bytes of a NumPy array.
+fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect()
+}
+
+/// Does the work of `m3-convert`. The result is what that would print.
+#[pyfunction]
+fn convert(words: Vec<OsString>) -> PyResult<Task> {
+    Task::spawn(Kind::Invalid, |outbox| {
+        let printed = programs::convert::call(words, outbox.loading()).map_err(|error| match error.downcast() {
+            // The rest is about a command line's usage.
+            Ok::<clap::Error, _>(misuse) => {
+                let text = misuse.to_string();
+                let reason = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+                anyhow::anyhow!("{reason}")
+            }
+            Err(error) => error,
+        });
+        Ok(printed?.into())
+    })
+}
+
+/// Runs one of the programs, and returns its exit status.
+#[pyfunction]
+fn main(py: Python, words: Vec<OsString>, converts: bool) -> u8 {
+    let status = py.detach(|| if converts { programs::convert::main(words) } else { programs::run::main(words) });
+    // As the end of a Rust program would. If nobody is reading, nothing is lost.
+    let _ = std::io::stdout().flush();
+    status
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{convert, main, save::save, slot::Slot, task::Task};
+
+    #[pymodule_export]
+    const BUILD: &str = env!("CARGO_PKG_VERSION");
+}

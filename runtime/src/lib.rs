@@ -6,6 +6,7 @@
 
 pub mod arithmetic;
 pub mod audio;
+mod draft;
 pub mod estimate;
 pub mod higgs;
 pub mod memory;

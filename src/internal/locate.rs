@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use m3_model::Family;
 use m3_model::hub::{self, Wanted};
 use m3_runtime::{estimate, memory};
@@ -23,10 +23,7 @@ pub fn locate(
 ) -> Result<PathBuf> {
     let asked = options.clone();
     let opened = LazyCell::new(|| asked.open_device());
-    let copy = |error: &anyhow::Error| {
-        error.downcast_ref::<Message>().map_or_else(|| anyhow!("{error:#}"), |it| it.clone().into())
-    };
-    let device = || opened.as_ref().map_err(copy);
+    let device = || opened.as_ref().map_err(Message::copy_of);
     let usage = estimate::Usage { seconds: SECONDS, dit_arithmetic: asked.dit_arithmetic, kv_type: asked.kv_type };
     let wanted = Wanted {
         family,

@@ -8,28 +8,13 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
+use crate::order::fields::at_fault;
+pub use crate::order::fields::{Wording, in_job};
 use crate::{Field, Kind, Message};
 
 const RETRY_SECONDS: u32 = 5;
 
 pub type Reply<T = Response> = Result<T, Refusal>;
-
-/// How a route words the library's fields.
-pub type Wording = fn(Field, Option<&str>) -> String;
-
-/// A job's fields have their names. The rest are options of whoever started the server.
-pub fn in_job(field: Field, value: Option<&str>) -> String {
-    match field {
-        Field::Model
-        | Field::Voices
-        | Field::Backend
-        | Field::Threads
-        | Field::Device
-        | Field::FlowDevice
-        | Field::MemoryLimit => field.as_flag(value),
-        _ => field.as_name(value),
-    }
-}
 
 /// The speech route has OpenAI's names, and counts lengths in frames, 25 a second.
 pub fn in_speech(field: Field, value: Option<&str>) -> String {
@@ -102,7 +87,7 @@ impl Refusal {
         error.downcast().unwrap_or_else(|error: Error| Self {
             status: if Trouble::of(&error).is_some() { StatusCode::SERVICE_UNAVAILABLE } else { status },
             message: Message::word_error(&error, wording),
-            param: error.downcast_ref().and_then(Message::field).map(|field| wording(field, None)),
+            param: at_fault(&error, wording),
         })
     }
 

@@ -12,7 +12,6 @@ mod board;
 mod connections;
 mod error;
 mod families;
-mod fields;
 mod guard;
 mod job;
 mod metrics;

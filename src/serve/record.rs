@@ -9,7 +9,7 @@ use m3_model::files::read_up_to;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::fields::Object;
+use crate::order::fields::Object;
 
 const FORMAT: u32 = 2;
 const MAX_BYTES: u64 = 16 << 20;

@@ -115,7 +115,7 @@ fn json_is_refused_and_old_recipes_keep_what_they_sang() {
         [request.into(), format!("[\n {request}]"), format!("{request}\n{request}"), format!("```json\n{request}")]
     {
         folder.write("lyrics.json", json);
-        folder.refuses("--lyrics-file lyrics.json", 2, "`m3-run serve`");
+        folder.refuses("--lyrics-file lyrics.json", 2, "`m3-run batch`, or send it to `m3-run serve`");
     }
     let old = include_str!("recipe-format-2.json");
     folder.write("old.json", old);

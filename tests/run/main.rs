@@ -3,6 +3,7 @@
 mod adapters;
 mod arithmetic;
 mod audio;
+mod batch_command;
 mod batches;
 mod editing;
 mod files;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, ensure};
 use m3_message::Message;
 
 use super::codec::Decoder;
@@ -151,9 +151,7 @@ pub fn fail_all(members: Vec<Member>, error: Error) {
     let mut members = members.into_iter();
     let first = members.next();
     for mut member in members {
-        member
-            .ear
-            .end(Err(error.downcast_ref::<Message>().map_or_else(|| anyhow!("{error:#}"), |it| it.clone().into())));
+        member.ear.end(Err(Message::copy_of(&error)));
     }
     first.into_iter().zip([error]).for_each(|(mut member, error)| member.ear.end(Err(error)));
 }

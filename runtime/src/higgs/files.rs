@@ -1,10 +1,10 @@
 //! Where speech goes: an audio file, its recipe beside it, and subtitles.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use m3_message::{Field, Message, message};
 use m3_model::files::{check_writable, folder_of, name_of};
@@ -16,6 +16,7 @@ use super::report::Event;
 use super::request::Request;
 use super::subtitles::Subtitles;
 use crate::audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags};
+use crate::draft::Draft;
 
 /// It names no variant and no version, so that equal speech stays equal files.
 const NOTE: &str = "Made by an AI model: Boson AI's Higgs Audio, run by m3";
@@ -41,6 +42,9 @@ pub struct Output {
     cover: Option<String>,
     /// The name of their file, if it is beside the recipe.
     subtitles: Option<String>,
+    /// See [`SpeechFiles::mark`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    order_sha256: Option<String>,
 }
 
 impl Default for Output {
@@ -60,6 +64,7 @@ impl Default for Output {
             comment,
             cover,
             subtitles,
+            order_sha256: None,
         }
     }
 }
@@ -77,6 +82,12 @@ impl Recipe {
         adopt(&|format| Format { loudness: format.loudness.or(loudness), ..format });
         adopt(&|format| Format { true_peak: format.true_peak.or(true_peak), ..format });
         format
+    }
+
+    /// See [`SpeechFiles::mark`].
+    #[doc(hidden)]
+    pub fn order_sha256(&self) -> Option<&str> {
+        self.output().order_sha256.as_deref()
     }
 
     /// The subtitles that were written beside it.
@@ -108,58 +119,6 @@ impl Request {
     }
 }
 
-/// Takes a file for this process alone. Some network file systems have no locks, which is no reason to refuse them.
-fn claim(path: &Path, of: &Path) -> Result<File> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
-    let file = file.with_context(|| format!("cannot write {}", of.display()))?;
-    if let Err(TryLockError::WouldBlock) = file.try_lock() {
-        bail!(message!(
-            Output,
-            format!("another run is writing {}; wait for it, or choose another ", of.display()),
-            Field::Out
-        ));
-    }
-    Ok(file)
-}
-
-/// A file that takes its name when it is whole. Until then it has one that the next run knows, so that what a killed
-/// run leaves of a book is written over, and does not pile up.
-struct Draft {
-    file: File,
-    partial: PathBuf,
-    path: PathBuf,
-}
-
-impl Draft {
-    fn create(path: &Path) -> Result<Self> {
-        check_writable(path)?;
-        let partial = path.with_file_name(format!(".{}.partial", name_of(path)));
-        let file = claim(&partial, path)?;
-        file.set_len(0)?;
-        Ok(Self { file, partial, path: path.into() })
-    }
-
-    fn cannot_write(&self) -> String {
-        format!("cannot write {}", self.path.display())
-    }
-
-    fn commit(mut self) -> Result<()> {
-        self.file
-            .sync_all()
-            .and_then(|()| fs::rename(&self.partial, &self.path))
-            .with_context(|| self.cannot_write())?;
-        self.partial.clear();
-        Ok(())
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        // If it stays, the next run writes over it.
-        let _ = fs::remove_file(&self.partial);
-    }
-}
-
 /// The recipe's file. Nothing in it changes until there is something to save.
 struct Journal {
     path: PathBuf,
@@ -168,6 +127,7 @@ struct Journal {
     source: Option<Recipe>,
     /// Whether the recipe that has this name is not the source, and if so whether it is finished.
     earlier: Option<bool>,
+    keeps_earlier: bool,
     moved_to: Option<PathBuf>,
 }
 
@@ -178,7 +138,7 @@ impl Journal {
         let exists = fs::metadata(&path).is_ok_and(|metadata| metadata.len() > 0);
         // What cannot be read may be anything, and so is kept too.
         let earlier = (exists && !is_source).then(|| Recipe::read(&path).is_ok_and(|recipe| recipe.is_finished()));
-        Ok(Self { path, file: None, source, earlier, moved_to: None })
+        Ok(Self { path, file: None, source, earlier, keeps_earlier: false, moved_to: None })
     }
 
     fn open(&mut self) -> Result<File> {
@@ -237,7 +197,7 @@ impl SpeechFiles {
     /// Files that replace any of that name. If the request is a recipe's, this recipe goes on from that one.
     pub fn create(audio: impl AsRef<Path>, format: Format, signal: Signal, request: &Request) -> Result<Self> {
         let draft = Draft::create(audio.as_ref())?;
-        let writer = AudioWriter::seekable_in(folder_of(&draft.path), draft.file.try_clone()?, format, signal)?;
+        let writer = draft.writer(format, signal)?;
         let journal = Journal::new(Recipe::path_for(audio), request.recipe.clone())?;
         let Format { samples: sample_format, sample_rate, normalize, loudness, true_peak, .. } = format;
         let speed = request.speed;
@@ -260,6 +220,13 @@ impl SpeechFiles {
         let warning = format!("this is about {hours:.0} hours of speech, and a WAV holds {}; give ", most.floor());
         (format.container == Container::Wav && hours > most)
             .then(|| message!(Output, warning, Field::Out, " a name that ends in .flac, .mp3 or .opus"))
+    }
+
+    /// Notes in the recipe which line of a batch it answers, before any event. Any other recipe of that name is kept.
+    #[doc(hidden)]
+    pub fn mark(&mut self, order_sha256: &str) {
+        self.output.order_sha256 = Some(order_sha256.into());
+        self.audio.iter_mut().for_each(|(_, journal)| journal.keeps_earlier = true);
     }
 
     /// Gives the audio tags, such as those of [`Request::tags`], before any event. A stream has none.
@@ -321,6 +288,9 @@ impl SpeechFiles {
             journal.add(&Line::Done {}.to_json(), &self.output)?;
         }
         match journal.moved_to {
+            Some(path) if journal.keeps_earlier => {
+                notices.push(message!(Output, format!("the earlier recipe is now {}", path.display())))
+            }
             // Its audio has just been replaced too.
             Some(path) if journal.earlier == Some(true) => fs::remove_file(path)?,
             Some(path) => notices.push(message!(

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use m3_message::Message;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// What a listener hears.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ pub trait Listener {
 }
 
 /// One piece of the text, as it was spoken.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Piece {
     pub text: String,

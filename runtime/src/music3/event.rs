@@ -29,6 +29,21 @@ pub enum Stage {
     Lyrics,
 }
 
+impl Stage {
+    /// As JSON spells it, such as `compose`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Load => "load",
+            Self::Prompt => "prompt",
+            Self::Compose => "compose",
+            Self::Flow => "flow",
+            Self::Vocoder => "vocoder",
+            Self::Audition => "audition",
+            Self::Lyrics => "lyrics",
+        }
+    }
+}
+
 /// Takes count from 0.
 #[derive(Debug)]
 #[non_exhaustive]

@@ -14,6 +14,7 @@ use super::recipe::Recipe;
 use super::request::Request;
 use super::tags::RecipeTags;
 use crate::audio::{AudioWriter, Container, Format, Signal, Tags};
+use crate::draft::Draft;
 
 /// One take's audio file and its recipe, while they are written. Hand it the take's events: each recipe to
 /// [`save`](Self::save), its samples to [`write`](Self::write), and the finished song to [`finish_song`](Self::finish_song).
@@ -24,6 +25,9 @@ pub struct SongFiles {
     format: Format,
     tags: Option<RecipeTags>,
     writer: Option<AudioWriter>,
+    /// In a batch, the file that the writer fills, and the hash of the line that asked for it.
+    draft: Option<Draft>,
+    order_sha256: Option<String>,
     /// Whether the recipe's file is an empty one of ours, which only holds the name.
     reserved: bool,
     /// The recipe of the song that this one replaces. It is kept until the audio is replaced too.
@@ -44,6 +48,8 @@ impl SongFiles {
             format,
             tags: None,
             writer: None,
+            draft: None,
+            order_sha256: None,
             reserved: false,
             earlier: None,
             earlier_stays: false,
@@ -54,7 +60,26 @@ impl SongFiles {
 
     /// Files that replace any earlier song of that name.
     pub fn create(audio: impl AsRef<Path>, format: Format, signal: Signal) -> Result<Self> {
-        let audio = audio.as_ref();
+        let mut files = Self::replacing(audio.as_ref(), format)?;
+        files.writer = Some(AudioWriter::create(audio, format, signal)?);
+        Ok(files)
+    }
+
+    /// The same for a line of a batch, which may be killed and run again. The recipe notes the line's hash. Unless this
+    /// very line began the earlier song, that song's recipe is kept.
+    #[doc(hidden)]
+    pub fn for_batch(audio: &Path, format: Format, signal: Signal, order_sha256: &str, is_own: bool) -> Result<Self> {
+        let draft = Draft::create(audio)?;
+        let mut files = Self::replacing(audio, format)?;
+        files.earlier.take_if(|_| is_own);
+        files.earlier_stays = true;
+        files.writer = Some(draft.writer(format, signal)?);
+        files.draft = Some(draft);
+        files.order_sha256 = Some(order_sha256.into());
+        Ok(files)
+    }
+
+    fn replacing(audio: &Path, format: Format) -> Result<Self> {
         let recipe = audio.with_extension("json");
         check_writable(audio).and_then(|()| check_writable(&recipe))?;
         let exists = fs::metadata(&recipe).is_ok_and(|metadata| metadata.len() > 0);
@@ -66,7 +91,7 @@ impl SongFiles {
         files.earlier_stays = songs_beside(audio).any(|path| path != audio)
             && held.and_then(|held| held.audio_sha256).is_some_and(|hash| sha256_of_file(audio).ok() != Some(hash));
         files.earlier = exists.then(|| unused_backup(&files.recipe));
-        files.writer = Some(AudioWriter::create(files.audio.insert(audio.into()), format, signal)?);
+        files.audio = Some(audio.into());
         Ok(files)
     }
 
@@ -180,29 +205,34 @@ impl SongFiles {
         if let Some(earlier) = self.earlier.as_ref().filter(|earlier| !earlier.exists()) {
             atomic::write(earlier, fs::read(&self.recipe)?)?;
         }
-        atomic::write(&self.recipe, self.with_format(recipe).to_json())?;
+        let recipe = Recipe { order_sha256: self.order_sha256.clone(), ..self.with_format(recipe) };
+        atomic::write(&self.recipe, recipe.to_json())?;
         self.reserved = false;
         Ok(())
     }
 
     /// Does what [`finish`](Self::finish) does, and writes the song's synced lyrics if it has them.
     pub fn finish_song(&mut self, song: &Song) -> Result<Vec<Message>> {
-        let is_stale = song.lyrics.is_none()
+        self.finish_with(&song.recipe, song.lyrics.as_ref().map(ToString::to_string))
+    }
+
+    /// The same, from a song's recipe and the text of its LRC file.
+    #[doc(hidden)]
+    pub fn finish_with(&mut self, recipe: &Recipe, lrc: Option<String>) -> Result<Vec<Message>> {
+        let is_stale = lrc.is_none()
             && self.lrc_path().exists()
-            && self
-                .earlier
-                .as_ref()
-                .is_some_and(|path| Recipe::read(path).is_ok_and(|it| it.codes != song.recipe.codes));
-        let mut notices = self.finish(&song.recipe)?;
+            && self.earlier.as_ref().is_some_and(|path| Recipe::read(path).is_ok_and(|it| it.codes != recipe.codes));
+        let mut notices = self.finish(recipe)?;
         let stale = format!("{} is of the song that this one replaces; sync it again with ", self.lrc_path().display());
         notices.extend(is_stale.then(|| message!(Output, stale, Field::Lrc)));
-        song.lyrics.iter().try_for_each(|lyrics| atomic::write(&self.lrc_path(), lyrics.to_string()))?;
+        lrc.iter().try_for_each(|lrc| atomic::write(&self.lrc_path(), lrc))?;
         Ok(notices)
     }
 
     /// Gives the audio its name, and saves the recipe with the audio's hash. Returns what the user should know.
     pub fn finish(&mut self, recipe: &Recipe) -> Result<Vec<Message>> {
         let warnings = self.writer.take().map(AudioWriter::close).transpose().with_context(|| self.cannot_write())?;
+        self.draft.take().map_or(Ok(()), Draft::commit)?;
         let audio_sha256 = self.audio_path().map(sha256_of_file).transpose()?;
         let recipe = Recipe { audio_sha256, ..self.with_format(recipe) };
         self.save(&recipe)?;
@@ -251,7 +281,15 @@ fn misses(made: &Recipe, expected: &Recipe) -> bool {
     let rest = |recipe: &Recipe| {
         // As a request has them, whatever the recipe's format.
         let Request { dit_arithmetic, kv_type, .. } = recipe.replay();
-        Recipe { m3_recipe: 0, made_by: String::new(), dit_arithmetic, kv_type, audio_sha256: None, ..recipe.clone() }
+        Recipe {
+            m3_recipe: 0,
+            made_by: String::new(),
+            dit_arithmetic,
+            kv_type,
+            audio_sha256: None,
+            order_sha256: None,
+            ..recipe.clone()
+        }
     };
     let hashes = made.audio_sha256.as_ref().zip(expected.audio_sha256.as_ref());
     hashes.is_some_and(|(made, expected)| made != expected) && rest(made) == rest(expected)

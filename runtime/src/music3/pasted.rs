@@ -138,8 +138,8 @@ fn refuse_json(text: &str) -> Result<()> {
     let is_recipe = text.parse::<Value>().is_ok_and(|json| json.get("m3_recipe").is_some());
     let recipe = message!(Invalid, "the lyrics are a song's recipe; give that with ", Field::Replay);
     ensure!(!is_recipe, recipe.about(Field::Lyrics));
-    let request = "the lyrics are JSON, which would be sung; give only the words, or send the request to `m3-run serve`, \
-                   at POST /v1/jobs";
+    let request = "the lyrics are JSON, which would be sung; give only the words, or run the request with `m3-run batch`, \
+                   or send it to `m3-run serve` at POST /v1/jobs";
     ensure!(!is_object, message!(Invalid, request).about(Field::Lyrics));
     Ok(())
 }

@@ -87,6 +87,9 @@ pub struct Recipe {
     /// None if the file has no tags.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tags: Option<RecipeTags>,
+    /// Of the line that `m3-run batch` made it for, by which a later run knows that the line is done.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order_sha256: Option<String>,
     /// The codes of each step. Step 0 is never heard, so there is one more than there are frames.
     pub codes: Vec<Vec<u32>>,
 }

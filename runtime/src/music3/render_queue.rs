@@ -116,8 +116,8 @@ impl<'a> RenderQueue<'a> {
     pub fn fail(self, error: Error) {
         let mut queue = self.open.into_iter().flatten();
         let Some(first) = queue.next() else { return };
-        let copy = error.downcast_ref::<Message>().cloned().unwrap_or_else(|| format!("{error:#}").into());
+        let copy = Message::copy_of(&error);
         first.fail(error);
-        queue.for_each(|rendering| rendering.fail(copy.clone().into()));
+        queue.for_each(|rendering| rendering.fail(Message::copy_of(&copy)));
     }
 }

@@ -6,14 +6,14 @@ use std::ffi::OsString;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 
-use crate::internal::demo;
-use crate::internal::terminal::{escaped, say, show_loading, worded};
 use anyhow::{Context, Result};
 use clap::Parser;
 use m3_convert::Event;
 use serde::Serialize;
 
 use self::args::{Args, Command};
+use crate::internal::demo;
+use crate::internal::terminal::{escaped, say, show_loading, worded};
 
 /// Runs the program, whose name is the first of `words`, and returns its exit status.
 pub fn main(words: Vec<OsString>) -> u8 {

@@ -2,14 +2,17 @@
 
 use std::path::PathBuf;
 
-use crate::audio::{Container, SampleFormat};
-use crate::internal::bench::Part;
-use crate::{Adapter, Backend, DitArithmetic, KvType, Options, Precision, Preset, parse_time};
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use m3_model::Family;
 use tempfile::TempDir;
+
+use crate::audio::{Container, SampleFormat};
+use crate::internal::bench::Part;
+use crate::internal::locate;
+use crate::internal::terminal::show_loading;
+use crate::{Adapter, Backend, DitArithmetic, KvType, Options, Precision, Preset, parse_time};
 
 pub const PRESETS: [(&str, Preset); 3] =
     [("reference", Preset::Reference), ("fast", Preset::Fast), ("draft", Preset::Draft)];
@@ -37,6 +40,8 @@ pub struct Cli {
 pub enum Command {
     /// Keep the model loaded, and serve a page, a job queue and the official speech route
     Serve(super::serve::Args),
+    /// Make many songs from JSON lines, or answer another program line by line
+    Batch(super::batch::Args),
     /// Turn text into speech with Higgs Audio v3, in any voice or in that of a recording
     Speak(Box<super::speak::Args>),
     /// Change a finished file's format, loudness or tags, without running the model
@@ -338,11 +343,21 @@ impl Model {
         Ok((name.unwrap_or_else(crate::default_model_dir), demo))
     }
 
-    /// The same, for speech.
-    pub fn name_of_speech(&self) -> Result<(PathBuf, Option<TempDir>)> {
+    /// Finds a package of speech if it `speaks`, and otherwise of either family.
+    pub fn locate_either(&self, speaks: bool, options: &mut Options) -> Result<(PathBuf, Option<TempDir>)> {
+        if !speaks {
+            let (name, demo) = self.name()?;
+            return Ok((locate(&name, None, options, show_loading())?, demo));
+        }
         let demo = self.demo.then(crate::internal::demo::speech_package).transpose()?;
         let name = demo.as_ref().map(|folder| folder.path().to_owned()).or(self.model.clone());
-        Ok((name.unwrap_or_else(crate::speech::default_model_dir), demo))
+        let name = name.unwrap_or_else(crate::speech::default_model_dir);
+        let package = locate(&name, Some(Family::Higgs), options, show_loading())?;
+        if package.exists() && m3_model::package::family(&package) != Family::Higgs {
+            let other = format!("{} holds no Higgs Audio package, which --speech and --voices need", package.display());
+            return Err(super::usage(other));
+        }
+        Ok((package, demo))
     }
 }
 

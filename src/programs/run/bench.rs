@@ -1,7 +1,5 @@
 //! `m3-run bench`, and the table that `--profile` shares with it.
 
-use crate::internal::bench::{self, Line};
-use crate::{Event, Request};
 use anyhow::Result;
 use m3_model::Family;
 use m3_model::files::size;
@@ -9,6 +7,8 @@ use m3_model::files::size;
 use super::args::Bench;
 use super::progress::Progress;
 use super::{misuse, print, usage};
+use crate::internal::bench::{self, Line};
+use crate::{Event, Request};
 
 const HEAVIEST: usize = 14;
 

@@ -4,9 +4,6 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::Preset;
-use crate::internal::prompts;
-use crate::internal::terminal::{note, say};
 use anyhow::{Context, Result, ensure};
 use m3_kernels::moments::Moments;
 use m3_model::files::check_writable;
@@ -18,6 +15,9 @@ use super::args::Hardware;
 use super::material::{self, Song};
 use super::print;
 use super::progress::Progress;
+use crate::Preset;
+use crate::internal::prompts;
+use crate::internal::terminal::{note, say};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,13 +4,13 @@ use std::fs;
 use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
 
-use crate::audio::{Container, Format, Signal};
-use crate::{Recipe, SongFiles};
 use anyhow::{Context, Result, ensure};
 use m3_model::files::check_writable;
 
 use super::args::Song;
 use super::{misuse, usage};
+use crate::audio::{Container, Format, Signal};
+use crate::{Recipe, SongFiles};
 
 pub fn is_stream(out: &Path) -> bool {
     out == Path::new("-")
@@ -74,15 +74,20 @@ pub fn format(args: &Song, takes: usize, recipe: Option<&Recipe>) -> Result<Form
     Ok(format)
 }
 
-/// Finds, before any download, what would keep the folder or a report from being written. Creates nothing.
-pub fn check(args: &Song) -> Result<()> {
-    let folder = args.output.out_dir.as_deref().unwrap_or(Path::new(""));
+/// Finds what would keep `--out-dir` from being created. Returns the first of its folders that is missing.
+pub fn check_folder(folder: &Path) -> Result<Option<&Path>> {
     let missing = folder.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.is_dir()).last();
     if let Some(missing) = missing {
         let cannot_create = || format!("cannot create --out-dir {}", folder.display());
         ensure!(!missing.exists(), "{}: {} is a file", cannot_create(), missing.display());
         check_writable(missing).with_context(cannot_create)?;
     }
+    Ok(missing)
+}
+
+/// Finds, before any download, what would keep the folder or a report from being written. Creates nothing.
+pub fn check(args: &Song) -> Result<()> {
+    let missing = check_folder(args.output.out_dir.as_deref().unwrap_or(Path::new("")))?;
     let mut reports = [&args.inspect.metrics, &args.inspect.trace].into_iter().flatten();
     reports
         .try_for_each(|path| if missing.is_some_and(|it| path.starts_with(it)) { Ok(()) } else { check_writable(path) })

@@ -1,13 +1,13 @@
 //! `m3-run devices`.
 
-use crate::internal::terminal::{note, worded};
-use crate::internal::{Found, survey};
 use anyhow::Result;
 use m3_runtime::memory::Size;
 use serde_json::json;
 
 use super::args::Hardware;
 use super::print;
+use crate::internal::terminal::{note, worded};
+use crate::internal::{Found, survey};
 
 pub fn run(as_json: bool, hardware: &Hardware) -> Result<()> {
     let found = survey(&hardware.options(&None), note);

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use crate::audio::{self, Format, SampleFormat};
-use crate::internal::terminal::warn;
 use anyhow::Result;
 
 use super::args::sample_formats;
 use super::destinations::{all_differ, container, is_stream};
 use super::{finishing, misuse, print, usage};
+use crate::audio::{self, Format, SampleFormat};
+use crate::internal::terminal::warn;
 
 const EXAMPLES: &str = "Examples:
   m3-run export song.wav --out single.flac --loudness -14 --title \"Tin Roof\" --artist \"Me\" --cover cover.jpg

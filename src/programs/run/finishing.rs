@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::audio::{Cover, Format, Tags};
 use anyhow::Result;
 
 use super::{misuse, usage};
+use crate::audio::{Cover, Format, Tags};
 
 #[derive(clap::Args)]
 #[group(id = "finishing")]

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use crate::internal::terminal::say;
-use crate::{Event, Model, Report, Request};
 use anyhow::{Context, Result};
 use m3_kernels::profile::Profile;
 use m3_quant::atomic;
@@ -11,6 +9,8 @@ use m3_runtime::music3::{Probe, Trace};
 
 use super::args::Inspect;
 use super::{bench, usage};
+use crate::internal::terminal::say;
+use crate::{Event, Model, Report, Request};
 
 pub struct Probes<'a> {
     args: &'a Inspect,

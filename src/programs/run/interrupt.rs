@@ -3,9 +3,10 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyhow::Result;
+
 use crate::Cancelled;
 use crate::internal::terminal::say;
-use anyhow::Result;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 

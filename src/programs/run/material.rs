@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use crate::internal::terminal::{say, show_loading};
-use crate::{Event, Recipe, Report, Request};
 use anyhow::{Context, Result, ensure};
 use m3_model::{Family, Weights};
 use m3_runtime::music3::{Engine, Probe, Trace};
@@ -11,6 +9,8 @@ use m3_runtime::music3::{Engine, Probe, Trace};
 use super::args::Hardware;
 use super::misuse;
 use super::progress::Progress;
+use crate::internal::terminal::{say, show_loading};
+use crate::{Event, Recipe, Report, Request};
 
 #[derive(clap::Args)]
 #[group(id = "material")]

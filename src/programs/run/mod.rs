@@ -1,6 +1,7 @@
 //! `m3-run`: turns a caption and lyrics into a song.
 
 mod args;
+mod batch;
 mod bench;
 mod calibrate;
 mod destinations;
@@ -24,11 +25,11 @@ use std::ffi::OsString;
 use std::fmt;
 use std::io::{self, Write};
 
-use crate::internal::terminal::{be_quiet, escaped, say, worded};
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
 
 use self::args::{Cli, Command};
+use crate::internal::terminal::{be_quiet, escaped, say, worded};
 
 /// An error in the options rather than in the work: exit status 2.
 #[derive(Debug)]
@@ -63,6 +64,7 @@ fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => song::run(&cli.song),
         Some(Command::Serve(args)) => serve::run(&args),
+        Some(Command::Batch(args)) => batch::run(&args),
         Some(Command::Speak(args)) => speak::run(&args),
         Some(Command::Export(args)) => export::run(&args),
         Some(Command::Devices { json, hardware }) => devices::run(json, &hardware),

@@ -4,10 +4,11 @@ use std::fmt::Display;
 use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};
 
-use crate::internal::terminal::{inform, is_quiet, say};
-use crate::{Field, Message, Outlook, Stage};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use m3_runtime::time::Clock;
+
+use crate::internal::terminal::{inform, is_quiet, say};
+use crate::{Field, Message, Outlook, Stage};
 
 const LOG_EVERY: Duration = Duration::from_secs(15);
 const BAR_UNITS: f64 = 1000.0;

@@ -1,12 +1,12 @@
 //! `m3-run selftest`.
 
-use crate::Precision;
-use crate::internal::terminal::{note, worded};
 use anyhow::{Result, ensure};
 use m3_kernels::suite::{Scope, cases};
 
 use super::args::Hardware;
 use super::print;
+use crate::Precision;
+use crate::internal::terminal::{note, worded};
 
 pub fn run(quick: bool, hardware: &Hardware) -> Result<()> {
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);

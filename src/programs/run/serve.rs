@@ -4,15 +4,14 @@ use std::env;
 use std::net::{AddrParseError, IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
-use crate::internal::demo;
-use crate::internal::terminal::{say, show_loading};
-use crate::serve::{CONSENT, SPEECH_LICENCE, Server, Settings, Sources};
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
-use m3_model::Family;
 
 use super::args::{Hardware, Model};
 use super::{print, usage};
+use crate::internal::demo;
+use crate::internal::terminal::say;
+use crate::serve::{CONSENT, SPEECH_LICENCE, Server, Settings, Sources};
 
 #[derive(clap::Args)]
 #[command(
@@ -74,19 +73,9 @@ pub fn run(args: &Args) -> Result<()> {
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
     let mut options = args.hardware.options(&args.model.variant);
-    let family = (args.speech || args.voices.is_some()).then_some(Family::Higgs);
-    let (name, demo) = if family.is_some() { args.model.name_of_speech() } else { args.model.name() }?;
-    let package = crate::internal::locate(&name, family, &mut options, show_loading())?;
-    if family.is_some() && package.exists() && m3_model::package::family(&package) != Family::Higgs {
-        return Err(usage(format!(
-            "{} holds no Higgs Audio package, which --speech and --voices need",
-            package.display()
-        )));
-    }
-    let toy = match family {
-        Some(_) => format!("{} {SPEECH_LICENCE} {CONSENT}", demo::SPEECH_NOTICE).leak(),
-        None => demo::NOTICE,
-    };
+    let speaks = args.speech || args.voices.is_some();
+    let (package, demo) = args.model.locate_either(speaks, &mut options)?;
+    let toy = if speaks { format!("{} {SPEECH_LICENCE} {CONSENT}", demo::SPEECH_NOTICE).leak() } else { demo::NOTICE };
     let settings = Settings {
         sources: Sources { package, adapters: args.adapters.clone(), voices: args.voices.clone() },
         options,

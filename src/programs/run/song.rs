@@ -3,13 +3,6 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::audio::Tags;
-use crate::internal::demo;
-use crate::internal::terminal::{inform, note, say, show_loading};
-use crate::{
-    Backend, DitArithmetic, Event, Field, Kind, Model, Options, Overrides, Recipe, Report, Request, SongFiles, Start,
-    StopReason,
-};
 use anyhow::{Result, bail};
 use serde_json::json;
 
@@ -17,6 +10,13 @@ use super::args::Song;
 use super::interrupt::{catch_interrupts, stop_if_interrupted};
 use super::progress::Progress;
 use super::{destinations, inspect, metrics, misuse, print, text, usage};
+use crate::audio::Tags;
+use crate::internal::demo;
+use crate::internal::terminal::{inform, note, say, show_loading};
+use crate::{
+    Backend, DitArithmetic, Event, Field, Kind, Model, Options, Overrides, Recipe, Report, Request, SongFiles, Start,
+    StopReason, order,
+};
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
 const UNVERIFIED: &str = "the lyrics' timing is unverified on the real model; check it by ear";
@@ -59,12 +59,7 @@ pub fn run(args: &Song) -> Result<()> {
     }
     catch_interrupts();
     let mut model = Model::load_for(dir, &options, &request, note)?;
-    if let Some(recipe) = recipe.as_ref().filter(|recipe| !model.made(recipe)) {
-        let variant = &recipe.variant;
-        say(format_args!("note: the recipe was made with other weights (variant {variant}), so the sound will differ"));
-    } else if let Some(other) = recipe.as_ref().map(|recipe| &recipe.backend).filter(|it| *it != model.backend()) {
-        say(format_args!("note: the recipe was made with --backend {other}, so the samples will differ slightly"));
-    }
+    recipe.iter().filter_map(|recipe| order::difference(&model, recipe)).for_each(|notice| note(&notice));
     let keeps_int8 = args.hardware.dit_arithmetic.is_none() && request.dit_arithmetic == Some(DitArithmetic::Int8);
     if keeps_int8 && recipe.as_ref().is_some_and(|it| it.arithmetic() != options.precision || !model.made(it)) {
         say("note: the DiT multiplies in int8, as the recipe says; --dit-arithmetic stored is more accurate");

@@ -6,11 +6,6 @@ use std::io::stdout;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use crate::audio::{Container, Format};
-use crate::internal::demo;
-use crate::internal::terminal::{inform, note, say, show_loading, warn};
-use crate::serve::{CONSENT, SPEECH_LICENCE};
-use crate::speech::{self, Event, Overrides, Recipe, Report, Request, Speaker, SpeechFiles, Voice, Voices};
 use anyhow::{Context, Result};
 use m3_model::files::{check_writable, list};
 use serde_json::json;
@@ -22,6 +17,11 @@ use super::destinations::{all_differ, container, is_stream};
 use super::interrupt::{catch_interrupts, stop_if_interrupted};
 use super::progress::Progress;
 use super::{metrics, misuse, print, text, usage};
+use crate::audio::{Container, Format};
+use crate::internal::demo;
+use crate::internal::terminal::{inform, note, say, show_loading, warn};
+use crate::serve::{CONSENT, SPEECH_LICENCE};
+use crate::speech::{self, Event, Overrides, Recipe, Report, Request, Speaker, SpeechFiles, Voice, Voices};
 
 const DEMO_TEXT: &str = "This is only a toy. It hums for as long as these words would take to say.";
 const DEMO_OUT: &str = "speech.wav";

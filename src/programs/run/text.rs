@@ -3,13 +3,10 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use crate::internal::terminal::say;
 use anyhow::{Context, Result};
 use m3_model::files::{decode_text, read_up_to};
 
-/// Twice the longest text that a request takes, as UTF-16 may be.
-const MAX_BYTES: u64 = 400_000;
-const MAX_BOOK_BYTES: u64 = 2 * crate::speech::Request::MAX_TEXT_BYTES as u64 + 2;
+use crate::internal::terminal::say;
 
 /// The text of `option`, or of the file in `option`-file.
 pub fn given(option: &str, text: &Option<String>, file: &Option<PathBuf>) -> Result<Option<String>> {
@@ -19,7 +16,7 @@ pub fn given(option: &str, text: &Option<String>, file: &Option<PathBuf>) -> Res
         say(format_args!("note: {option} takes `{text}` as the text itself{instead} that file"));
     }
     let Some(path) = file else { return Ok(text.clone()) };
-    let limit = if option == "--text" { MAX_BOOK_BYTES } else { MAX_BYTES };
+    let limit = crate::order::most_bytes(option.trim_start_matches("--"));
     let bytes = || match path == Path::new("-") {
         true => read_up_to(std::io::stdin(), limit),
         false => read_up_to(File::open(path)?, limit),

@@ -1,26 +1,26 @@
 //! All that the server must know of a family of models.
 
-mod common;
 mod songs;
 mod speech;
+mod stored;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use self::common::Arithmetic;
-pub use self::common::{COVER_FILE, Common};
 pub use self::songs::SONG_LICENCE;
 pub use self::speech::{CONSENT, SPEECH_LICENCE};
+pub use self::stored::COVER_FILE;
 use super::Sources;
-use super::error::Refusal;
-use super::fields::{self, Object};
 use super::job::Job;
 use super::page::Files;
 use super::queue::Queue;
 use crate::audio::Tags;
+use crate::order::Arithmetic;
+pub use crate::order::Common;
+use crate::order::fields::{self, Object};
 use crate::{Message, Options, Precision, Recipe, Residency};
 
 type Notify<'a> = &'a mut dyn FnMut(&Message);
@@ -115,18 +115,16 @@ pub struct Offer {
 impl Offer {
     pub fn admit(&self, mut common: Common, own: Object, queue: &Queue) -> Result<Admitted> {
         let given = common.given_tags()?;
-        let unknown = || Refusal::field("variant", format!("variant must be one of: {}", self.variants.join(", ")));
-        ensure!(common.variant.iter().all(|name| self.variants.contains(name)), unknown());
         let mut admitted = self.desk.admit(own, queue)?;
         admitted.tags = given.or(admitted.tags);
         admitted.tags.validate()?;
         common.keep(&admitted.tags);
         let recipe = admitted.recipe.as_ref();
         recipe.map_or(common.format(), |recipe| recipe.complete(common.format())).validate()?;
-        let variant = recipe.map(|recipe| &recipe.variant).filter(|name| self.variants.contains(name));
-        common.variant.get_or_insert_with(|| variant.unwrap_or(&self.variants[0]).clone());
-        let is_exact = recipe.map_or(self.precision, Recipe::arithmetic) == Precision::Exact;
-        common.precision.get_or_insert(if is_exact { Arithmetic::Exact } else { Arithmetic::Fast });
+        let (variant, precision) = common.weights(recipe, &self.variants)?;
+        common.variant = variant.or_else(|| self.variants.first().cloned());
+        let is_exact = precision.unwrap_or(self.precision) == Precision::Exact;
+        common.precision = Some(if is_exact { Arithmetic::Exact } else { Arithmetic::Fast });
         admitted.fields.extend(fields::object(common));
         Ok(admitted)
     }

@@ -9,15 +9,13 @@ use serde_json::{Value, json};
 
 use super::{About, Admitted, Common, Desk, Loaded, Offer};
 use crate::audio::{Container, Tags};
+use crate::order::SongFields;
+use crate::order::fields::{self, Object, refuse};
 use crate::serve::error::{Refusal, in_job};
-use crate::serve::fields::{self, Object, refuse};
 use crate::serve::job::{Job, take_file};
 use crate::serve::queue::Queue;
 use crate::serve::recorder::{Files, Recorder};
-use crate::{
-    Adapter, Event, Field, Listener, Model, Overrides, Prompter, Recipe, Report, Request, Residency, SongFiles, Stage,
-    Start,
-};
+use crate::{Adapter, Event, Field, Listener, Model, Prompter, Recipe, Report, Request, Residency, SongFiles};
 
 pub const SONG_LICENCE: &str = "Made with MiniMax-Music3, under the MiniMax-Music3 Community License.";
 
@@ -38,16 +36,7 @@ pub static ABOUT: About = About {
 const MAX_FRAMES: u32 = 9000;
 const FRAME_RATE: f64 = 25.0;
 
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Song {
-    #[serde(flatten)]
-    overrides: Overrides,
-    replay: Option<Source>,
-    #[serde(rename = "continue")]
-    resume: Option<Source>,
-    replace: Option<Source>,
-}
+type Song = SongFields<Source>;
 
 struct Studio {
     model: Model,
@@ -115,20 +104,6 @@ impl Source {
 }
 
 impl Song {
-    /// A sound job has at most one.
-    fn sources(&self) -> impl Iterator<Item = &Source> {
-        [&self.replay, &self.resume, &self.replace].into_iter().flatten()
-    }
-
-    fn start<'a>(&self, recipe: Option<&'a Recipe>) -> Start<'a> {
-        match recipe {
-            Some(recipe) if self.replay.is_some() => Start::Replay(recipe),
-            Some(recipe) if self.replace.is_some() => Start::Replace(recipe),
-            Some(recipe) => Start::Continue(recipe),
-            None => Start::Afresh,
-        }
-    }
-
     fn request(&self, recipe: Option<&Recipe>, adapters: &Adapters) -> Result<Request> {
         let mut request = self.overrides.request(self.start(recipe))?;
         request.adapters.iter_mut().try_for_each(|adapter| adapters.resolve(adapter))?;
@@ -142,7 +117,7 @@ impl Song {
         song.overrides.seed.take_if(|_| song.replay.is_some());
         let recipe =
             job.attachment(ABOUT.attachment)?.map(|json| Recipe::from_json(&String::from_utf8(json)?)).transpose()?;
-        ensure!(recipe.is_some() == song.sources().next().is_some(), "{} is missing", ABOUT.attachment);
+        ensure!(recipe.is_some() == song.source()?.is_some(), "{} is missing", ABOUT.attachment);
         let request = song.request(recipe.as_ref(), adapters)?;
         ensure!(
             request.takes == job.look(|state| state.record.takes.len()),
@@ -194,12 +169,11 @@ impl Desk for SongDesk {
 
     fn admit(&self, fields: Object, queue: &Queue) -> Result<Admitted> {
         let mut song: Song = fields::read_strictly(&fields)?;
-        ensure!(song.sources().count() <= 1, "replay cannot go with continue, nor either with replace");
-        let recipe = song.sources().next().map(|source| source.recipe(queue)).transpose()?;
+        let recipe = song.source()?.map(|source| source.recipe(queue)).transpose()?;
         let request = song.request(recipe.as_ref(), &self.adapters)?;
         self.prompter.prompt(&request)?;
         // The job's own come first, as it may have been renamed since its recipe was written.
-        let parent = song.sources().find_map(|source| queue.get(source.job.as_ref()?).ok());
+        let parent = song.source()?.and_then(|source| queue.get(source.job.as_ref()?).ok());
         let inherited = parent.and_then(|job| Common::tags_of(&job).ok()?);
         let Tags { title, artist, album, lyrics, .. } = request.tags(recipe.as_ref());
         let mut tags = inherited.clone().unwrap_or_default();
@@ -302,18 +276,7 @@ impl Listener for Recorder {
     fn event(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Message(notice) => self.notice(notice),
-            Event::Progress { stage, done, total } => {
-                let name = match stage {
-                    Stage::Load => "load",
-                    Stage::Prompt => "prompt",
-                    Stage::Compose => "compose",
-                    Stage::Flow => "flow",
-                    Stage::Audition => "audition",
-                    Stage::Lyrics => "lyrics",
-                    _ => "vocoder",
-                };
-                self.progress(name, done, total)
-            }
+            Event::Progress { stage, done, total } => self.progress(stage.name(), done, total),
             Event::Outlook(outlook) => self.outlook(outlook),
             Event::Recipe { take, recipe } => self.recipe(take, recipe),
             Event::Audio { take, samples } => self.audio(take, samples),

@@ -3,20 +3,20 @@
 use std::io::{Read, Seek, Write};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::runtime::Handle;
-use tokio::sync::oneshot;
 
 use anyhow::Result;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use tempfile::SpooledTempFile;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 
 use super::blocking;
 use crate::audio::Cover;
+use crate::order::fields::{self, Object};
 use crate::serve::Shared;
 use crate::serve::error::{Refusal, Reply, Wording};
-use crate::serve::fields::{self, Object};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A larger body waits in a file.

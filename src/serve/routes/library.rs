@@ -12,9 +12,9 @@ use serde_json::Value;
 
 use super::{Server, audio, blocking, body, jobs};
 use crate::audio::{Container, Tags};
+use crate::order::fields;
 use crate::serve::error::{Refusal, Reply, in_job};
 use crate::serve::families::{Admitted, Common};
-use crate::serve::fields;
 use crate::serve::record::Status;
 use crate::serve::tape::Reader;
 

@@ -20,7 +20,8 @@ use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 
 use super::error::{Refusal, Reply, in_job};
 use super::record::Status;
-use super::{Shared, fields, page};
+use super::{Shared, page};
+use crate::order::fields;
 
 type Server = State<Arc<Shared>>;
 

@@ -15,9 +15,9 @@ use serde_json::{Value, json};
 
 use super::{Server, audio, blocking, body};
 use crate::audio::{Container, Signal};
+use crate::order::fields;
 use crate::serve::error::{Refusal, Reply, in_speech};
 use crate::serve::families::Common;
-use crate::serve::fields;
 use crate::serve::job::Job;
 use crate::serve::record::Status;
 use crate::serve::tape::Reader;

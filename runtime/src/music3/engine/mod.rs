@@ -381,6 +381,7 @@ impl Engine {
             loudness_lufs: None,
             true_peak_db: None,
             tags: None,
+            order_sha256: None,
             codes: Vec::new(),
         }
     }

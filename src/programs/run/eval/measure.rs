@@ -2,19 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::internal::eval::speech::Utterance;
-use crate::internal::eval::{Comparison, Results};
-use crate::internal::prompts;
-use crate::internal::terminal::{note, say};
-use crate::{DitArithmetic, Preset};
 use anyhow::{Context, Result, ensure};
 use m3_model::package;
 use m3_runtime::higgs;
 use m3_runtime::music3::{Devices, Engine, Trace};
 
 use super::Args;
+use crate::internal::eval::speech::Utterance;
+use crate::internal::eval::{Comparison, Results};
+use crate::internal::prompts;
+use crate::internal::terminal::{note, say};
 use crate::programs::run::material::Song;
 use crate::programs::run::usage;
+use crate::{DitArithmetic, Preset};
 
 /// The reference's logits and audio wait in memory for the variant's: about 5 MB a second.
 const MOST_SECONDS: f64 = 1500.0;

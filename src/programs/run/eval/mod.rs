@@ -5,10 +5,6 @@ mod measure;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
-use crate::internal::eval::Results;
-use crate::internal::eval::card::Card;
-use crate::internal::eval::table::{Sizes, Table};
-use crate::{DitArithmetic, KvType, Preset};
 use anyhow::{Context, Result, ensure};
 use m3_model::hub::Address;
 use m3_model::{Family, package};
@@ -17,6 +13,10 @@ use serde_json::{Value, json};
 use self::measure::Place;
 use super::args::{DIT_ARITHMETICS, Hardware, KV_TYPES, PRESETS, choice};
 use super::{material, print};
+use crate::internal::eval::Results;
+use crate::internal::eval::card::Card;
+use crate::internal::eval::table::{Sizes, Table};
+use crate::{DitArithmetic, KvType, Preset};
 
 #[derive(clap::Args)]
 pub struct Args {

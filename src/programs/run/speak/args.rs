@@ -3,12 +3,12 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use crate::audio::SampleFormat;
-use crate::speech::Request;
 use clap::builder::RangedU64ValueParser;
 
+use crate::audio::SampleFormat;
 use crate::programs::run::args::{Hardware, sample_formats};
 use crate::programs::run::finishing;
+use crate::speech::Request;
 
 const EXAMPLES: &str = "Examples:
   m3-run speak --text \"<|emotion:elation|>Welcome aboard.\" --voice nova --out hello.wav

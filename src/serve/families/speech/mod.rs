@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{About, Admitted, Common, Desk, Loaded, Offer};
+use crate::order::SpeechFields;
+use crate::order::fields::{self, Object};
 use crate::serve::Sources;
 use crate::serve::error::in_job;
-use crate::serve::fields::{self, Object};
 use crate::serve::job::{Job, Usage};
 use crate::serve::page;
 use crate::serve::queue::Queue;
@@ -45,21 +46,6 @@ struct Text {
     piece_size: Option<usize>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Subtitles {
-    Srt,
-    Vtt,
-}
-
-/// A job's own fields, but for its clip.
-#[derive(Default, Serialize, Deserialize)]
-struct Speech {
-    #[serde(flatten)]
-    overrides: Overrides,
-    subtitles: Option<Subtitles>,
-}
-
 struct SpeechDesk {
     prompter: Prompter,
     voices: Voices,
@@ -78,7 +64,7 @@ impl Desk for SpeechDesk {
         let read = |url: Value| route::clip(&url).and_then(|bytes| Ok((Voice::decode(bytes.clone())?, bytes)));
         let given = fields.remove("voice_ref").filter(|url| !url.is_null());
         let (voice, attachment) = given.map(read).transpose().context("cannot use the reference clip")?.unzip();
-        let mut speech: Speech = fields::read_strictly(&fields)?;
+        let mut speech: SpeechFields = fields::read_strictly(&fields)?;
         let request = speech.overrides.request_among(&self.voices, voice)?;
         self.prompter.pieces(&request)?;
         speech.overrides.seed = Some(request.seed);
@@ -120,7 +106,7 @@ impl Booth {
 
     /// A job that the server was stopped in goes on from its recipe.
     fn start(&self, job: &Arc<Job>) -> Result<(Request, Recorder)> {
-        let Speech { overrides, subtitles } = job.look(|state| fields::read(&state.record.request))?;
+        let SpeechFields { overrides, subtitles } = job.look(|state| fields::read(&state.record.request))?;
         let (format, signal) = (Common::of(job)?.format(), self.speaker.signal());
         let saved = Recipe::path_for(job.file(0, format.container.extension()));
         let mut request = match job.call.is_none().then(|| Recipe::read(saved)) {
@@ -133,8 +119,7 @@ impl Booth {
         let create = |path: &Path| {
             let mut files = SpeechFiles::create(path, format, signal, &request)?;
             tags.iter().try_for_each(|tags| files.set_tags(tags))?;
-            let extension = subtitles.map(|kind| if matches!(kind, Subtitles::Srt) { "srt" } else { "vtt" });
-            extension.into_iter().try_for_each(|extension| files.set_subtitles(job.file(0, extension)))?;
+            subtitles.into_iter().try_for_each(|kind| files.set_subtitles(job.file(0, kind.extension())))?;
             Ok(Files::Speech(files.into()))
         };
         let mut recorder = Recorder::start(job, format, signal, create)?;

@@ -1,22 +1,14 @@
 //! The body of the speech route, as OpenAI's clients and those of SGLang's server send it.
 
 use anyhow::{Context, Result, bail, ensure};
-use base64::Engine;
-use base64::alphabet::STANDARD;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::order::fields::{self, Object};
 use crate::serve::error::Refusal;
-use crate::serve::fields::{self, Object};
 
 /// Clients send these unasked, and the model has no use for them.
 pub const IGNORED: &[&str] = &["instructions", "language", "repetition_penalty", "speaker", "task_type"];
-
-const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &STANDARD,
-    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
 
 /// Clients send all sorts, `model` among them. What is not here is ignored.
 #[derive(Deserialize)]
@@ -48,17 +40,10 @@ struct Reference {
     text: Option<String>,
 }
 
-/// The bytes of a data URL. `base64` and its like break their lines, and some clients use the alphabet for URLs.
+/// The bytes of a clip that a client has sent.
 pub fn clip(url: &Value) -> Result<Vec<u8>> {
-    let data = url.as_str().and_then(|url| url.trim_start().strip_prefix("data:")?.split_once(";base64,"));
-    let (_, data) = data.context("send it as data:audio/wav;base64,...; this server opens no path and no other URL")?;
-    let standard = |byte| match byte {
-        b'-' => b'+',
-        b'_' => b'/',
-        byte => byte,
-    };
-    let data = Vec::from_iter(data.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(standard));
-    BASE64.decode(data).context("it is not valid base64")
+    let data = url.as_str().and_then(fields::data_url);
+    data.context("send it as data:audio/wav;base64,...; this server opens no path and no other URL")?
 }
 
 /// OpenAI's custom voices are objects with an id.

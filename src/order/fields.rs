@@ -1,13 +1,67 @@
 //! JSON objects from clients, read so that every error names its field in a client's words.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use std::fmt;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::alphabet::STANDARD;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::error::Refusal;
+use crate::Field;
 
 pub type Object = Map<String, Value>;
+
+/// What is wrong with one field, which need not be one of the library's.
+#[derive(Debug)]
+pub struct Fault {
+    pub field: String,
+    message: String,
+}
+
+impl Fault {
+    pub fn new(field: &str, message: impl Into<String>) -> Self {
+        Self { field: field.into(), message: message.into() }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Fault {}
+
+/// How a front end words the library's fields.
+pub type Wording = fn(Field, Option<&str>) -> String;
+
+/// A job's fields have their names. The rest are options of whoever started the program.
+pub fn in_job(field: Field, value: Option<&str>) -> String {
+    match field {
+        Field::Model
+        | Field::Voices
+        | Field::Backend
+        | Field::Threads
+        | Field::Device
+        | Field::FlowDevice
+        | Field::MemoryLimit => field.as_flag(value),
+        _ => field.as_name(value),
+    }
+}
+
+/// The name of the field that an error is about.
+pub fn at_fault(error: &anyhow::Error, wording: Wording) -> Option<String> {
+    let own = error.downcast_ref::<Fault>().map(|fault| fault.field.clone());
+    own.or_else(|| Some(wording(error.downcast_ref::<crate::Message>()?.field()?, None)))
+}
+
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
 
 /// Rust's types, as serde's errors have them.
 const PLAINLY: [(&str, &str); 8] = [
@@ -49,16 +103,21 @@ pub fn read<T: DeserializeOwned>(object: &Object) -> Result<T> {
                     PLAINLY.iter().fold(format!("{name}: {error}"), |text, (rust, plain)| text.replace(rust, plain))
                 }
             };
-            Some(Refusal::field(name, message).into())
+            Some(Fault::new(name, message).into())
         };
         object.iter().find_map(fault).unwrap_or(error.into())
     })
 }
 
 pub fn read_strictly<T: DeserializeOwned + Serialize + Default>(fields: &Object) -> Result<T> {
+    read_known(fields, "/openapi.json")
+}
+
+/// Refuses fields that `T` does not have, and refers to the `manual`.
+pub fn read_known<T: DeserializeOwned + Serialize + Default>(fields: &Object, manual: &str) -> Result<T> {
     let known = object(T::default());
     if let Some(name) = fields.keys().find(|name| !known.contains_key(*name)) {
-        bail!(Refusal::field(name, format!("unknown field `{name}`; /openapi.json lists the fields")));
+        bail!(Fault::new(name, format!("unknown field `{name}`; {manual} lists the fields")));
     }
     read(fields)
 }
@@ -66,6 +125,28 @@ pub fn read_strictly<T: DeserializeOwned + Serialize + Default>(fields: &Object)
 /// Refuses a field that is there with any value but null or the `harmless` one.
 pub fn refuse(object: &Object, name: &str, harmless: impl Fn(&Value) -> bool, why: &str) -> Result<()> {
     let is_given = object.get(name).is_some_and(|value| !value.is_null() && !harmless(value));
-    ensure!(!is_given, Refusal::field(name, format!("{name} {why}")));
+    ensure!(!is_given, Fault::new(name, format!("{name} {why}")));
     Ok(())
+}
+
+/// Takes a field of text out of an object.
+pub fn take_text(object: &mut Object, name: &str) -> Result<Option<String>> {
+    match object.remove(name) {
+        None | Some(Value::Null) => Ok(None),
+        Some(Value::String(text)) => Ok(Some(text)),
+        Some(_) => bail!(Fault::new(name, format!("{name}: expected a string"))),
+    }
+}
+
+/// The bytes of a data URL, or none if this is not one. `base64` and its like break their lines, and some clients use
+/// the alphabet for URLs.
+pub fn data_url(url: &str) -> Option<Result<Vec<u8>>> {
+    let (_, data) = url.trim_start().strip_prefix("data:")?.split_once(";base64,")?;
+    let standard = |byte| match byte {
+        b'-' => b'+',
+        b'_' => b'/',
+        byte => byte,
+    };
+    let data = Vec::from_iter(data.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(standard));
+    Some(BASE64.decode(data).context("it is not valid base64"))
 }

@@ -1,18 +1,12 @@
 //! The fields that every family's jobs have: the weights, and the file to write.
 
-use anyhow::{Context, Result};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Precision;
+use super::fields::{self, Fault, Object};
 use crate::audio::{Container, Cover, Format, SampleFormat, Tags};
-use crate::serve::error::Refusal;
-use crate::serve::fields::{self, Object};
-use crate::serve::job::Job;
-
-/// In a job's folder.
-pub const COVER_FILE: &str = "cover";
+use crate::{Precision, Recipe};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,14 +42,18 @@ pub struct Common {
 }
 
 impl Common {
-    pub fn of(job: &Job) -> Result<Self> {
-        job.look(|state| fields::read(&state.record.request))
-    }
-
     /// Takes these fields out of a new job's.
     pub fn take(body: &mut Object) -> Result<Self> {
         let own = fields::object(Self::default());
         fields::read(&Object::from_iter(own.keys().filter_map(|name| body.remove_entry(name))))
+    }
+
+    /// The variant and the precision that it names, or else its recipe's, given the `variants` that there are.
+    pub fn weights(&self, recipe: Option<&Recipe>, variants: &[String]) -> Result<(Option<String>, Option<Precision>)> {
+        let unknown = || Fault::new("variant", format!("variant must be one of: {}", variants.join(", ")));
+        ensure!(self.variant.iter().all(|name| variants.contains(name)), unknown());
+        let variant = self.variant.as_ref().or(recipe.map(|recipe| &recipe.variant).filter(|it| variants.contains(it)));
+        Ok((variant.cloned(), self.precision.map(Into::into).or(recipe.map(Recipe::arithmetic))))
     }
 
     pub fn format(&self) -> Format {
@@ -69,7 +67,7 @@ impl Common {
         format
     }
 
-    fn names(&self) -> Tags {
+    pub(crate) fn names(&self) -> Tags {
         let mut tags = Tags::default();
         tags.title = self.title.clone();
         tags.artist = self.artist.clone();
@@ -80,33 +78,29 @@ impl Common {
     /// Those that a client has sent, checked.
     pub fn given_tags(&self) -> Result<Tags> {
         let read = |url: &Value| {
-            let data = url.as_str().and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
-            let bytes = data.and_then(|(_, data)| BASE64_STANDARD.decode(data.replace(['\r', '\n'], "")).ok());
-            Cover::new(&bytes.ok_or_else(|| Refusal::field("cover", "send the cover as data:image/jpeg;base64,..."))?)
+            let bytes = url.as_str().and_then(fields::data_url).and_then(Result::ok);
+            Cover::new(&bytes.ok_or_else(|| Fault::new("cover", "send the cover as data:image/jpeg;base64,..."))?)
         };
         let mut tags = self.names();
         tags.cover = self.cover.as_ref().map(read).transpose()?;
         tags.validate().map(|()| tags)
     }
 
-    /// Makes these the job's, as it is stored.
-    pub fn keep(&mut self, tags: &Tags) {
-        self.title = tags.title.clone();
-        self.artist = tags.artist.clone();
-        self.album = tags.album.clone();
-        self.cover = tags.cover.as_ref().map(|_| true.into());
+    /// The same on the user's own machine, where a cover may be a file. None if the audio is to have no tags.
+    pub fn local_tags(&self) -> Result<Option<Tags>> {
+        let file = self.cover.as_ref().and_then(Value::as_str).filter(|text| !text.starts_with("data:"));
+        let mut tags = if file.is_some() { self.names() } else { self.given_tags()? };
+        tags.cover = file.map(Cover::read).transpose()?.or(tags.cover);
+        tags.validate()?;
+        Ok((self.tags != Some(false)).then_some(tags))
     }
 
-    /// Those that a job was given, or none if its files are to have none.
-    pub fn tags_of(job: &Job) -> Result<Option<Tags>> {
-        let common = Self::of(job)?;
-        if common.tags == Some(false) {
-            return Ok(None);
-        }
-        let mut tags = common.names();
-        if common.cover.is_some() {
-            tags.cover = Some(Cover::new(&job.attachment(COVER_FILE)?.context("the job's cover is missing")?)?);
-        }
-        Ok(Some(tags))
+    /// Sets the kind of file by its name.
+    pub fn name_file(&mut self, out: &std::path::Path) -> Result<()> {
+        let is_bare = self.format == Some(Container::Pcm) && out.extension().is_some_and(|end| end == "pcm");
+        let named = if is_bare { Container::Pcm } else { Container::of(out)? };
+        let clash = || Fault::new("format", format!("{} is another kind of file than format says", out.display()));
+        ensure!(*self.format.get_or_insert(named) == named, clash());
+        Ok(())
     }
 }

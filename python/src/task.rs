@@ -1,0 +1,131 @@
+//! Work on a thread of its own, which never touches the interpreter. Python waits for its events without the GIL, and
+//! so can answer Ctrl-C at once.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use m3::order::events;
+use m3::{Cancelled, Kind, Loading, Message};
+use pyo3::prelude::*;
+use serde_json::{Value, json};
+
+use crate::as_keyword;
+
+/// How long a wait goes on before it looks for a signal, or for the wish to stop.
+pub const PATIENCE: Duration = Duration::from_millis(20);
+/// As a program's main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+/// JSON, and the bytes of any samples.
+type Event = (String, Vec<u8>);
+
+/// The worker's end. It never blocks, so a reader that has paused cannot keep a model from other callers.
+pub struct Outbox {
+    sender: Sender<Event>,
+    is_stopped: Arc<AtomicBool>,
+}
+
+impl Outbox {
+    pub fn ensure_wanted(&self) -> Result<()> {
+        ensure!(!self.is_stopped.load(Relaxed), Cancelled);
+        Ok(())
+    }
+
+    fn send_with(&self, event: Value, bytes: Vec<u8>) {
+        // With no reader, the task has been stopped, which the work learns from `ensure_wanted`.
+        let _ = self.sender.send((event.to_string(), bytes));
+    }
+
+    pub fn send(&self, event: Value) {
+        self.send_with(event, Vec::new());
+    }
+
+    pub fn audio(&self, take: usize, samples: &[f32]) {
+        self.send_with(
+            json!({"event": "audio", "take": take}),
+            samples.iter().flat_map(|it| it.to_ne_bytes()).collect(),
+        );
+    }
+
+    pub fn notice(&self, notice: &Message) {
+        self.send(events::notice(notice, as_keyword));
+    }
+
+    /// Passes on a download or a conversion. Their listeners cannot fail, so this stops them by unwinding, which leaves
+    /// what a kill would: files that the next run goes on from.
+    pub fn loading(&self) -> impl FnMut(Loading) + Send {
+        let (mut stage, mut done, mut total) = ("fetch", 0, 0);
+        move |event| {
+            if self.ensure_wanted().is_err() {
+                panic::resume_unwind(Box::new(Cancelled));
+            }
+            match event {
+                Loading::Notice(notice) | Loading::Warning(notice) => return self.notice(&notice),
+                Loading::Begin { task, bytes } => {
+                    stage = if task == "Fetching" { "fetch" } else { "convert" };
+                    (done, total) = (0, bytes);
+                }
+                Loading::Advance { bytes, .. } if total > 0 => done += bytes,
+                _ => return,
+            }
+            self.send(events::progress(stage, done, total, Some(done as f64 / total as f64), None));
+        }
+    }
+}
+
+/// Its last event is a `result` or an `error`.
+#[pyclass(frozen, module = "m3._native")]
+pub struct Task {
+    events: Mutex<Receiver<Event>>,
+    is_stopped: Arc<AtomicBool>,
+}
+
+impl Task {
+    /// `kind` is for an error that has none of its own.
+    pub fn spawn(kind: Kind, work: impl FnOnce(&Outbox) -> Result<Value> + Send + 'static) -> PyResult<Self> {
+        let (sender, events) = mpsc::channel();
+        let is_stopped = Arc::<AtomicBool>::default();
+        let outbox = Outbox { sender, is_stopped: is_stopped.clone() };
+        thread::Builder::new().name("m3".into()).stack_size(STACK_BYTES).spawn(move || {
+            outbox.send(match panic::catch_unwind(AssertUnwindSafe(|| work(&outbox))) {
+                Ok(Ok(result)) => json!({"event": "result", "result": result}),
+                Ok(Err(error)) => events::error(&error, kind, as_keyword),
+                Err(_) => events::error(&anyhow!("m3 panicked, which is a bug"), Kind::Other, as_keyword),
+            })
+        })?;
+        Ok(Self { events: events.into(), is_stopped })
+    }
+}
+
+#[pymethods]
+impl Task {
+    /// Waits for an event. None once the work has ended.
+    fn next(&self, py: Python) -> PyResult<Option<Event>> {
+        loop {
+            match py.detach(|| self.events.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(PATIENCE)) {
+                Ok(event) => return Ok(Some(event)),
+                Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            }
+        }
+    }
+
+    /// Stops the work, and waits for the end of its step, unless Ctrl-C comes again.
+    fn stop(&self, py: Python) -> PyResult<()> {
+        self.is_stopped.store(true, Relaxed);
+        while self.next(py)?.is_some() {}
+        Ok(())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.is_stopped.store(true, Relaxed);
+    }
+}

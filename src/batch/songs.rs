@@ -1,0 +1,141 @@
+//! Songs in a batch.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use m3_model::files::sha256_of_file;
+use serde_json::{Value, json};
+
+use super::{Answers, Job, Maker, Outline, Settings};
+use crate::order::events::SongTeller;
+use crate::order::fields::{Object, in_job};
+use crate::order::{SongOrder, difference, song_files};
+use crate::{Event, Listener, Model, Options, Recipe, Report, SongFiles};
+
+impl Maker for Model {
+    type Order = SongOrder;
+    const NOUN: &str = "song";
+
+    fn load(settings: &Settings, options: &Options, answers: &Answers) -> Result<Self> {
+        Self::load_with(&settings.package, options, |notice| answers.notice(notice))
+    }
+
+    fn about(&self) -> (&str, &str, String, u32) {
+        (self.variant(), self.backend(), self.device(), self.sample_rate())
+    }
+
+    fn check(&self) -> Result<()> {
+        self.check()
+    }
+
+    fn read(fields: Object, _: &Settings) -> Result<SongOrder> {
+        SongOrder::read(fields)
+    }
+
+    fn outline(SongOrder { request, source, .. }: &SongOrder) -> Outline<'_> {
+        let recipe = source.as_ref().map(|source| &source.recipe);
+        let inputs = json!([request.caption, request.lyrics, recipe.map(|recipe| (&recipe.codes, &recipe.settings))]);
+        Outline { takes: request.takes, recipe, inputs }
+    }
+
+    fn recipe_path(audio: &Path) -> PathBuf {
+        audio.with_extension("json")
+    }
+
+    /// A song that was begun is made again from its seed, which gives the same song.
+    fn resume(&self, Job { order, takes, hash, .. }: &mut Job<SongOrder>, options: &Options) -> Result<()> {
+        for (number, take) in takes.iter_mut().enumerate() {
+            let is_own = |recipe: &Recipe| {
+                recipe.order_sha256.as_ref() == Some(hash)
+                    && self.made(recipe)
+                    && recipe.arithmetic() == options.precision
+            };
+            let Some(recipe) = Recipe::read(Self::recipe_path(&take.audio)).ok().filter(is_own) else { continue };
+            if order.has_drawn_seed {
+                order.request.seed = recipe.seed.wrapping_sub(number as u64);
+            }
+            let is_whole = sha256_of_file(&take.audio).is_ok_and(|hash| recipe.audio_sha256 == Some(hash))
+                && (!order.request.lrc || take.audio.with_extension("lrc").exists());
+            take.is_own = true;
+            take.whole = is_whole.then(|| entry(&take.audio, &recipe, order.request.lrc));
+        }
+        // It would fail all of a group.
+        if takes.iter().any(|take| take.whole.is_none()) { self.ensure_fits(&order.request) } else { Ok(()) }
+    }
+
+    fn fits(&self, group: &[Job<SongOrder>], job: &Job<SongOrder>) -> bool {
+        let requests = || group.iter().map(|job| &job.order.request);
+        let residency = |plan: Result<crate::Plan>| plan.ok()?.residency;
+        let together = residency(self.plan_batch(requests().chain([&job.order.request])));
+        together.is_some() && together == residency(self.plan_batch(requests()))
+    }
+
+    fn make(&mut self, group: Vec<Job<SongOrder>>, settings: &Settings) -> bool {
+        let mut batch = Vec::new();
+        for mut job in group {
+            match open(self, &mut job) {
+                Ok(files) => {
+                    let (request, teller) = (job.order.request.clone(), SongTeller::default());
+                    batch.push((request, Writer { job, files, teller, settings, is_usable: true }))
+                }
+                Err(error) => _ = job.end(Err(error)),
+            }
+        }
+        self.generate_batch(&mut batch);
+        batch.iter().all(|(_, writer)| writer.is_usable)
+    }
+}
+
+/// The files of each take that is not whole yet.
+fn open(model: &Model, job: &mut Job<SongOrder>) -> Result<Vec<Option<SongFiles>>> {
+    job.start()?;
+    let Job { reply, order: SongOrder { request, source, .. }, common, tags, hash, takes, .. } = job;
+    source.iter().filter_map(|source| difference(model, &source.recipe)).for_each(|notice| reply.notice(&notice));
+    let open = |take: &super::Take| {
+        let create = |format| SongFiles::for_batch(&take.audio, format, model.signal(), hash, take.is_own);
+        song_files(common, tags.as_ref(), request, source.as_ref(), create)
+    };
+    takes.iter().map(|take| take.whole.is_none().then(|| open(take)).transpose()).collect()
+}
+
+fn entry(audio: &Path, recipe: &Recipe, has_lrc: bool) -> Value {
+    let beside = |extension| audio.with_extension(extension).display().to_string();
+    json!({
+        "audio": audio.display().to_string(), "recipe": beside("json"), "lrc": has_lrc.then(|| beside("lrc")),
+        "seed": recipe.seed, "stop_reason": recipe.stop_reason,
+    })
+}
+
+struct Writer<'a> {
+    job: Job<'a, SongOrder>,
+    files: Vec<Option<SongFiles>>,
+    teller: SongTeller,
+    settings: &'a Settings,
+    is_usable: bool,
+}
+
+impl Listener for Writer<'_> {
+    fn event(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Recipe { take, recipe } => self.files[take].iter_mut().try_for_each(|files| files.save(recipe)),
+            Event::Audio { take, samples } => self.files[take].iter_mut().try_for_each(|files| files.write(samples)),
+            Event::Finished { take, song } => {
+                let Some(mut files) = self.files[take].take() else { return Ok(()) };
+                files.finish_song(song)?.iter().chain(&song.messages).for_each(|notice| self.job.reply.notice(notice));
+                let take = &mut self.job.takes[take];
+                take.whole = Some(entry(&take.audio, &song.recipe, song.lyrics.is_some()));
+                Ok(())
+            }
+            _ => {
+                self.teller.tell(&event, in_job).into_iter().for_each(|said| self.job.reply.say(said));
+                (self.settings.ensure_wanted)()
+            }
+        }
+    }
+
+    fn outcome(&mut self, outcome: Result<Report>) {
+        // First, so that a full disk has its room back.
+        self.files.clear();
+        self.is_usable = self.job.end(outcome.map(|report| json!(report.times)));
+    }
+}

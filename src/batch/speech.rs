@@ -1,0 +1,124 @@
+//! Speech in a batch.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Answers, Job, Maker, Outline, Settings};
+use crate::Options;
+use crate::order::fields::{Object, in_job};
+use crate::order::{SpeechOrder, events};
+use crate::speech::{Event, Listener, Recipe, Report, Speaker, SpeechFiles};
+
+impl Maker for Speaker {
+    type Order = SpeechOrder;
+    const NOUN: &str = "speech";
+
+    fn load(settings: &Settings, options: &Options, answers: &Answers) -> Result<Self> {
+        Self::load_with(&settings.package, options, |notice| answers.notice(notice))
+    }
+
+    fn about(&self) -> (&str, &str, String, u32) {
+        (self.variant(), self.backend(), self.device(), self.sample_rate())
+    }
+
+    fn check(&self) -> Result<()> {
+        self.check()
+    }
+
+    fn read(fields: Object, settings: &Settings) -> Result<SpeechOrder> {
+        SpeechOrder::read(fields, &settings.voices, None)
+    }
+
+    /// The recipe has a hash of its own for the text and the voices.
+    fn outline(_: &SpeechOrder) -> Outline<'_> {
+        Outline { takes: 1, recipe: None, inputs: Value::Null }
+    }
+
+    fn recipe_path(audio: &Path) -> PathBuf {
+        Recipe::path_for(audio)
+    }
+
+    /// Speech that was begun goes on from its last piece.
+    fn resume(&self, job: &mut Job<SpeechOrder>, _: &Options) -> Result<()> {
+        job.order.check(&self.prompter())?;
+        let saved = Recipe::read(Recipe::path_for(&job.takes[0].audio)).ok();
+        if let Some(recipe) = saved.filter(|recipe| recipe.order_sha256() == Some(&job.hash))
+            && self.began(&recipe, &job.order.request)?
+        {
+            job.order.request = recipe.replay();
+            let is_whole =
+                recipe.is_finished() && job.takes[0].audio.exists() && subtitles(job).is_none_or(|it| it.exists());
+            job.takes[0].whole = is_whole.then(|| entry(job));
+        }
+        Ok(())
+    }
+
+    /// The speaker draws only as many pieces at once as fit.
+    fn fits(&self, _: &[Job<SpeechOrder>], _: &Job<SpeechOrder>) -> bool {
+        true
+    }
+
+    fn make(&mut self, group: Vec<Job<SpeechOrder>>, settings: &Settings) -> bool {
+        let mut batch = Vec::new();
+        for mut job in group {
+            match open(self, &mut job) {
+                Ok(files) => batch
+                    .push((job.order.request.clone(), Writer { job, files: Some(files), settings, is_usable: true })),
+                Err(error) => _ = job.end(Err(error)),
+            }
+        }
+        self.speak_batch(&mut batch);
+        batch.iter().all(|(_, writer)| writer.is_usable)
+    }
+}
+
+fn subtitles(job: &Job<SpeechOrder>) -> Option<PathBuf> {
+    job.order.subtitles.map(|kind| job.takes[0].audio.with_extension(kind.extension()))
+}
+
+fn open(speaker: &Speaker, job: &mut Job<SpeechOrder>) -> Result<SpeechFiles> {
+    job.start()?;
+    let (request, format) = (&job.order.request, job.common.format());
+    let mut files = SpeechFiles::create(&job.takes[0].audio, format, speaker.signal(), request)?;
+    files.mark(&job.hash);
+    let tags = job.tags.as_ref().map(|given| request.tags(given, format)).transpose()?.flatten();
+    tags.iter().try_for_each(|tags| files.set_tags(tags))?;
+    subtitles(job).iter().try_for_each(|path| files.set_subtitles(path))?;
+    Ok(files)
+}
+
+fn entry(job: &Job<SpeechOrder>) -> Value {
+    let (audio, text) = (job.takes[0].audio.clone(), |path: PathBuf| path.display().to_string());
+    json!({
+        "recipe": text(Recipe::path_for(&audio)), "audio": text(audio), "subtitles": subtitles(job).map(text),
+        "seed": job.order.request.seed,
+    })
+}
+
+struct Writer<'a> {
+    job: Job<'a, SpeechOrder>,
+    /// None once it is over.
+    files: Option<SpeechFiles>,
+    settings: &'a Settings,
+    is_usable: bool,
+}
+
+impl Listener for Writer<'_> {
+    fn event(&mut self, event: Event) -> Result<()> {
+        events::of_speech(&event, in_job).into_iter().for_each(|said| self.job.reply.say(said));
+        self.files.iter_mut().try_for_each(|files| files.write(&event))?;
+        (self.settings.ensure_wanted)()
+    }
+
+    fn outcome(&mut self, outcome: Result<Report>) {
+        let files = self.files.take();
+        let times = outcome.and_then(|report| {
+            files.map(SpeechFiles::finish).transpose()?.iter().flatten().for_each(|it| self.job.reply.notice(it));
+            self.job.takes[0].whole = Some(entry(&self.job));
+            Ok(json!(report.times))
+        });
+        self.is_usable = self.job.end(times);
+    }
+}
