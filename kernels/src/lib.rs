@@ -12,6 +12,8 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+#[cfg(test)]
+mod fingerprint;
 pub mod host;
 pub mod moments;
 pub mod ops;
@@ -30,3 +32,6 @@ pub use capabilities::{Accuracy, Arithmetic, Capabilities, Operand, Queues};
 pub use device::{Device, Prepared};
 pub use program::{Program, Workload};
 pub use resource::{Cache, Filter, Matrix, Table, View};
+
+/// Changes with any kernel, shader or launcher, whether or not the change is committed.
+pub const FINGERPRINT: &str = env!("M3_KERNELS_FINGERPRINT");

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 /// A file that stands for this build and these `facts`.
 pub fn path(folder: &Path, facts: [&str; 2]) -> PathBuf {
-    // Builds from git share a version number, so the executable's own date stands for the build.
-    let built = std::env::current_exe().and_then(fs::metadata).and_then(|executable| executable.modified()).ok();
-    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((env!("CARGO_PKG_VERSION"), built, facts));
+    // Nothing here is the running program's own, as that may be Python. A debug build has other speeds.
+    let build = (crate::internal::VERSION, m3_kernels::FINGERPRINT, cfg!(debug_assertions));
+    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((build, facts));
     folder.join(format!("{key:016x}"))
 }
 

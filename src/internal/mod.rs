@@ -17,6 +17,9 @@ pub mod terminal;
 pub use self::locate::locate;
 pub use crate::hardware::survey::{Found, survey};
 
+/// The version and, where it is known, the commit: `0.1.0 (abc1234)`.
+pub const VERSION: &str = env!("M3_VERSION");
+
 /// For forcing, tracing and profiling.
 pub fn engine(model: &mut crate::Model) -> &mut m3_runtime::music3::Engine {
     &mut model.engine

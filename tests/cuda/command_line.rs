@@ -42,6 +42,18 @@ fn auto_takes_the_card_and_says_so_and_tests_it_only_once() {
 }
 
 #[test]
+fn a_pass_holds_for_the_same_build_in_another_executable() {
+    let folder = Folder::new();
+    let original = folder.command("--backend cuda --dry-run");
+    // The copy has a later date. With `fs::copy`, another test's child could inherit it open, and it would not start.
+    ends_with(0, Command::new("cp").arg(original.get_program()).arg(folder.path("python")));
+    let mut copy = Command::new(folder.path("python"));
+    copy.args(original.get_args()).current_dir(folder.path(""));
+    let said = says(0, on(&MACHINE, &Config::default(), copy));
+    assert!(said.contains(" SMs, CUDA ") && !said.contains(FIRST_RUN), "{said}");
+}
+
+#[test]
 fn with_no_driver_auto_takes_the_cpu_and_cuda_refuses() {
     if uses_real_driver() || ["/proc/driver/nvidia", "/dev/dxg"].iter().any(|path| Path::new(path).exists()) {
         return skip("this machine has a driver");

@@ -16,3 +16,4 @@ mod progress;
 mod recipes;
 mod results;
 mod takes;
+mod version;

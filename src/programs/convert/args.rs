@@ -17,7 +17,7 @@ const EXAMPLES: &str = "Examples:
 
 /// Repacks MiniMax Music 3 and Higgs Audio v3 checkpoints into quantized component GGUFs.
 #[derive(Parser)]
-#[command(name = "m3-convert", version, after_help = EXAMPLES)]
+#[command(name = "m3-convert", version = crate::internal::VERSION, after_help = EXAMPLES)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Args {
     #[command(subcommand)]

@@ -24,7 +24,7 @@ pub const KV_TYPES: [(&str, KvType); 2] = [("f16", KvType::F16), ("q8_0", KvType
 
 /// Turns a caption and lyrics into a song with MiniMax-Music3, or text into speech with Higgs Audio.
 #[derive(Parser)]
-#[command(name = "m3-run", version, arg_required_else_help = true)]
+#[command(name = "m3-run", version = crate::internal::VERSION, arg_required_else_help = true)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, allow_negative_numbers = true)]
 pub struct Cli {
     #[command(subcommand)]

@@ -15,7 +15,7 @@ pub fn run(quick: bool, hardware: &Hardware) -> Result<()> {
         let mut options = hardware.options(&None);
         options.precision = precision;
         let device = options.open_device_with(note)?;
-        let (version, description) = (env!("CARGO_PKG_VERSION"), device.backend().description());
+        let (version, description) = (crate::internal::VERSION, device.backend().description());
         print(format_args!("m3 {version} on {os} {arch}, {description}, precision {precision:?}"))?;
         let failed_before = failed;
         for case in cases(if quick { Scope::Quick } else { Scope::Full }) {
