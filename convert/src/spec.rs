@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 const LONGEST_ANCESTRY: usize = 16;
 
 macro_rules! shipped {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../specs/", $name, ".toml")))),*] };
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../specs/", $name, ".toml")))),*] };
 }
 const SHIPPED: [(&str, &str); 14] = shipped![
     "base",

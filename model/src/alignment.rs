@@ -11,7 +11,7 @@ use crate::{files, sidecars};
 
 /// Its place in a package. The released model's is built in, so that any package of that model has it.
 pub const FILE: &str = "config/alignment.json";
-const RELEASED: &str = include_str!("../../sidecars/alignment.json");
+const RELEASED: &str = include_str!("../sidecars/alignment.json");
 const FORMAT: u64 = 1;
 const MAX_HEADS: usize = 16;
 

@@ -4,16 +4,16 @@ use serde_json::{Value, json};
 
 use crate::{Component, Configs};
 
-pub const ROOT_CONFIG: &str = include_str!("../../sidecars/config.json");
-pub const TOKENIZER_CONFIG: &str = include_str!("../../sidecars/tokenizer_config.json");
+pub const ROOT_CONFIG: &str = include_str!("../sidecars/config.json");
+pub const TOKENIZER_CONFIG: &str = include_str!("../sidecars/tokenizer_config.json");
 
 pub fn released_json(component: Component) -> Value {
     let text = match component {
-        Component::LanguageModel => include_str!("../../sidecars/language_model.json"),
-        Component::DepthDecoder => include_str!("../../sidecars/rvq_depth_decoder.json"),
-        Component::ConditionEncoder => include_str!("../../sidecars/condition_encoder.json"),
-        Component::Transformer => include_str!("../../sidecars/transformer.json"),
-        Component::Vocoder => include_str!("../../sidecars/vocoder.json"),
+        Component::LanguageModel => include_str!("../sidecars/language_model.json"),
+        Component::DepthDecoder => include_str!("../sidecars/rvq_depth_decoder.json"),
+        Component::ConditionEncoder => include_str!("../sidecars/condition_encoder.json"),
+        Component::Transformer => include_str!("../sidecars/transformer.json"),
+        Component::Vocoder => include_str!("../sidecars/vocoder.json"),
         Component::Codec => "{}",
     };
     serde_json::from_str(text).expect("the built-in configs are JSON")

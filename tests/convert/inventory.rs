@@ -33,7 +33,7 @@ fn lists(prefix: &str) -> Vec<String> {
 }
 
 fn sidecar(component: Component) -> String {
-    fs::read_to_string(in_repository(&format!("sidecars/{component}.json"))).unwrap()
+    fs::read_to_string(in_repository(&format!("model/sidecars/{component}.json"))).unwrap()
 }
 
 /// The released model's added tokens that matter, by id.

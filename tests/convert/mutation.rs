@@ -117,7 +117,7 @@ fn pth() {
 #[test]
 fn spec() {
     let scratch = Scratch::new();
-    let text = include_str!("../../specs/base.toml")
+    let text = include_str!("../../convert/specs/base.toml")
         .lines()
         // In a user's file, Higgs Audio's rule would match nothing.
         .filter(|line| !line.trim().starts_with('#') && !line.contains("audio_table"))

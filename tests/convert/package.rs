@@ -39,7 +39,8 @@ fn audiocpp_finds_all_that_it_needs() {
 
     for (component, file) in Component::ALL.into_iter().zip(ggufs) {
         let released: Value =
-            serde_json::from_str(&std::fs::read_to_string(format!("sidecars/{component}.json")).unwrap()).unwrap();
+            serde_json::from_str(&std::fs::read_to_string(format!("model/sidecars/{component}.json")).unwrap())
+                .unwrap();
         let sidecar = json(&format!("out/config/{component}.json"));
         assert!(released.as_object().unwrap().iter().all(|(key, value)| value.is_number() == sidecar[key].is_number()));
 

@@ -21,7 +21,7 @@ import transformers
 from safetensors.torch import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
-RELEASED = json.loads((ROOT / "sidecars/higgs.json").read_text())
+RELEASED = json.loads((ROOT / "model/sidecars/higgs.json").read_text())
 # As in convert/src/synthetic/higgs.rs.
 TINY_LM = {"vocab_size": 400, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 TINY_LM |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}

@@ -39,7 +39,7 @@ pub struct Higgs {
 }
 
 pub fn released_configs() -> Configs {
-    let json: Value = serde_json::from_str(include_str!("../../../sidecars/higgs.json")).expect("it is JSON");
+    let json: Value = serde_json::from_str(include_str!("../../sidecars/higgs.json")).expect("it is JSON");
     Configs::from_json(|component| Ok(json[component.name()].clone())).expect("the built-in configs are valid")
 }
 
