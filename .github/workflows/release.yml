@@ -1,0 +1,88 @@
+# Tests, builds and checks a release on each system. A tag also gets a draft on the releases page; docs/releasing.md.
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash
+
+env:
+  CARGO_INCREMENTAL: 0
+
+jobs:
+  build:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: ubuntu-24.04, tests: tools/with-lavapipe, build: --sources }
+          - { os: windows-2025, check: --ways archive wheel }
+          # With no Metal adapter, the GPU's tests fail and are not skipped.
+          - { os: macos-15, tests: M3_REQUIRE_WGPU=1, check: --ways archive wheel }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 180
+    steps:
+      - name: Check files out as they are stored
+        run: git config --global core.autocrlf false && git config --global core.symlinks true
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+          # Cargo and pip install from this clone, and cannot fetch from a shallow one.
+          fetch-depth: 0
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - if: runner.os == 'Linux'
+        uses: mamba-org/setup-micromamba@v2
+      - run: rustup update stable --no-self-update && rustup default stable
+      - run: python -m pip install -r tools/release-requirements.txt pytest
+
+      - name: Test
+        run: ${{ matrix.tests }} cargo test --locked --no-fail-fast
+      - name: Build
+        run: python tools/release.py --tag "$TAG" ${{ matrix.build }}
+        env:
+          TAG: ${{ github.ref_type == 'tag' && github.ref_name || '' }}
+      - name: Check the installs
+        run: python tools/check_release.py ${{ matrix.check }}
+      - name: Test the wheel
+        run: python -m pip install dist/*.whl && pytest python/tests
+
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-${{ matrix.os }}
+          path: dist
+          if-no-files-found: error
+
+  docker:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: docker build --build-arg M3_COMMIT="$GITHUB_SHA" --tag m3 .
+      - run: docker run --detach --publish 127.0.0.1:8000:8000 --env M3_API_KEY=check m3 --demo
+      - run: curl --fail --retry 30 --retry-delay 2 --retry-all-errors http://127.0.0.1:8000/health
+
+  draft:
+    if: github.ref_type == 'tag'
+    needs: [build, docker]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: dist-*
+          merge-multiple: true
+      - run: sha256sum -- m3* >SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --verify-tag m3* SHA256SUMS
+        env:
+          GH_TOKEN: ${{ github.token }}
