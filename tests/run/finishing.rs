@@ -56,6 +56,26 @@ fn opus_and_aac_keep_a_songs_length_and_tags_and_are_known_to_be_lossy() {
 }
 
 #[test]
+fn a_wav_with_no_lengths_or_in_rf64_is_exported_whole() {
+    let folder = Folder::new();
+    folder.run("--sample-format f32 --out a.wav");
+    let mut bytes = folder.read("a.wav");
+    let data = bytes.windows(4).position(|id| id == b"data").unwrap();
+    for (id, length) in [(b"RIFF", 0), (b"RF64", 0xff)] {
+        bytes[..4].copy_from_slice(id);
+        [4, data + 4].into_iter().for_each(|at| bytes[at..at + 4].fill(length));
+        folder.write("piped.wav", &bytes);
+        says(0, folder.bare("export piped.wav --out b.wav"));
+        assert!(folder.samples("b.wav") == folder.samples("a.wav"));
+    }
+    // Windows would fill the file.
+    if cfg!(unix) {
+        std::fs::File::options().write(true).open(folder.path("piped.wav")).unwrap().set_len(5 << 30).unwrap();
+        contains(&says(1, folder.bare("export piped.wav --out b.wav")), "over 4 GiB");
+    }
+}
+
+#[test]
 fn a_rate_that_a_lossy_format_cannot_hold_becomes_48_khz() {
     let folder = Folder::new();
     folder.run("--duration 0.2 --sample-rate 96000 --out a.wav");

@@ -72,11 +72,15 @@ fn forget_wrong_lengths(head: &mut [u8]) {
 }
 
 impl<S: MediaSource> Mended<S> {
-    fn new(mut source: S) -> io::Result<Self> {
+    fn new(mut source: S) -> Result<Self> {
         let mut head = Vec::new();
         source.by_ref().take(MAX_PIPED_HEADER).read_to_end(&mut head)?;
         source.rewind()?;
         forget_wrong_lengths(&mut head);
+        // Only its start would be read.
+        let is_too_long =
+            head.starts_with(b"RIFF") && source.byte_len().is_some_and(|len| len > u64::from(u32::MAX) + 8);
+        ensure!(!is_too_long, "it is a WAV of over 4 GiB; save it as FLAC");
         Ok(Self { source, head, position: 0 })
     }
 }
@@ -175,7 +179,7 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(source: impl MediaSource + 'static) -> Result<Self> {
-        let stream = MediaSourceStream::new(Box::new(source), Default::default());
+        let stream = MediaSourceStream::new(Box::new(Mended::new(source)?), Default::default());
         let format =
             get_probe().probe(&Hint::new(), stream, Default::default(), Default::default()).context(UNKNOWN)?;
         let track = format.default_track(TrackType::Audio).context(UNKNOWN)?;
@@ -270,7 +274,7 @@ impl Decoder {
 /// The mean of a file's channels. One that is over `seconds` long is refused by its header, or else when that much of it
 /// has been read.
 pub fn read_clip(source: impl MediaSource + 'static, seconds: usize) -> Result<Clip> {
-    let mut decoder = Decoder::new(Mended::new(source)?)?;
+    let mut decoder = Decoder::new(source)?;
     // A lossy file's header may count its padding.
     Clip::check_length(decoder.seconds.unwrap_or(0.0) - 1.0, seconds)?;
     let Signal { sample_rate, channels } = decoder.signal;
