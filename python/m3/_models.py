@@ -34,7 +34,9 @@ class _Loaded:
     def __init__(self, model: StrPath | None, progress: Callback | None, options: Mapping[str, object]) -> None:
         self._process = os.getpid()
         self._slot = Slot(isinstance(self, Speaker))
-        about = result(self._slot.load(None if model is None else os.path.expanduser(model), to_json(options)), progress)
+        about = result(
+            self._slot.load(None if model is None else os.path.expanduser(model), to_json(options)), progress
+        )
         self.variant, self.backend, self.device, self.sample_rate = about
 
     def _own_slot(self) -> Slot:

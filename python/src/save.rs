@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use m3::audio::Signal;
 use m3::order::fields::{self, Fault};
-use m3::order::{Common, Source, song_files};
+use m3::order::{Common, Source, inherit_cover, song_files};
 use m3::speech::{self, Piece, SpeechFiles};
 use m3::{Kind, Message, Recipe, SongFiles};
 use pyo3::prelude::*;
@@ -52,10 +52,14 @@ impl Saving<'_> {
         let source: Option<Source> = serde_json::from_str(&made.source)?;
         let create =
             |format| SongFiles::create(self.path, format, Signal { sample_rate: self.sample_rate, channels: 2 });
-        let tags = self.common.local_tags()?;
-        let mut files = song_files(&self.common, tags.as_ref(), &recipe.replay(), source.as_ref(), create)?;
+        let mut tags = self.common.local_tags()?;
+        let lost = tags
+            .as_mut()
+            .zip(source.as_ref())
+            .and_then(|(tags, it)| inherit_cover(tags, &it.recipe, it.path.as_deref()));
+        let mut files = song_files(self.common.format(), tags.as_ref(), &recipe.replay(), source.as_ref(), create)?;
         self.write(|samples| files.write(samples))?;
-        files.finish_with(&recipe, made.lrc)
+        Ok(lost.into_iter().chain(files.finish_with(&recipe, made.lrc)?).collect())
     }
 
     fn speech(&self, made: MadeSpeech, subtitles: Option<String>) -> Result<Vec<Message>> {

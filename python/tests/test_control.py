@@ -110,7 +110,7 @@ def test_a_forked_model_refuses_rather_than_hangs(model):
 
 def test_python_ends_cleanly_with_a_song_under_way():
     code = f"import m3; song = m3.Model(demo=True, backend='cpu').stream('slow', **{ENDLESS}); next(song)"
-    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300)
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300, check=False)
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
@@ -121,10 +121,22 @@ def command(name, *words):
 
 def test_the_wheels_commands_are_the_programs():
     subprocess.run(command("convert", "--demo", "--out", "package"), check=True)
-    words = ["--model", "package", "--caption", "slow", "--instrumental", "--duration", "1", "--seed", "1", "--out", "-"]
+    words = [
+        "--model",
+        "package",
+        "--caption",
+        "slow",
+        "--instrumental",
+        "--duration",
+        "1",
+        "--seed",
+        "1",
+        "--out",
+        "-",
+    ]
     ours = subprocess.run(command("run", *words), check=True, capture_output=True).stdout
-    assert len(ours) > 10_000 and ours == subprocess.run(["m3-run", *words], capture_output=True).stdout
-    assert subprocess.run(command("run", "--steps")).returncode == 2
+    assert len(ours) > 10_000 and ours == subprocess.run(["m3-run", *words], capture_output=True, check=True).stdout
+    assert subprocess.run(command("run", "--steps"), check=False).returncode == 2
 
 
 @on_unix
@@ -137,7 +149,7 @@ def test_the_wheels_command_answers_ctrl_c():
 
 def test_the_keywords_keep_up_with_the_programs_options():
     def options(*words):
-        text = subprocess.run([*words, "--help"], capture_output=True, text=True, encoding="utf-8").stdout
+        text = subprocess.check_output([*words, "--help"], encoding="utf-8")
         flags = (line.split("--")[1].split()[0] for line in text.splitlines() if line.startswith(("      --", "  -")))
         return {flag.split("[")[0].replace("-", "_") for flag in flags} - {"help", "version", "quiet"}
 

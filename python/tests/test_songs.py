@@ -110,7 +110,9 @@ def test_a_bad_save_leaves_nothing(model):
     ]:
         with pytest.raises(kind):
             take.save(path, **options)
-    for take.audio in [take.audio.T, take.audio * np.nan]:
+    spoiled = [take.audio.T, take.audio * np.nan]
+    for audio in spoiled:
+        take.audio = audio
         with pytest.raises(m3.InvalidError, match="audio"):
             take.save("a.wav")
     assert not list(Path().iterdir())

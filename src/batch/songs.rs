@@ -6,10 +6,11 @@ use anyhow::Result;
 use m3_model::files::sha256_of_file;
 use serde_json::{Value, json};
 
-use super::{Answers, Job, Maker, Outline, Settings};
+use super::job::{Job, Maker, Outline, Take};
+use super::{Answers, Settings};
 use crate::order::events::SongTeller;
 use crate::order::fields::{Object, in_job};
-use crate::order::{SongOrder, difference, song_files};
+use crate::order::{SongOrder, Source, difference, inherit_cover, song_files};
 use crate::{Event, Listener, Model, Options, Recipe, Report, SongFiles};
 
 impl Maker for Model {
@@ -43,7 +44,7 @@ impl Maker for Model {
     }
 
     /// A song that was begun is made again from its seed, which gives the same song.
-    fn resume(&self, Job { order, takes, hash, .. }: &mut Job<SongOrder>, options: &Options) -> Result<()> {
+    fn resume(&self, Job { order, takes, hash, .. }: &mut Job<Self>, options: &Options) -> Result<()> {
         for (number, take) in takes.iter_mut().enumerate() {
             let is_own = |recipe: &Recipe| {
                 recipe.order_sha256.as_ref() == Some(hash)
@@ -63,37 +64,31 @@ impl Maker for Model {
         if takes.iter().any(|take| take.whole.is_none()) { self.ensure_fits(&order.request) } else { Ok(()) }
     }
 
-    fn fits(&self, group: &[Job<SongOrder>], job: &Job<SongOrder>) -> bool {
+    fn fits(&self, group: &[Job<Self>], job: &Job<Self>) -> bool {
         let requests = || group.iter().map(|job| &job.order.request);
         let residency = |plan: Result<crate::Plan>| plan.ok()?.residency;
         let together = residency(self.plan_batch(requests().chain([&job.order.request])));
         together.is_some() && together == residency(self.plan_batch(requests()))
     }
 
-    fn make(&mut self, group: Vec<Job<SongOrder>>, settings: &Settings) -> bool {
-        let mut batch = Vec::new();
-        for mut job in group {
-            match open(self, &mut job) {
-                Ok(files) => {
-                    let (request, teller) = (job.order.request.clone(), SongTeller::default());
-                    batch.push((request, Writer { job, files, teller, settings, is_usable: true }))
-                }
-                Err(error) => _ = job.end(Err(error)),
-            }
-        }
+    fn make(&mut self, group: Vec<Job<Self>>) {
+        let started = group.into_iter().filter_map(|job| job.start(|job| open(self, job)));
+        let writers = started.map(|(job, files)| Writer { job, files, teller: SongTeller::default() });
+        let mut batch = Vec::from_iter(writers.map(|writer| (writer.job.order.request.clone(), writer)));
         self.generate_batch(&mut batch);
-        batch.iter().all(|(_, writer)| writer.is_usable)
     }
 }
 
 /// The files of each take that is not whole yet.
-fn open(model: &Model, job: &mut Job<SongOrder>) -> Result<Vec<Option<SongFiles>>> {
-    job.start()?;
+fn open(model: &Model, job: &mut Job<Model>) -> Result<Vec<Option<SongFiles>>> {
     let Job { reply, order: SongOrder { request, source, .. }, common, tags, hash, takes, .. } = job;
-    source.iter().filter_map(|source| difference(model, &source.recipe)).for_each(|notice| reply.notice(&notice));
-    let open = |take: &super::Take| {
+    if let Some(Source { recipe, path, .. }) = source {
+        let lost = tags.as_mut().and_then(|tags| inherit_cover(tags, recipe, path.as_deref()));
+        difference(model, recipe).iter().chain(&lost).for_each(|notice| reply.notice(notice));
+    }
+    let open = |take: &Take| {
         let create = |format| SongFiles::for_batch(&take.audio, format, model.signal(), hash, take.is_own);
-        song_files(common, tags.as_ref(), request, source.as_ref(), create)
+        song_files(common.format(), tags.as_ref(), request, source.as_ref(), create)
     };
     takes.iter().map(|take| take.whole.is_none().then(|| open(take)).transpose()).collect()
 }
@@ -107,11 +102,9 @@ fn entry(audio: &Path, recipe: &Recipe, has_lrc: bool) -> Value {
 }
 
 struct Writer<'a> {
-    job: Job<'a, SongOrder>,
+    job: Job<'a, Model>,
     files: Vec<Option<SongFiles>>,
     teller: SongTeller,
-    settings: &'a Settings,
-    is_usable: bool,
 }
 
 impl Listener for Writer<'_> {
@@ -128,7 +121,7 @@ impl Listener for Writer<'_> {
             }
             _ => {
                 self.teller.tell(&event, in_job).into_iter().for_each(|said| self.job.reply.say(said));
-                (self.settings.ensure_wanted)()
+                (self.job.ensure_wanted)()
             }
         }
     }
@@ -136,6 +129,6 @@ impl Listener for Writer<'_> {
     fn outcome(&mut self, outcome: Result<Report>) {
         // First, so that a full disk has its room back.
         self.files.clear();
-        self.is_usable = self.job.end(outcome.map(|report| json!(report.times)));
+        self.job.end(outcome.map(|report| Some(json!(report.times))));
     }
 }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Answers, Job, Maker, Outline, Settings};
+use super::job::{Job, Maker, Outline};
+use super::{Answers, Settings};
 use crate::Options;
 use crate::order::fields::{Object, in_job};
 use crate::order::{SpeechOrder, events};
@@ -41,7 +42,7 @@ impl Maker for Speaker {
     }
 
     /// Speech that was begun goes on from its last piece.
-    fn resume(&self, job: &mut Job<SpeechOrder>, _: &Options) -> Result<()> {
+    fn resume(&self, job: &mut Job<Self>, _: &Options) -> Result<()> {
         job.order.check(&self.prompter())?;
         let saved = Recipe::read(Recipe::path_for(&job.takes[0].audio)).ok();
         if let Some(recipe) = saved.filter(|recipe| recipe.order_sha256() == Some(&job.hash))
@@ -56,30 +57,23 @@ impl Maker for Speaker {
     }
 
     /// The speaker draws only as many pieces at once as fit.
-    fn fits(&self, _: &[Job<SpeechOrder>], _: &Job<SpeechOrder>) -> bool {
+    fn fits(&self, _: &[Job<Self>], _: &Job<Self>) -> bool {
         true
     }
 
-    fn make(&mut self, group: Vec<Job<SpeechOrder>>, settings: &Settings) -> bool {
-        let mut batch = Vec::new();
-        for mut job in group {
-            match open(self, &mut job) {
-                Ok(files) => batch
-                    .push((job.order.request.clone(), Writer { job, files: Some(files), settings, is_usable: true })),
-                Err(error) => _ = job.end(Err(error)),
-            }
-        }
+    fn make(&mut self, group: Vec<Job<Self>>) {
+        let started = group.into_iter().filter_map(|job| job.start(|job| open(self, job)));
+        let writers = started.map(|(job, files)| Writer { job, files: Some(files) });
+        let mut batch = Vec::from_iter(writers.map(|writer| (writer.job.order.request.clone(), writer)));
         self.speak_batch(&mut batch);
-        batch.iter().all(|(_, writer)| writer.is_usable)
     }
 }
 
-fn subtitles(job: &Job<SpeechOrder>) -> Option<PathBuf> {
+fn subtitles(job: &Job<Speaker>) -> Option<PathBuf> {
     job.order.subtitles.map(|kind| job.takes[0].audio.with_extension(kind.extension()))
 }
 
-fn open(speaker: &Speaker, job: &mut Job<SpeechOrder>) -> Result<SpeechFiles> {
-    job.start()?;
+fn open(speaker: &Speaker, job: &Job<Speaker>) -> Result<SpeechFiles> {
     let (request, format) = (&job.order.request, job.common.format());
     let mut files = SpeechFiles::create(&job.takes[0].audio, format, speaker.signal(), request)?;
     files.mark(&job.hash);
@@ -89,7 +83,7 @@ fn open(speaker: &Speaker, job: &mut Job<SpeechOrder>) -> Result<SpeechFiles> {
     Ok(files)
 }
 
-fn entry(job: &Job<SpeechOrder>) -> Value {
+fn entry(job: &Job<Speaker>) -> Value {
     let (audio, text) = (job.takes[0].audio.clone(), |path: PathBuf| path.display().to_string());
     json!({
         "recipe": text(Recipe::path_for(&audio)), "audio": text(audio), "subtitles": subtitles(job).map(text),
@@ -98,18 +92,16 @@ fn entry(job: &Job<SpeechOrder>) -> Value {
 }
 
 struct Writer<'a> {
-    job: Job<'a, SpeechOrder>,
+    job: Job<'a, Speaker>,
     /// None once it is over.
     files: Option<SpeechFiles>,
-    settings: &'a Settings,
-    is_usable: bool,
 }
 
 impl Listener for Writer<'_> {
     fn event(&mut self, event: Event) -> Result<()> {
         events::of_speech(&event, in_job).into_iter().for_each(|said| self.job.reply.say(said));
         self.files.iter_mut().try_for_each(|files| files.write(&event))?;
-        (self.settings.ensure_wanted)()
+        (self.job.ensure_wanted)()
     }
 
     fn outcome(&mut self, outcome: Result<Report>) {
@@ -117,8 +109,8 @@ impl Listener for Writer<'_> {
         let times = outcome.and_then(|report| {
             files.map(SpeechFiles::finish).transpose()?.iter().flatten().for_each(|it| self.job.reply.notice(it));
             self.job.takes[0].whole = Some(entry(&self.job));
-            Ok(json!(report.times))
+            Ok(Some(json!(report.times)))
         });
-        self.is_usable = self.job.end(times);
+        self.job.end(times);
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use serde_json::{Value, json};
 
 use super::fields::{Fault, Wording, at_fault};
-use crate::{Error, Event, Kind, Message, Outlook, speech};
+use crate::{Cancelled, Error, Event, Kind, Message, Outlook, speech};
 
 pub fn notice(notice: &Message, wording: Wording) -> Value {
     let field = notice.field().map(|field| wording(field, None));
@@ -22,8 +22,9 @@ pub fn error(error: &Error, kind: Kind, wording: Wording) -> Value {
         None if error.is::<Fault>() => Kind::Invalid,
         None => kind,
     };
+    let kind = if error.is::<Cancelled>() { "cancelled" } else { kind.name() };
     let message = Message::word_error(error, wording);
-    json!({"event": "error", "kind": kind.name(), "field": at_fault(error, wording), "message": message})
+    json!({"event": "error", "kind": kind, "field": at_fault(error, wording), "message": message})
 }
 
 /// `done` and `total` are of the stage, and `fraction` of all the work.

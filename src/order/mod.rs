@@ -16,7 +16,7 @@ use m3_model::files::{decode_text, read_up_to};
 
 pub use self::common::{Arithmetic, Common};
 use self::fields::{Fault, Object};
-pub use self::song::{SongFields, SongOrder, Source, difference, song_files};
+pub use self::song::{SongFields, SongOrder, Source, difference, inherit_cover, song_files};
 pub use self::speech::{SpeechFields, SpeechOrder};
 
 /// Where a user finds the fields of an order.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::fields::{self, Fault, Object};
-use super::{Common, MANUAL, read_text_file};
+use super::{MANUAL, read_text_file};
 use crate::audio::{Format, Tags};
 use crate::{Field, Message, Model, Overrides, Recipe, Request, SongFiles, Start};
 
@@ -78,7 +78,7 @@ pub struct SongOrder {
 }
 
 impl SongOrder {
-    /// From the fields that are left when the [`Common`] ones have been taken.
+    /// From the fields that are left when the [`Common`](super::Common) ones have been taken.
     pub fn read(mut fields: Object) -> Result<Self> {
         read_text_file(&mut fields, "caption")?;
         read_text_file(&mut fields, "lyrics")?;
@@ -96,23 +96,27 @@ impl SongOrder {
     }
 }
 
-/// A take's files, as `create` opens them. What `common` and the `given` tags leave open comes from the source.
+/// A take's files, as `create` opens them. What `format` and the `given` tags leave open comes from the source.
 pub fn song_files(
-    common: &Common,
+    format: Format,
     given: Option<&Tags>,
     request: &Request,
     source: Option<&Source>,
     create: impl FnOnce(Format) -> Result<SongFiles>,
 ) -> Result<SongFiles> {
     let recipe = source.map(|source| &source.recipe);
-    let path: Option<&Path> = source.and_then(|source| source.path.as_deref());
-    let mut files = create(recipe.map_or(common.format(), |recipe| recipe.complete(common.format())))?;
-    source.iter().filter(|source| source.is_replayed).for_each(|source| files.expect(&source.recipe, path));
-    if let Some(mut tags) = given.cloned() {
-        tags.cover = tags.cover.or_else(|| recipe?.cover(path?));
-        files.tag(&tags, request, recipe)?;
-    }
+    let mut files = create(recipe.map_or(format, |recipe| recipe.complete(format)))?;
+    source.iter().filter(|it| it.is_replayed).for_each(|it| files.expect(&it.recipe, it.path.as_deref()));
+    given.iter().try_for_each(|tags| files.tag(tags, request, recipe))?;
     Ok(files)
+}
+
+/// Gives `tags` the cover of a recipe's song, if they have none. Returns a notice if that is not beside the recipe.
+pub fn inherit_cover(tags: &mut Tags, recipe: &Recipe, path: Option<&Path>) -> Option<Message> {
+    tags.cover = tags.cover.take().or_else(|| recipe.cover(path?));
+    let is_lost = tags.cover.is_none() && recipe.tags.as_ref().is_some_and(|tags| tags.cover_sha256.is_some());
+    let lost = "the song had a cover, but its audio is not beside the recipe; give the image with ";
+    is_lost.then(|| message!(Output, lost, Field::Cover))
 }
 
 /// A notice, if `model` will not give a recipe's own samples.

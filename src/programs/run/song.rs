@@ -126,10 +126,7 @@ fn options(args: &Song, recipe: Option<&Recipe>) -> Options {
 fn given_tags(args: &Song, start: Start) -> Result<Option<Tags>> {
     let Some(mut given) = args.finishing.tags()? else { return Ok(None) };
     if let Some((recipe, path)) = start.recipe().zip(args.editing.recipe()) {
-        given.cover = given.cover.or_else(|| recipe.cover(path));
-        if given.cover.is_none() && recipe.tags.as_ref().is_some_and(|tags| tags.cover_sha256.is_some()) {
-            say("note: the song had a cover, but its audio is not beside the recipe; give the image with --cover");
-        }
+        order::inherit_cover(&mut given, recipe, Some(path)).iter().for_each(note);
     }
     Ok(Some(given))
 }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::{About, Admitted, Common, Desk, Loaded, Offer};
 use crate::audio::{Container, Tags};
-use crate::order::SongFields;
 use crate::order::fields::{self, Object, refuse};
+use crate::order::{self, SongFields};
 use crate::serve::error::{Refusal, in_job};
 use crate::serve::job::{Job, take_file};
 use crate::serve::queue::Queue;
@@ -248,17 +248,14 @@ impl Loaded for Studio {
             let format = Common::of(job)?.format();
             let format = recipe.as_ref().map_or(format, |recipe| recipe.complete(format));
             let tags = Common::tags_of(job)?;
+            let path = song.replay.as_ref().and_then(|Source { job: id, take, .. }| {
+                let name = take_file(take.unwrap_or(1).saturating_sub(1), "json");
+                Some(job.folder.with_file_name(id.as_ref()?).join(name))
+            });
+            let source = recipe.map(|recipe| order::Source { recipe, path, is_replayed: song.replay.is_some() });
             let create = |path: &Path| {
-                let mut files = SongFiles::create(path, format, signal)?;
-                if let Some((source, recipe)) = song.replay.as_ref().zip(recipe.as_ref()) {
-                    let name = take_file(source.take.unwrap_or(1).saturating_sub(1), "json");
-                    files.expect(
-                        recipe,
-                        source.job.as_ref().map(|id| job.folder.with_file_name(id).join(name)).as_deref(),
-                    );
-                }
-                tags.iter().try_for_each(|tags| files.tag(tags, &request, recipe.as_ref()))?;
-                Ok(Files::Song(files.into()))
+                let create = |format| SongFiles::create(path, format, signal);
+                Ok(Files::Song(order::song_files(format, tags.as_ref(), &request, source.as_ref(), create)?.into()))
             };
             let mut recorder = Recorder::start(job, format, signal, create)?;
             if format.container != Container::Wav {

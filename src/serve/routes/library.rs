@@ -118,9 +118,7 @@ pub async fn export(State(server): Server, Path((id, take)): Path<(String, Strin
         let len = file.metadata()?.len();
         let headers =
             [(header::CONTENT_TYPE, audio::media_type(format.container)), (header::CONTENT_LENGTH, len.to_string())];
-        let warnings = warnings
-            .iter()
-            .map(|it| ("x-warning", it.worded(in_job).replace(|it: char| !(' '..='~').contains(&it), "?")));
+        let warnings = warnings.iter().map(|it| super::warning(it.worded(in_job)));
         Ok((headers, AppendHeaders(Vec::from_iter(warnings)), Reader::of(file, 0..len).into_body(out)).into_response())
     })
     .await

@@ -152,3 +152,8 @@ async fn metrics(State(server): Server) -> impl IntoResponse {
     }
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], board.metrics.text())
 }
+
+/// A notice as a header, which holds only printable ASCII.
+fn warning(text: impl AsRef<str>) -> (&'static str, String) {
+    ("x-warning", text.as_ref().replace(|it: char| !(' '..='~').contains(&it), "?"))
+}

@@ -93,8 +93,7 @@ pub async fn speech(State(server): Server, request: Request) -> Reply {
     }
     let failure = || job.look(|state| state.failure.clone()).unwrap_or_else(|| Refusal::internal(crate::Cancelled));
     let reader = reader.ok_or_else(failure)?;
-    let warning = |text: &String| ("x-warning", text.replace(|it: char| !(' '..='~').contains(&it), "?"));
-    job.look(|state| headers.extend(state.record.notices.iter().take(MOST_WARNINGS).map(warning)));
+    job.look(|state| headers.extend(state.record.notices.iter().take(MOST_WARNINGS).map(super::warning)));
     if delivery.stream_format == Some(StreamFormat::Sse) {
         return Ok((AppendHeaders(headers), events(reader, caller)).into_response());
     }
