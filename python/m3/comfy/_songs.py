@@ -1,0 +1,120 @@
+"""The nodes that make and edit songs."""
+
+from pathlib import Path
+from typing import Any
+
+import m3
+from m3.comfy import _folders
+from m3.comfy._memory import Loaded
+from m3.comfy._node import (
+    NODE_ID,
+    Audio,
+    Inputs,
+    Node,
+    choice,
+    number,
+    seed,
+    socket,
+    text,
+    to_audio,
+    unless_blank,
+    whole,
+)
+from m3.comfy._status import reporting
+
+Takes = tuple[list[Audio], list[m3.Take]]
+
+_MODEL = socket("M3_MODEL", "From one of m3's two loaders of MiniMax-Music3.")
+_CONNECTED = "(the connected take)"
+
+
+class _Composer(Node):
+    RETURN_TYPES = ("AUDIO", "M3_TAKE")
+    RETURN_NAMES = ("audio", "take")
+    OUTPUT_TOOLTIPS = ("Each take, in stereo.", "Each take with its recipe, to save or to edit.")
+    # Takes differ in length, so a batch would have to be padded. With a list, the next node runs once for each.
+    OUTPUT_IS_LIST = (True, True)
+
+    def _generate(self, node: str, loaded: Loaded[m3.Model], **options: Any) -> Takes:
+        with reporting(node) as progress, loaded.in_use() as model:
+            takes = model.generate(progress=progress, **options)
+        return [to_audio(take) for take in takes], takes
+
+
+class Song(_Composer):
+    TITLE = "Make a song (m3)"
+    DESCRIPTION = "Makes a song from a caption and lyrics with MiniMax-Music3."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        inputs = {
+            "model": _MODEL,
+            "caption": text("The music: genre, mood, tempo, voice and instruments.", multiline=True),
+            "lyrics": text("The words, under tags such as [verse]. Blank makes an instrumental.", multiline=True),
+            "seed": seed("Decides the song. Keep it fixed while you edit the take."),
+            "duration": number(0, 0, 360, 1, "The most seconds. At 0 the model decides, up to six minutes."),
+            "min_duration": number(0, 0, 360, 1, "The song may not end before so many seconds."),
+            "takes": whole(1, 1, 16, "Songs to compose at once, with the seeds from seed on."),
+            "preset": choice(("reference", "fast", "draft"), "The later ones render the same tune with less work."),
+            "steps": whole(0, 0, 200, "Denoising steps for each window. At 0 the preset decides."),
+            "guidance": number(1.7, 0, 10, 0.1, "How closely the sound follows the codes."),
+            "ar_guidance": number(1.5, 0, 10, 0.1, "How closely the codes follow the text."),
+            "top_k": whole(50, 1, 1024, "The candidates for each code."),
+        }
+        return {"required": inputs, "hidden": NODE_ID}
+
+    def run(self, node: str, model: Loaded[m3.Model], lyrics: str, **options: Any) -> Takes:
+        for name in ("duration", "min_duration", "steps"):
+            options[name] = options[name] or None
+        return self._generate(node, model, lyrics=unless_blank(lyrics), instrumental=not lyrics.strip(), **options)
+
+
+class Replace(_Composer):
+    TITLE = "Replace a section (m3)"
+    DESCRIPTION = "Draws one span of a song again, with any new text, and keeps the rest."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        recipes = [_CONNECTED, *_folders.recipes()]
+        inputs = {
+            "model": _MODEL,
+            "recipe": choice(recipes, "The song to edit: the connected take, or a recipe in output or input."),
+            "from": number(0, 0, 360, 0.2, "Where the span begins, in seconds."),
+            "to": number(10, 0, 360, 0.2, "Where the span ends, in seconds."),
+            "caption": text("A new caption. Blank keeps the song's.", multiline=True),
+            "lyrics": text("The whole lyrics, with the change in its place. Blank keeps the song's.", multiline=True),
+            "seed": seed("Decides the new span."),
+            "candidates": whole(8, 1, 16, "Spans to draw. They are ranked by how well the song goes on after each."),
+            "takes": whole(1, 1, 16, "How many of the best candidates to render."),
+        }
+        take = socket("M3_TAKE", "A song from this workflow.")
+        return {"required": inputs, "optional": {"take": take}, "hidden": NODE_ID}
+
+    @classmethod
+    def IS_CHANGED(cls, recipe: str = _CONNECTED, **_: Any) -> int:
+        return 0 if recipe == _CONNECTED else _recipe_file(recipe).stat().st_mtime_ns
+
+    def run(
+        self,
+        node: str,
+        model: Loaded[m3.Model],
+        recipe: str,
+        caption: str,
+        lyrics: str,
+        take: m3.Take | m3.Speech | None = None,
+        **options: Any,
+    ) -> Takes:
+        if isinstance(take, m3.Speech):
+            raise m3.InvalidError("take is speech, and only a song's sections can be replaced")
+        if (take is None) == (recipe == _CONNECTED):
+            raise m3.InvalidError(f"either connect a take and set recipe to {_CONNECTED}, or choose a recipe alone")
+        options["from_"] = options.pop("from")
+        options["replace"] = take or _recipe_file(recipe)
+        return self._generate(node, model, caption=unless_blank(caption), lyrics=unless_blank(lyrics), **options)
+
+
+def _recipe_file(name: str) -> Path:
+    path = _folders.recipes().get(name)
+    if path is None:
+        raise m3.NotFoundError(f"{name} is not a recipe in ComfyUI's output or input folder")
+    return path
