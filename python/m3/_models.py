@@ -32,18 +32,11 @@ class _Loaded:
     sample_rate: int
 
     def __init__(self, model: StrPath | None, progress: Callback | None, options: Mapping[str, object]) -> None:
-        self._process = os.getpid()
         self._slot = Slot(isinstance(self, Speaker))
         about = result(
             self._slot.load(None if model is None else os.path.expanduser(model), to_json(options)), progress
         )
         self.variant, self.backend, self.device, self.sample_rate = about
-
-    def _own_slot(self) -> Slot:
-        # A fork copies neither the threads nor the GPU's context, so the work would wait for ever.
-        if os.getpid() != self._process:
-            raise error("backend", "a model cannot be used after a fork; load one in each process")
-        return self._slot
 
     def _stream(
         self, kind: type[Sound], fields: str, clip: Clip | None = None
@@ -56,7 +49,7 @@ class _Loaded:
         def as_samples(data: bytearray) -> Samples:
             return np.frombuffer(data, np.float32).reshape(shape)
 
-        with closing(follow(self._own_slot().make(fields, clip))) as events:
+        with closing(follow(self._slot.make(fields, clip))) as events:
             for event in events:
                 if not isinstance(event, tuple):
                     yield event
@@ -71,7 +64,7 @@ class _Loaded:
 
     def unload(self) -> None:
         """Frees the device's memory, once any work that is under way has ended. The next call loads the model again."""
-        result(self._own_slot().unload())
+        result(self._slot.unload())
 
     def __enter__(self) -> Self:
         return self

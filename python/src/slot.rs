@@ -2,6 +2,7 @@
 
 use std::path::{self, PathBuf};
 use std::sync::{Arc, Mutex, TryLockError};
+use std::{process, thread};
 
 use anyhow::{Result, bail, ensure};
 use m3::internal::{demo, terminal};
@@ -171,16 +172,32 @@ fn speak(speaker: &mut Speaker, request: &speech::Request, outbox: &Outbox) -> R
 
 /// [`load`](Self::load) comes first.
 #[pyclass(frozen, module = "m3._native")]
-pub struct Slot(Arc<Mutex<State>>);
+pub struct Slot {
+    state: Arc<Mutex<State>>,
+    /// The one that made it. A fork copies neither the threads nor the GPU's context.
+    process: u32,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let state = std::mem::take(&mut self.state);
+        if self.process != process::id() {
+            return std::mem::forget(state);
+        }
+        // Freeing a card's memory makes it the thread's current one, which on this thread is PyTorch's choice.
+        let _ = thread::Builder::new().spawn(move || drop(state)).map(thread::JoinHandle::join);
+    }
+}
 
 impl Slot {
     fn in_turn(&self, work: impl FnOnce(&mut State, &Outbox) -> Result<Value> + Send + 'static) -> PyResult<Task> {
-        let state = self.0.clone();
-        Task::spawn(Kind::Invalid, move |outbox| {
+        let (state, is_forked) = (self.state.clone(), self.process != process::id());
+        Task::spawn(if is_forked { Kind::Backend } else { Kind::Invalid }, move |outbox| {
+            ensure!(!is_forked, "a model cannot be used after a fork; load one in each process");
             let mut state = loop {
                 match state.try_lock() {
                     Ok(held) => break held,
-                    Err(TryLockError::WouldBlock) => outbox.ensure_wanted().map(|()| std::thread::sleep(PATIENCE))?,
+                    Err(TryLockError::WouldBlock) => outbox.ensure_wanted().map(|()| thread::sleep(PATIENCE))?,
                     // A panic may have left the model in any state.
                     Err(TryLockError::Poisoned(poisoned)) => {
                         poisoned.into_inner().loaded = None;
@@ -200,7 +217,7 @@ impl Slot {
 impl Slot {
     #[new]
     fn new(speaks: bool) -> Self {
-        Self(Arc::new(State { speaks, ..State::default() }.into()))
+        Self { state: Arc::new(State { speaks, ..State::default() }.into()), process: process::id() }
     }
 
     /// The result is the variant, the back end, the device and the sample rate.

@@ -75,7 +75,13 @@ fn follow(pipe: File) -> Result<Receiver<Line>> {
 }
 
 fn object(value: Value) -> Result<Object> {
-    let Value::Object(fields) = value else { anyhow::bail!("a request must be one JSON object") };
+    let Value::Object(mut fields) = value else { anyhow::bail!("a request must be one JSON object") };
+    // A table with gaps in a column of whole numbers, as pandas has it, writes 7 as 7.0.
+    for value in fields.values_mut().filter(|value| value.is_f64()) {
+        if let Some(whole) = value.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 1e15) {
+            *value = (whole as i64).into();
+        }
+    }
     Ok(fields)
 }
 
@@ -120,6 +126,7 @@ mod tests {
     fn lines_and_documents_are_told_apart() {
         for (text, expected) in [
             ("", ""),
+            ("{\"a\":7.0}\n{\"a\":7.5}", "1:7 2:7.5"),
             ("{\"a\":1}\r\n\r\n\u{feff}{\"a\":2}", "1:1 3:2"),
             ("  {\"a\":1}\n\n  {\"a\":2}", "1:1 3:2"),
             ("{\n  \"a\": 1\n}\n", "1:1"),

@@ -22,6 +22,7 @@ use self::answers::{Answers, Reply};
 pub use self::input::{Line, read};
 use self::job::{Job, Maker};
 use self::names::{Names, resolved};
+use crate::internal::terminal::say;
 use crate::order::fields::Object;
 use crate::speech::Voices;
 use crate::{Kind, Message, Options};
@@ -67,6 +68,9 @@ pub fn run(settings: &Settings, lines: Receiver<Line>) -> Result<()> {
     let (made, skipped, failed) = (answers.made.get(), answers.skipped.get(), answers.failed.get());
     answers.say(&json!({"event": "end", "made": made, "skipped": skipped, "failed": failed}));
     outcome.context("the batch has stopped, and the same command goes on with it")?;
+    if made + skipped + failed == 0 {
+        say("note: there were no requests");
+    }
     ensure!(failed == 0, "{failed} of {} requests failed", made + skipped + failed);
     Ok(())
 }
