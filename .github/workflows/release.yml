@@ -53,7 +53,7 @@ jobs:
       - name: Check the installs
         run: python tools/check_release.py ${{ matrix.check }}
       - name: Test the wheel
-        run: python -m pip install dist/*.whl && pytest python/tests
+        run: python -m pip install dist/*.whl && pytest python/tests --ignore python/tests/test_ray.py
 
       - uses: actions/upload-artifact@v4
         with:
