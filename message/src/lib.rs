@@ -206,12 +206,13 @@ pub struct Message {
     kind: Kind,
     field: Option<Field>,
     parts: Vec<Part>,
+    count: Option<(usize, usize)>,
 }
 
 impl Message {
     #[doc(hidden)]
     pub fn new(kind: Kind) -> Self {
-        Self { kind, field: None, parts: Vec::new() }
+        Self { kind, field: None, parts: Vec::new(), count: None }
     }
 
     /// The first field that a message mentions is its own, unless [`about`](Self::about) says otherwise.
@@ -237,6 +238,17 @@ impl Message {
     #[doc(hidden)]
     pub fn about(self, field: Field) -> Self {
         Self { field: Some(field), ..self }
+    }
+
+    /// Marks a notice that only tells how far the self-test has come, for front ends that have a progress bar.
+    #[doc(hidden)]
+    pub fn counting(self, done: usize, total: usize) -> Self {
+        Self { count: Some((done, total)), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn count(&self) -> Option<(usize, usize)> {
+        self.count
     }
 
     /// What it is about.

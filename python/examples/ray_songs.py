@@ -71,6 +71,7 @@ def read_requests(file: Path, out_dir: Path) -> tuple[dict[Path, Request], int]:
 
 def start_workers(model: str | None, demo: bool, cpus: int | None) -> ActorPool:
     resources = ray.cluster_resources()
+    needs: dict[str, Any]
     if cpus:
         count = int(resources.get("CPU", 0)) // cpus
         needs, hardware = {"num_cpus": cpus}, {"backend": "cpu", "threads": cpus}

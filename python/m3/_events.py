@@ -16,8 +16,8 @@ class Progress:
     """How far the work has come."""
 
     stage: str
-    """`fetch`, `convert`, `load`, `prompt`, `compose`, `audition`, `flow`, `vocoder`, `lyrics` or `speak`. The stages of
-    a song overlap."""
+    """`fetch`, `convert`, `selftest`, `load`, `prompt`, `compose`, `audition`, `flow`, `vocoder`, `lyrics` or `speak`.
+    The stages of a song overlap."""
     done: int
     total: int
     """Of this stage. A song may end before its total, and a total may change."""

@@ -63,5 +63,5 @@ mod _native {
     use super::{convert, main, save::save, slot::Slot, task::Task};
 
     #[pymodule_export]
-    const BUILD: &str = env!("CARGO_PKG_VERSION");
+    const BUILD: &str = m3::internal::VERSION;
 }

@@ -46,11 +46,10 @@ SONGS = {
 SONGS["deep/no-seed.wav"] = {"caption": "sad", "lyrics": "[verse]\nPaper boats", "duration": 3}
 
 
-def run_example(folder, lines, program=(EXAMPLES / "ray_songs.py",)):
-    (folder / "songs.jsonl").write_text("".join(f"{line}\n" for line in lines))
+def environment_for_ray(folder):
     # Without this file in its home, Ray asks three clouds' metadata services where it is, even with usage stats off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
+    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
         "HOME": str(folder),
         "PYTHONPATH": os.pathsep.join([str(EXAMPLES), str(Path(m3.__file__).parents[1])]),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -58,9 +57,13 @@ def run_example(folder, lines, program=(EXAMPLES / "ray_songs.py",)):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 2, "GPU": 0, "TPU": 0}),
     }
+
+
+def run_example(folder, lines, program=(EXAMPLES / "ray_songs.py",)):
+    (folder / "songs.jsonl").write_text("".join(f"{line}\n" for line in lines))
     command = [sys.executable, *program, "songs.jsonl", "--out-dir", "songs", "--demo", "--cpus", "1"]
     return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600, check=False
+        command, cwd=folder, env=environment_for_ray(folder), capture_output=True, text=True, timeout=600, check=False
     )
 
 

@@ -44,7 +44,7 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// Opens the GPU in the first way that passes. `folder` holds the records.
     pub fn open(&self, folder: &Path, notify: Notify) -> Result<Device> {
-        let (gpu, mut notify) = (self.held.backend().description(), |notice: &str| notify(&message!(Backend, notice)));
+        let gpu = self.held.backend().description();
         let file = |attempt: &Attempt, kind: &str| record::path(folder, [&gpu, &attempt.key]).with_extension(kind);
         let mut attempts = self.attempts.iter().peekable();
         let passed = loop {
@@ -60,11 +60,14 @@ impl Trial<'_> {
                 continue;
             }
 
-            notify(&format!("first run on {gpu}: compiling and checking the kernels{}", attempt.without));
+            notify(&message!(
+                Backend,
+                format!("first run on {gpu}: compiling and checking the kernels{}", attempt.without)
+            ));
             record::write(&started, &(starts + 1.0).to_string());
             let outcome = (attempt.open)()
                 .map_err(Failure::Error)
-                .and_then(|it| watch::self_test(it, self.tolerates_rounding, &mut notify));
+                .and_then(|it| watch::self_test(it, self.tolerates_rounding, notify));
             let _ = fs::remove_file(&started);
             // After a kernel's fault, CUDA refuses every call until the process ends.
             let (error, is_usable) = match outcome {
@@ -97,12 +100,13 @@ impl Trial<'_> {
                     error.context(format!("{gpu} stopped answering; start m3 again, and it will try{}", next.without))
                 );
             }
-            notify(&format!("{error:#}; trying again{}", next.without));
+            notify(&message!(Backend, format!("{error:#}; trying again{}", next.without)));
         };
         if !passed.without.is_empty() {
             let (without, cost, folder) = (passed.without, self.cost, folder.display());
-            notify(&format!(
-                "{gpu} passes its self-test only{without}, which {cost}; delete {folder} to test it again"
+            notify(&message!(
+                Backend,
+                format!("{gpu} passes its self-test only{without}, which {cost}; delete {folder} to test it again")
             ));
         }
         (passed.open)()

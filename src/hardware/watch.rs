@@ -7,6 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow};
 use m3_kernels::Device;
 use m3_kernels::suite::{self, RoundsDifferently, Scope};
+use m3_message::message;
+
+use super::Notify;
 
 /// How long to be silent. The driver takes longer than this to compile the largest kernels.
 const BEAT: Duration = Duration::from_secs(5);
@@ -19,7 +22,7 @@ pub enum Failure {
     Hang(Error),
 }
 
-pub fn self_test(device: Device, tolerates_rounding: bool, notify: &mut dyn FnMut(&str)) -> Result<(), Failure> {
+pub fn self_test(device: Device, tolerates_rounding: bool, notify: Notify) -> Result<(), Failure> {
     // Whole programs come last in the suite, and are what graphs and overlap can break.
     let cases = Vec::from_iter(suite::cases(Scope::Quick).into_iter().rev());
     let names = Vec::from_iter(cases.iter().map(|case| case.name.clone()));
@@ -42,18 +45,18 @@ pub fn self_test(device: Device, tolerates_rounding: bool, notify: &mut dyn FnMu
     let outcome = follow(&names, &results, BEAT, notify);
     // Joined so that its memory is free again. A panic has shown already, as a missing result.
     if !matches!(outcome, Err(Failure::Hang(_))) && worker.join().unwrap_or(false) && outcome.is_ok() {
-        notify("this driver's rounding depends on the size of a batch, so a seed may give another song among takes");
+        let varies =
+            "this driver's rounding depends on the size of a batch, so a seed may give another song among takes";
+        notify(&message!(Backend, varies));
     }
     outcome
 }
 
-fn follow(
-    names: &[String],
-    results: &Receiver<Result<()>>,
-    beat: Duration,
-    notify: &mut dyn FnMut(&str),
-) -> Result<(), Failure> {
-    let mut tell = |done: usize| notify(&format!("checking the kernels: {done}/{} cases", names.len()));
+fn follow(names: &[String], results: &Receiver<Result<()>>, beat: Duration, notify: Notify) -> Result<(), Failure> {
+    let mut tell = |done: usize| {
+        let total = names.len();
+        notify(&message!(Backend, format!("checking the kernels: {done}/{total} cases")).counting(done, total))
+    };
     for (done, name) in names.iter().enumerate() {
         let failed = |error: Error| error.context(format!("the self-test \"{name}\" failed"));
         let mut beats = 0;
@@ -87,7 +90,7 @@ mod tests {
         sender.send(Ok(())).unwrap();
         let mut lines = Vec::new();
         let names = ["first", "second"].map(String::from);
-        let outcome = follow(&names, &results, Duration::ZERO, &mut |line| lines.push(line.to_owned()));
+        let outcome = follow(&names, &results, Duration::ZERO, &mut |line| lines.push(line.to_string()));
         assert!(matches!(outcome, Err(Failure::Hang(error)) if error.to_string().contains("\"second\"")));
         assert_eq!(lines, vec!["checking the kernels: 1/2 cases"; 1 + PATIENCE as usize]);
     }

@@ -8,6 +8,9 @@ use super::fields::{Fault, Wording, at_fault};
 use crate::{Cancelled, Error, Event, Kind, Message, Outlook, speech};
 
 pub fn notice(notice: &Message, wording: Wording) -> Value {
+    if let Some((done, total)) = notice.count() {
+        return progress("selftest", done as u64, total as u64, Some(done as f64 / total as f64), None);
+    }
     let field = notice.field().map(|field| wording(field, None));
     json!({"event": "notice", "kind": notice.kind().name(), "field": field, "message": notice.worded(wording)})
 }
@@ -69,5 +72,18 @@ pub fn of_speech(event: &speech::Event, wording: Wording) -> Option<Value> {
             Some(progress("speak", piece as u64, pieces as u64, Some(piece as f64 / pieces as f64), None))
         }
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Field;
+
+    #[test]
+    fn the_self_tests_count_is_progress_and_no_warning() {
+        let said =
+            [Message::from("checking"), Message::from("checking").counting(1, 4)].map(|it| notice(&it, Field::as_name));
+        assert_eq!((&said[0]["event"], &said[1]), (&json!("notice"), &progress("selftest", 1, 4, Some(0.25), None)));
     }
 }

@@ -17,6 +17,7 @@ _STEPS = 200
 _WORDS = {
     "fetch": "Downloading",
     "convert": "Converting",
+    "selftest": "Checking the GPU",
     "load": "Loading",
     "prompt": "Reading the text",
     "compose": "Composing",
