@@ -53,7 +53,10 @@ jobs:
       - name: Check the installs
         run: python tools/check_release.py ${{ matrix.check }}
       - name: Test the wheel
-        run: python -m pip install dist/*.whl && pytest python/tests --ignore python/tests/test_ray.py
+        # The tests that need Ray are left to .ci/run.
+        run: |
+          python -m pip install dist/*.whl
+          pytest python/tests --ignore python/tests/test_ray.py --ignore python/tests/test_docs.py
 
       - uses: actions/upload-artifact@v4
         with:
