@@ -141,7 +141,12 @@ impl Speaker {
     /// Whether these weights and this arithmetic began a recipe, for a request that differs from this one in nothing but
     /// its seed or its speed.
     pub fn began(&self, recipe: &Recipe, request: &Request) -> Result<bool> {
-        self.engine.began(recipe, request)
+        Ok(self.likeness(recipe, request)? == (true, true))
+    }
+
+    /// The two halves of that: whether the request is the recipe's, and whether the weights and the arithmetic are.
+    pub(crate) fn likeness(&self, recipe: &Recipe, request: &Request) -> Result<(bool, bool)> {
+        self.engine.likeness(recipe, request)
     }
 }
 

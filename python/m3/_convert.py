@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from m3 import _native
 from m3._events import Callback
-from m3._options import ConvertOptions, StrPath, as_list, check_keywords
+from m3._options import ConvertOptions, StrPath, as_list, as_word, check_keywords
 from m3._tasks import result
 
 if TYPE_CHECKING:
@@ -40,11 +40,6 @@ def convert(*sources: StrPath, progress: Callback | None = None, **options: Unpa
     for name, given in options.items():
         flag = "--" + name.replace("_", "-")
         values = [value for value in as_list(given) if value is not None and value is not False]
-        words += [flag if value is True else f"{flag}={_text(value)}" for value in values]
-    made = json.loads(result(_native.convert([*words, "--", *map(_text, sources)]), progress))["variants"]
+        words += [flag if value is True else f"{flag}={as_word(value)}" for value in values]
+    made = json.loads(result(_native.convert([*words, "--", *map(as_word, sources)]), progress))["variants"]
     return Package(Path(made[0]["path"]), tuple(variant["name"] for variant in made))
-
-
-def _text(value: object) -> str:
-    """As a shell would pass it."""
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else str(value)

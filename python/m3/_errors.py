@@ -13,7 +13,7 @@ class InvalidError(Error, ValueError):
 
 
 class NotFoundError(Error, FileNotFoundError):
-    """The model, its variant or a file that was named is not there."""
+    """The model, its variant, a recipe, a file of text or a clip is not there."""
 
 
 class DoesNotFitError(Error, MemoryError):

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
 from m3._errors import error
 from m3._events import Audio, Callback, Notice, Progress, Samples
-from m3._native import Slot
-from m3._options import LoadOptions, SongOptions, SpeechOptions, StrPath, as_list, check_keywords, to_json
+from m3._native import Slot, Task
+from m3._options import LoadOptions, SongOptions, SpeechOptions, StrPath, as_list, as_word, check_keywords, to_json
 from m3._takes import Speech, Take
 from m3._tasks import finish, follow, result
 
@@ -33,6 +34,7 @@ class _Loaded:
 
     def __init__(self, model: StrPath | None, progress: Callback | None, options: Mapping[str, object]) -> None:
         self._slot = Slot(isinstance(self, Speaker))
+        self._tasks: WeakSet[Task] = WeakSet()
         about = result(
             self._slot.load(None if model is None else os.path.expanduser(model), to_json(options)), progress
         )
@@ -49,7 +51,9 @@ class _Loaded:
         def as_samples(data: bytearray) -> Samples:
             return np.frombuffer(data, np.float32).reshape(shape)
 
-        with closing(follow(self._slot.make(fields, clip))) as events:
+        task = self._slot.make(fields, clip)
+        self._tasks.add(task)
+        with closing(follow(task)) as events:
             for event in events:
                 if not isinstance(event, tuple):
                     yield event
@@ -70,6 +74,9 @@ class _Loaded:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # A stream that was left half read would otherwise be waited for.
+        for task in list(self._tasks):
+            task.cancel()
         self.unload()
 
     def __reduce__(self) -> Any:
@@ -80,7 +87,7 @@ class _Loaded:
 
 
 class Model(_Loaded):
-    """MiniMax Music 3, on a GPU or the CPU. Calls from several threads take turns. Leaving a `with` block unloads it.
+    """MiniMax Music 3, on a GPU or the CPU. Calls from several threads take turns. A `with` block stops and unloads it.
 
     `model` is a package's folder, `OWNER/NAME[@REVISION][:VARIANT]` on the hub, or a hub page's address. With none it is
     the package that `convert` writes by default. `demo=True` takes a built-in toy, a music box that does not sing.
@@ -130,7 +137,7 @@ class Model(_Loaded):
             if isinstance(source, Take | Mapping):
                 fields[name] = {"recipe": source.recipe if isinstance(source, Take) else dict(source)}
         if fields.get("lora") is not None:
-            fields["lora"] = as_list(fields["lora"])
+            fields["lora"] = [as_word(adapter) for adapter in as_list(fields["lora"])]
         return self._stream(Take, to_json(fields))
 
 

@@ -128,6 +128,10 @@ class ConvertOptions(TypedDict, total=False):
     demo: bool | None
 
 
+_PATHS = {"caption_file", "lyrics_file", "text_file", "replay", "continue_", "replace"}
+_PATHS |= {"voices", "voice_ref", "cover", "subtitles"}
+
+
 def check_keywords(given: Mapping[str, object], known: type[Any]) -> None:
     """Refuses a keyword that `known` lacks, as a function with a written-out signature would."""
     homes = {"`save`": FileOptions, "`Model` or `Speaker`": LoadOptions}
@@ -138,6 +142,11 @@ def check_keywords(given: Mapping[str, object], known: type[Any]) -> None:
 
 def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_word(value: object) -> str:
+    """As a shell would pass it."""
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else str(value)
 
 
 def to_json(options: Mapping[str, object]) -> str:
@@ -151,8 +160,12 @@ def to_json(options: Mapping[str, object]) -> str:
         raise TypeError(f"m3 cannot use a {type(value).__name__}")
 
     def field(name: str, value: object) -> str:
+        if name in _PATHS and isinstance(value, str | os.PathLike):
+            value = os.path.expanduser(value)
         try:
-            return f'"{name.rstrip("_")}": {json.dumps(value, default=plain, allow_nan=False)}'
+            text = json.dumps(value, default=plain, allow_nan=False, ensure_ascii=False)
+            # This refuses half of a surrogate pair.
+            return f'"{name.rstrip("_")}": {text.encode().decode()}'
         except (TypeError, ValueError) as cause:
             raise error("invalid", f"{name}: {cause}", name) from None
 

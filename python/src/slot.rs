@@ -2,7 +2,7 @@
 
 use std::path::{self, PathBuf};
 use std::sync::{Arc, Mutex, TryLockError};
-use std::{process, thread};
+use std::thread;
 
 use anyhow::{Result, bail, ensure};
 use m3::internal::{demo, terminal};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::save::{MadeSong, MadeSpeech};
-use crate::task::{Outbox, PATIENCE, Task};
+use crate::task::{Outbox, PATIENCE, Task, is_forked};
 use crate::{as_keyword, floats};
 
 /// The keywords of `Model` and `Speaker`.
@@ -172,16 +172,12 @@ fn speak(speaker: &mut Speaker, request: &speech::Request, outbox: &Outbox) -> R
 
 /// [`load`](Self::load) comes first.
 #[pyclass(frozen, module = "m3._native")]
-pub struct Slot {
-    state: Arc<Mutex<State>>,
-    /// The one that made it. A fork copies neither the threads nor the GPU's context.
-    process: u32,
-}
+pub struct Slot(Arc<Mutex<State>>);
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let state = std::mem::take(&mut self.state);
-        if self.process != process::id() {
+        let state = std::mem::take(&mut self.0);
+        if is_forked() {
             return std::mem::forget(state);
         }
         // Freeing a card's memory makes it the thread's current one, which on this thread is PyTorch's choice.
@@ -191,9 +187,8 @@ impl Drop for Slot {
 
 impl Slot {
     fn in_turn(&self, work: impl FnOnce(&mut State, &Outbox) -> Result<Value> + Send + 'static) -> PyResult<Task> {
-        let (state, is_forked) = (self.state.clone(), self.process != process::id());
-        Task::spawn(if is_forked { Kind::Backend } else { Kind::Invalid }, move |outbox| {
-            ensure!(!is_forked, "a model cannot be used after a fork; load one in each process");
+        let state = self.0.clone();
+        Task::spawn(Kind::Invalid, move |outbox| {
             let mut state = loop {
                 match state.try_lock() {
                     Ok(held) => break held,
@@ -217,7 +212,7 @@ impl Slot {
 impl Slot {
     #[new]
     fn new(speaks: bool) -> Self {
-        Self { state: Arc::new(State { speaks, ..State::default() }.into()), process: process::id() }
+        Self(Arc::new(State { speaks, ..State::default() }.into()))
     }
 
     /// The result is the variant, the back end, the device and the sample rate.

@@ -5,9 +5,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
+use std::{process, thread};
 
 use anyhow::{Result, anyhow, ensure};
 use m3::order::events;
@@ -21,6 +21,15 @@ use crate::as_keyword;
 pub const PATIENCE: Duration = Duration::from_millis(20);
 /// As a program's main thread has.
 const STACK_BYTES: usize = 8 << 20;
+
+const FORKED: &str = "m3 cannot be used after a fork of a process that has used it; start processes with \
+                      multiprocessing.get_context(\"spawn\")";
+
+/// A fork copies neither the thread pools' threads nor a GPU's context, so any work would wait for ever.
+pub fn is_forked() -> bool {
+    static FIRST_USER: LazyLock<u32> = LazyLock::new(process::id);
+    *FIRST_USER != process::id()
+}
 
 /// JSON, and the bytes of any samples.
 type Event = (String, Vec<u8>);
@@ -80,7 +89,7 @@ impl Outbox {
 }
 
 /// Its last event is a `result` or an `error`.
-#[pyclass(frozen, module = "m3._native")]
+#[pyclass(frozen, weakref, module = "m3._native")]
 pub struct Task {
     events: Mutex<Receiver<Event>>,
     is_stopped: Arc<AtomicBool>,
@@ -92,6 +101,11 @@ impl Task {
         let (sender, events) = mpsc::channel();
         let is_stopped = Arc::<AtomicBool>::default();
         let outbox = Outbox { sender, is_stopped: is_stopped.clone() };
+        let task = Self { events: events.into(), is_stopped };
+        if is_forked() {
+            outbox.send(events::error(&anyhow!(FORKED), Kind::Backend, as_keyword));
+            return Ok(task);
+        }
         thread::Builder::new().name("m3".into()).stack_size(STACK_BYTES).spawn(move || {
             outbox.send(match panic::catch_unwind(AssertUnwindSafe(|| work(&outbox))) {
                 Ok(Ok(result)) => json!({"event": "result", "result": result}),
@@ -99,7 +113,7 @@ impl Task {
                 Err(_) => events::error(&anyhow!("m3 panicked, which is a bug"), Kind::Other, as_keyword),
             })
         })?;
-        Ok(Self { events: events.into(), is_stopped })
+        Ok(task)
     }
 }
 
@@ -116,9 +130,14 @@ impl Task {
         }
     }
 
-    /// Stops the work, and waits for the end of its step, unless Ctrl-C comes again.
-    fn stop(&self, py: Python) -> PyResult<()> {
+    /// Has the work end after its step, with an error.
+    fn cancel(&self) {
         self.is_stopped.store(true, Relaxed);
+    }
+
+    /// Does the same and waits for it, unless Ctrl-C comes again.
+    fn stop(&self, py: Python) -> PyResult<()> {
+        self.cancel();
         while self.next(py)?.is_some() {}
         Ok(())
     }
@@ -126,6 +145,6 @@ impl Task {
 
 impl Drop for Task {
     fn drop(&mut self) {
-        self.is_stopped.store(true, Relaxed);
+        self.cancel();
     }
 }

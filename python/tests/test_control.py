@@ -52,6 +52,14 @@ def test_ctrl_c_ends_a_wait_in_which_nothing_is_heard_and_other_threads_run(mode
     assert short(model).size
 
 
+def test_a_with_block_stops_a_stream_whose_reader_then_learns_of_it():
+    with m3.Model(demo=True, backend="cpu") as model:
+        stream = model.stream("slow", **ENDLESS)
+        next(stream)
+    with pytest.raises(m3.Error, match="cancelled"):
+        list(stream)
+
+
 def test_threads_take_turns(model):
     with ThreadPoolExecutor(3) as threads:
         songs = list(threads.map(lambda seed: short(model, seed), range(3)))
@@ -99,10 +107,11 @@ def test_loading_errors_have_their_types():
 
 @on_unix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_model_refuses_rather_than_hangs(model):
+@pytest.mark.parametrize("is_its_own", [False, True])
+def test_a_fork_refuses_rather_than_hangs(model, is_its_own):
     if (child := os.fork()) == 0:
         try:
-            short(model)
+            short(m3.Model(demo=True) if is_its_own else model)
         finally:
             os._exit(7 if sys.exc_info()[0] is m3.BackendError else 1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

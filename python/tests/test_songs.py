@@ -60,10 +60,12 @@ def test_a_stream_has_the_same_audio_in_parts(model):
     assert {"compose", "flow", "vocoder"} <= {event.stage for event in progress}
 
 
-def test_a_notice_is_a_warning_at_the_callers_line(model):
+def test_a_notice_is_a_warning_at_the_callers_line(model, monkeypatch):
+    for home in ["HOME", "USERPROFILE"]:
+        monkeypatch.setenv(home, str(Path.cwd()))
     Path("lyrics.txt").write_text("[00:01.00]la la", encoding="utf-16")
     with pytest.warns(m3.NoticeWarning, match="timed text") as caught:
-        (take,) = model.generate("slow", lyrics_file=Path("lyrics.txt"), **SHORT)
+        (take,) = model.generate("slow", lyrics_file=Path("~/lyrics.txt"), **SHORT)
     assert caught[0].filename == __file__ and "la la" in take.recipe["lyrics"]
 
 
@@ -81,6 +83,7 @@ def test_a_notebook_gets_a_player(model):
         ({"seed": -1}, m3.InvalidError, "seed", "whole number"),
         ({"duration": float("nan")}, m3.InvalidError, "duration", "duration"),
         ({"steps": object()}, m3.InvalidError, "steps", "cannot use"),
+        ({"preset": "\ud800"}, m3.InvalidError, "preset", "surrogate"),
         ({"preset": "best"}, m3.InvalidError, "preset", "draft"),
         ({"from_": 1}, m3.InvalidError, "from_", "continue_"),
         ({"instrumental": True}, m3.InvalidError, "lyrics", "not both"),

@@ -1,11 +1,12 @@
 //! Files of runs that may be killed and started again.
 
 use std::fs::{self, File, TryLockError};
+use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use m3_message::{Field, message};
-use m3_model::files::{check_writable, folder_of, name_of};
+use m3_message::{Field, Message, message};
+use m3_model::files::{check_writable, folder_of, name_of, sha256, sha256_of_file};
 
 use crate::audio::{AudioWriter, Format, Signal};
 
@@ -48,6 +49,22 @@ impl Draft {
         format!("cannot write {}", self.path.display())
     }
 
+    /// Commits it, and first moves aside any file of its name, unless that has the `known` hash or is the same again.
+    pub fn commit_sparing(self, known: Option<&str>) -> Result<Option<Message>> {
+        let is_spare = |hash: &String| known == Some(hash) || self.sha256().is_ok_and(|own| own == *hash);
+        let moved = sha256_of_file(&self.path).ok().filter(|hash| !is_spare(hash)).map(|_| unused_backup(&self.path));
+        moved.iter().try_for_each(|to| fs::rename(&self.path, to)).with_context(|| self.cannot_write())?;
+        self.commit()?;
+        Ok(moved.map(|to| message!(Output, format!("the file that had this one's name is now {}", to.display()))))
+    }
+
+    /// Through its own handle, as on Windows its lock keeps out any other.
+    fn sha256(&self) -> Result<String> {
+        let mut bytes = Vec::new();
+        (&self.file).rewind().and_then(|()| (&self.file).read_to_end(&mut bytes))?;
+        Ok(sha256(bytes))
+    }
+
     pub fn commit(mut self) -> Result<()> {
         self.file
             .sync_all()
@@ -56,6 +73,13 @@ impl Draft {
         self.partial.clear();
         Ok(())
     }
+}
+
+/// `song.old1.json` for `song.json`, or the first later number that is free.
+pub fn unused_backup(path: &Path) -> PathBuf {
+    let extension = path.extension().unwrap_or_default().display().to_string();
+    let mut names = (1..).map(|number| path.with_extension(format!("old{number}.{extension}")));
+    names.find(|name| !name.exists()).expect("the names never run out")
 }
 
 impl Drop for Draft {

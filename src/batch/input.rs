@@ -28,29 +28,36 @@ pub struct Line {
 /// `-` is standard input.
 pub fn read(path: &Path) -> Result<Receiver<Line>> {
     let open = || {
-        let file = if path == Path::new("-") { standard_input()? } else { File::open(path)? };
-        let metadata = file.metadata().ok();
-        ensure!(!metadata.as_ref().is_some_and(|it| it.is_dir()), "it is a folder");
-        if !metadata.is_some_and(|it| it.is_file()) {
-            return follow(file);
+        if path != Path::new("-") {
+            return from_file(File::open(path)?);
         }
-        let (sender, lines) = mpsc::channel();
-        split(&decode_text(&read_up_to(file, MAX_FILE_BYTES)?)?).into_iter().try_for_each(|line| sender.send(line))?;
-        Ok(lines)
+        // Elsewhere a pipe may pass for a file, whose end would be waited for.
+        #[cfg(unix)]
+        return from_file(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?.into());
+        #[cfg(not(unix))]
+        follow(io::stdin())
     };
     open().with_context(|| format!("cannot read the requests in {}", path.display()))
 }
 
-/// As a file, which it may be.
-fn standard_input() -> io::Result<File> {
-    #[cfg(unix)]
-    let own = std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned();
-    #[cfg(windows)]
-    let own = std::os::windows::io::AsHandle::as_handle(&io::stdin()).try_clone_to_owned();
-    own.map(File::from)
+fn from_file(file: File) -> Result<Receiver<Line>> {
+    let metadata = file.metadata()?;
+    ensure!(!metadata.is_dir(), "it is a folder");
+    if !metadata.is_file() {
+        return follow(file);
+    }
+    let bytes = read_up_to(file, MAX_FILE_BYTES)?;
+    let text = match decode_text(&bytes) {
+        // JSON lines with a stray byte, which is the fault of one of them.
+        Err(_) if bytes.starts_with(b"{\"") && !bytes.contains(&0) => return follow(io::Cursor::new(bytes)),
+        text => text?,
+    };
+    let (sender, lines) = mpsc::channel();
+    split(&text).into_iter().try_for_each(|line| sender.send(line))?;
+    Ok(lines)
 }
 
-fn follow(pipe: File) -> Result<Receiver<Line>> {
+fn follow(pipe: impl Read + Send + 'static) -> Result<Receiver<Line>> {
     let (sender, lines) = mpsc::sync_channel(MAX_WAITING);
     let mut pipe = BufReader::new(pipe);
     thread::Builder::new().name("input".into()).spawn(move || {

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use m3_message::message;
 use m3_model::files::{create_folder, folder_of, sha256};
 use serde_json::{Value, json};
 
 use super::Settings;
 use super::answers::{Answers, Reply};
-use super::names::{self, Pair, resolved};
+use super::names::{self, resolved};
 use crate::audio::Tags;
 use crate::order::Common;
 use crate::order::fields::{self, Fault, Object};
@@ -32,10 +33,11 @@ pub trait Maker: Sized {
 
     fn outline(order: &Self::Order) -> Outline<'_>;
 
-    fn recipe_path(audio: &Path) -> PathBuf;
+    /// The files that go with some audio, and that no other line may have.
+    fn beside(order: &Self::Order, audio: &Path) -> Vec<PathBuf>;
 
     /// Checks a job against the model, and takes up whatever an earlier run has left of it.
-    fn resume(&self, job: &mut Job<Self>, options: &Options) -> Result<()>;
+    fn resume(&self, job: &mut Job<Self>, settings: &Settings) -> Result<()>;
 
     /// Whether a job can join some others at no cost in memory that would slow them.
     fn fits(&self, group: &[Job<Self>], job: &Job<Self>) -> bool;
@@ -60,16 +62,20 @@ pub struct Job<'a, M: Maker> {
     /// What its recipes are known by.
     pub hash: String,
     pub takes: Vec<Take>,
-    pub files: Vec<Pair>,
     pub ensure_wanted: fn() -> Result<()>,
 }
 
 pub struct Take {
     pub audio: PathBuf,
-    /// Whether this same line began the files that are there.
-    pub is_own: bool,
+    beside: Vec<PathBuf>,
     /// Its entry in the answer, once it is whole.
     pub whole: Option<Value>,
+}
+
+impl Take {
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        [&self.audio].into_iter().chain(&self.beside).map(PathBuf::as_path)
+    }
 }
 
 /// The files that a line reads, and that an earlier line may make.
@@ -93,17 +99,27 @@ impl<'a, M: Maker> Job<'a, M> {
         let out = settings.folder.join(out.unwrap_or_else(default));
         common.name_file(&out)?;
         recipe.map_or(common.format(), |recipe| recipe.complete(common.format())).validate()?;
-        let audio = names::of_takes(&out, takes);
-        let files = Vec::from_iter(audio.iter().map(|audio| [audio.clone(), M::recipe_path(audio)]));
-        let is_source = |file: &PathBuf| sources(line).any(|source| resolved(source) == resolved(file));
+        let take = |audio: PathBuf| Take { beside: M::beside(&order, &audio), audio, whole: None };
+        let takes = Vec::from_iter(names::of_takes(&out, takes).into_iter().map(take));
+        let is_source = |file| sources(line).any(|source| resolved(source) == resolved(file));
         let in_place = "the line would replace the file that it starts from, and so could not run twice; change out";
-        ensure!(!files.as_flattened().iter().any(is_source), Fault::new("out", in_place));
+        ensure!(!takes.iter().flat_map(Take::files).any(is_source), Fault::new("out", in_place));
 
         let tags = common.local_tags()?;
         let cover = tags.as_ref().and_then(|tags| tags.cover.as_ref()).map(|cover| sha256(cover.bytes()));
-        let hash = sha256(json!([asked, common.format, inputs, cover]).to_string());
-        let takes = Vec::from_iter(audio.into_iter().map(|audio| Take { audio, is_own: false, whole: None }));
-        Ok(Self { reply, order, common, tags, hash, takes, files, ensure_wanted: settings.ensure_wanted })
+        let hash = sha256(json!([asked, common.format, inputs, cover, settings.is_demo]).to_string());
+        Ok(Self { reply, order, common, tags, hash, takes, ensure_wanted: settings.ensure_wanted })
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.takes.iter().flat_map(Take::files)
+    }
+
+    /// For a job that is skipped although today's weights did not make it.
+    pub fn note_other_weights(&mut self, variant: &str) {
+        let other =
+            format!("it is done, but with other weights (variant {variant}); delete its audio to make it again");
+        self.reply.notice(&message!(Mismatch, other));
     }
 
     pub fn is_whole(&self) -> bool {

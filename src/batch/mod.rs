@@ -25,7 +25,7 @@ use self::names::{Names, resolved};
 use crate::internal::terminal::say;
 use crate::order::fields::Object;
 use crate::speech::Voices;
-use crate::{Kind, Message, Options};
+use crate::{Kind, Options};
 
 /// How long a wait for input goes on before it looks for an interrupt.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -35,6 +35,10 @@ pub struct Settings {
     pub voices: Voices,
     /// Their variant and precision are for lines that name none.
     pub options: Options,
+    /// Whether the user named the variant. The default one changes with each conversion, which must not undo a night's work.
+    pub insists_on_variant: bool,
+    /// What the toy has made is not done for any other model.
+    pub is_demo: bool,
     pub folder: PathBuf,
     /// The most takes in a group.
     pub most_takes: usize,
@@ -126,8 +130,14 @@ impl<'a, M: Maker> Batch<'a, M> {
         while let Some(Waiting(line, name)) = self.next(group.is_empty())? {
             let id = line.fields.as_ref().ok().and_then(|fields| fields.get("id").cloned()).unwrap_or_default();
             let reply = || Reply::new(answers, line.number, id.clone());
-            let fields = line.fields.as_ref().map_err(Message::copy_of);
-            match fields.and_then(|fields| self.admit(fields, &name, reply(), &group)) {
+            let fields = match &line.fields {
+                Ok(fields) => fields,
+                Err(error) => {
+                    reply().fail(error, Kind::Invalid);
+                    continue;
+                }
+            };
+            match self.admit(fields, &name, reply(), &group) {
                 Err(error) => reply().fail(&error, Kind::Invalid),
                 Ok(Some(mut job)) if job.is_whole() => job.end(Ok(None)),
                 Ok(Some(job)) => group.push(job),
@@ -144,7 +154,7 @@ impl<'a, M: Maker> Batch<'a, M> {
     fn admit(&mut self, fields: &Object, name: &str, reply: Reply<'a>, group: &[Job<M>]) -> Result<Option<Job<'a, M>>> {
         let is_in_work = |path: &Path| {
             let path = resolved(path);
-            group.iter().flat_map(|job| job.files.as_flattened()).any(|file| resolved(file) == path)
+            group.iter().flat_map(Job::files).any(|file| resolved(file) == path)
         };
         if job::sources(fields).any(is_in_work) {
             return Ok(None);
@@ -156,21 +166,21 @@ impl<'a, M: Maker> Batch<'a, M> {
         let takes: usize = group.iter().chain([&job]).map(|job| job.takes.len()).sum();
         let can_join = takes <= self.settings.most_takes
             && self.loaded.as_ref().is_some_and(is_loaded)
-            && !job.files.as_flattened().iter().any(|file| is_in_work(file));
+            && !job.files().any(is_in_work);
         if !group.is_empty() && !can_join {
             return Ok(None);
         }
-        self.names.ensure_free(&job.files, &job.hash)?;
+        self.names.ensure_free(&job.takes, &job.hash)?;
 
         // One model at a time: the last goes before the next comes.
         let held = self.loaded.take().filter(is_loaded).map(|(model, _)| model);
         let model = held.map_or_else(|| M::load(self.settings, &options, self.answers), Ok)?;
-        let (model, options) = self.loaded.insert((model, options));
-        model.resume(&mut job, options)?;
+        let (model, _) = self.loaded.insert((model, options));
+        model.resume(&mut job, self.settings)?;
         if !group.is_empty() && !job.is_whole() && !model.fits(group, &job) {
             return Ok(None);
         }
-        self.names.claim(&job.files, &job.hash, job.reply.line);
+        self.names.claim(&job.takes, &job.hash, job.reply.line);
         Ok(Some(job))
     }
 

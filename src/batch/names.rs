@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use m3_model::files::{folder_of, name_of, sha256};
 
+use super::job::Take;
 use crate::order::fields::{Fault, Object};
 
 /// Of the fields that say something, in any order.
@@ -38,9 +39,6 @@ struct Owner {
     audio: PathBuf,
 }
 
-/// A take's audio, and then its recipe.
-pub type Pair = [PathBuf; 2];
-
 #[derive(Default)]
 pub struct Names {
     /// How often each line has come.
@@ -60,8 +58,8 @@ impl Names {
     }
 
     /// Fails if one of these files is of an earlier line's audio, which would be lost. The same request may come again.
-    pub fn ensure_free(&self, files: &[Pair], hash: &str) -> Result<()> {
-        files.as_flattened().iter().try_for_each(|file| {
+    pub fn ensure_free(&self, takes: &[Take], hash: &str) -> Result<()> {
+        takes.iter().flat_map(Take::files).try_for_each(|file| {
             match self.owners.get(&resolved(file)).filter(|owner| owner.hash != hash && owner.audio.exists()) {
                 None => Ok(()),
                 Some(Owner { line, .. }) => {
@@ -71,10 +69,10 @@ impl Names {
         })
     }
 
-    pub fn claim(&mut self, files: &[Pair], hash: &str, line: usize) {
-        for pair in files {
-            let owner = || Owner { line, hash: hash.into(), audio: pair[0].clone() };
-            self.owners.extend(pair.iter().map(|file| (resolved(file), owner())));
+    pub fn claim(&mut self, takes: &[Take], hash: &str, line: usize) {
+        for take in takes {
+            let owner = || Owner { line, hash: hash.into(), audio: take.audio.clone() };
+            self.owners.extend(take.files().map(|file| (resolved(file), owner())));
         }
     }
 }

@@ -39,29 +39,31 @@ impl Maker for Model {
         Outline { takes: request.takes, recipe, inputs }
     }
 
-    fn recipe_path(audio: &Path) -> PathBuf {
-        audio.with_extension("json")
+    fn beside(_: &SongOrder, audio: &Path) -> Vec<PathBuf> {
+        vec![audio.with_extension("json")]
     }
 
     /// A song that was begun is made again from its seed, which gives the same song.
-    fn resume(&self, Job { order, takes, hash, .. }: &mut Job<Self>, options: &Options) -> Result<()> {
+    fn resume(&self, job: &mut Job<Self>, settings: &Settings) -> Result<()> {
+        let (Job { order: SongOrder { request, has_drawn_seed, .. }, takes, hash, .. }, mut other) = (&mut *job, None);
         for (number, take) in takes.iter_mut().enumerate() {
-            let is_own = |recipe: &Recipe| {
-                recipe.order_sha256.as_ref() == Some(hash)
-                    && self.made(recipe)
-                    && recipe.arithmetic() == options.precision
-            };
-            let Some(recipe) = Recipe::read(Self::recipe_path(&take.audio)).ok().filter(is_own) else { continue };
-            if order.has_drawn_seed {
-                order.request.seed = recipe.seed.wrapping_sub(number as u64);
+            let recipe = Recipe::read(take.audio.with_extension("json")).ok();
+            let Some(recipe) = recipe.filter(|recipe| recipe.order_sha256.as_ref() == Some(hash)) else { continue };
+            if *has_drawn_seed {
+                request.seed = recipe.seed.wrapping_sub(number as u64);
             }
-            let is_whole = sha256_of_file(&take.audio).is_ok_and(|hash| recipe.audio_sha256 == Some(hash))
-                && (!order.request.lrc || take.audio.with_extension("lrc").exists());
-            take.is_own = true;
-            take.whole = is_whole.then(|| entry(&take.audio, &recipe, order.request.lrc));
+            let is_whole = (self.made(&recipe) || !settings.insists_on_variant)
+                && sha256_of_file(&take.audio).is_ok_and(|hash| recipe.audio_sha256 == Some(hash))
+                && (!request.lrc || take.audio.with_extension("lrc").exists());
+            take.whole = is_whole.then(|| entry(&take.audio, &recipe, request.lrc));
+            other = other.or((!self.made(&recipe)).then_some(recipe.variant));
         }
-        // It would fail all of a group.
-        if takes.iter().any(|take| take.whole.is_none()) { self.ensure_fits(&order.request) } else { Ok(()) }
+        if !job.is_whole() {
+            // Later, it would fail all of a group.
+            return self.ensure_fits(&job.order.request);
+        }
+        other.iter().for_each(|variant| job.note_other_weights(variant));
+        Ok(())
     }
 
     fn fits(&self, group: &[Job<Self>], job: &Job<Self>) -> bool {
@@ -87,7 +89,7 @@ fn open(model: &Model, job: &mut Job<Model>) -> Result<Vec<Option<SongFiles>>> {
         difference(model, recipe).iter().chain(&lost).for_each(|notice| reply.notice(notice));
     }
     let open = |take: &Take| {
-        let create = |format| SongFiles::for_batch(&take.audio, format, model.signal(), hash, take.is_own);
+        let create = |format| SongFiles::for_batch(&take.audio, format, model.signal(), hash);
         song_files(common.format(), tags.as_ref(), request, source.as_ref(), create)
     };
     takes.iter().map(|take| take.whole.is_none().then(|| open(take)).transpose()).collect()

@@ -37,22 +37,27 @@ impl Maker for Speaker {
         Outline { takes: 1, recipe: None, inputs: Value::Null }
     }
 
-    fn recipe_path(audio: &Path) -> PathBuf {
-        Recipe::path_for(audio)
+    fn beside(order: &SpeechOrder, audio: &Path) -> Vec<PathBuf> {
+        [Recipe::path_for(audio)].into_iter().chain(subtitles(order, audio)).collect()
     }
 
     /// Speech that was begun goes on from its last piece.
-    fn resume(&self, job: &mut Job<Self>, _: &Options) -> Result<()> {
+    fn resume(&self, job: &mut Job<Self>, settings: &Settings) -> Result<()> {
         job.order.check(&self.prompter())?;
         let saved = Recipe::read(Recipe::path_for(&job.takes[0].audio)).ok();
-        if let Some(recipe) = saved.filter(|recipe| recipe.order_sha256() == Some(&job.hash))
-            && self.began(&recipe, &job.order.request)?
-        {
+        let Some(recipe) = saved.filter(|recipe| recipe.order_sha256() == Some(&job.hash)) else { return Ok(()) };
+        let (is_asked, has_its_weights) = self.likeness(&recipe, &job.order.request)?;
+        let is_whole = is_asked
+            && (recipe.variant() == self.variant() || !settings.insists_on_variant)
+            && recipe.is_finished()
+            && job.files().all(|file| file.metadata().is_ok_and(|it| it.len() > 0));
+        if is_whole || is_asked && has_its_weights {
             job.order.request = recipe.replay();
-            let is_whole =
-                recipe.is_finished() && job.takes[0].audio.exists() && subtitles(job).is_none_or(|it| it.exists());
-            job.takes[0].whole = is_whole.then(|| entry(job));
         }
+        if is_whole && !has_its_weights {
+            job.note_other_weights(recipe.variant());
+        }
+        job.takes[0].whole = is_whole.then(|| entry(job));
         Ok(())
     }
 
@@ -69,8 +74,8 @@ impl Maker for Speaker {
     }
 }
 
-fn subtitles(job: &Job<Speaker>) -> Option<PathBuf> {
-    job.order.subtitles.map(|kind| job.takes[0].audio.with_extension(kind.extension()))
+fn subtitles(order: &SpeechOrder, audio: &Path) -> Option<PathBuf> {
+    order.subtitles.map(|kind| audio.with_extension(kind.extension()))
 }
 
 fn open(speaker: &Speaker, job: &Job<Speaker>) -> Result<SpeechFiles> {
@@ -79,14 +84,14 @@ fn open(speaker: &Speaker, job: &Job<Speaker>) -> Result<SpeechFiles> {
     files.mark(&job.hash);
     let tags = job.tags.as_ref().map(|given| request.tags(given, format)).transpose()?.flatten();
     tags.iter().try_for_each(|tags| files.set_tags(tags))?;
-    subtitles(job).iter().try_for_each(|path| files.set_subtitles(path))?;
+    subtitles(&job.order, &job.takes[0].audio).iter().try_for_each(|path| files.set_subtitles(path))?;
     Ok(files)
 }
 
 fn entry(job: &Job<Speaker>) -> Value {
     let (audio, text) = (job.takes[0].audio.clone(), |path: PathBuf| path.display().to_string());
     json!({
-        "recipe": text(Recipe::path_for(&audio)), "audio": text(audio), "subtitles": subtitles(job).map(text),
+        "recipe": text(Recipe::path_for(&audio)), "audio": text(audio), "subtitles": subtitles(&job.order, &job.takes[0].audio).map(text),
         "seed": job.order.request.seed,
     })
 }

@@ -133,8 +133,11 @@ fn a_bad_line_fails_alone() {
         assert_eq!((&error["line"], &error["field"]), (&json!(number), &json!(field)), "{error}");
         contains(error["message"].as_str().unwrap(), words);
     }
+    assert_eq!(only("error", &said)[bad.len()]["kind"], "invalid");
     assert_eq!(folder.names(), ["first.json", "first.wav", "in.jsonl", "last.json", "last.wav"]);
     contains(&says(1, batch(&folder, "absent.jsonl")), "absent.jsonl");
+    folder.write("latin.jsonl", [&b"{\"caption\": \"caf\xe9\"}\n"[..], lines[0].to_string().as_bytes()].concat());
+    assert_eq!(counts(&answers(1, &folder, "latin.jsonl")), [0, 1, 1]);
 }
 
 #[test]
@@ -163,7 +166,7 @@ fn an_array_or_one_object_in_any_encoding_is_the_same_work() {
     folder.write("array.json", Vec::from_iter(array.encode_utf16().flat_map(u16::to_le_bytes)));
     assert_eq!(counts(&answers(0, &folder, "array.json")), [0, 2, 0]);
     folder.write("one.json", format!("{:#}", lines[0]));
-    let mut redirected = batch(&folder, "-");
+    let mut redirected = batch(&folder, if cfg!(unix) { "-" } else { "one.json" });
     redirected.stdin(fs::File::open(folder.path("one.json")).unwrap());
     contains(&says(0, redirected), "\"skipped\":true");
 }
@@ -186,9 +189,21 @@ fn only_what_has_changed_is_made_again_and_the_old_recipe_is_kept() {
     assert_eq!(Vec::from_iter(only("done", &said).iter().map(|it| it["skipped"] == true)), [true, false, false, false]);
     let same = Vec::from_iter(names.iter().zip(before).map(|(name, before)| folder.read(name) == before));
     assert_eq!(same, [true, false, true, true, true]);
-    assert!(folder.read("b.old1.json") == old && !folder.path("c.old1.json").exists());
-    // As when a file is tried with the toy first.
-    assert_eq!(counts(&answers(0, &folder, "in.jsonl --variant f32")), [4, 0, 0]);
+    assert!(folder.read("b.old1.json") == old && folder.read("c.old1.wav").len() == 100);
+    assert_eq!(folder.names().iter().filter(|name| name.contains(".old")).count(), 2);
+}
+
+#[test]
+fn other_weights_make_a_finished_song_again_only_if_they_are_asked_for() {
+    let folder = Folder::new();
+    write_lines(&folder, &[line(json!({"out": "a.wav"}))]);
+    answers(0, &folder, "in.jsonl --demo");
+    assert_eq!(counts(&answers(0, &folder, "in.jsonl --variant f32")), [1, 0, 0]);
+    let (first, said) = (folder.json("a.json"), answers(0, &folder, "in.jsonl"));
+    assert_eq!(counts(&said), [0, 1, 0]);
+    contains(only("notice", &said)[0]["message"].as_str().unwrap(), "other weights (variant f32)");
+    assert_eq!(counts(&answers(0, &folder, "in.jsonl --variant q4_0")), [1, 0, 0]);
+    assert!(folder.json("a.json")["seed"] == first["seed"] && folder.json("a.old2.json") == first);
 }
 
 #[test]
@@ -243,7 +258,7 @@ fn speech_is_made_and_taken_up_in_the_same_way() {
     let folder = Folder::new();
     let text = "One two three. Four five six. Seven eight nine.";
     let spoken = json!({"text": text, "piece_size": 20, "subtitles": "srt", "title": "T", "out": "a.flac"});
-    write_lines(&folder, &[spoken, json!({"text": " "}), json!({"text": "Hello.", "voice": "nova"})]);
+    write_lines(&folder, &[spoken.clone(), json!({"text": " "}), json!({"text": "Hello.", "voice": "nova"})]);
     let said = answers(1, &folder, "in.jsonl --demo --speech");
     assert_eq!(counts(&said), [2, 0, 1]);
     let seed = &only("done", &said)[0]["takes"][0]["seed"];
@@ -257,4 +272,10 @@ fn speech_is_made_and_taken_up_in_the_same_way() {
     fs::remove_file(folder.path("a.flac")).unwrap();
     assert_eq!(counts(&answers(1, &folder, "in.jsonl --demo --speech")), [1, 1, 1]);
     assert!(folder.read("a.flac") == folder.read("b.flac"));
+
+    folder.write("a.flac", "");
+    write_lines(&folder, &[spoken, json!({"text": "Hello.", "subtitles": "srt", "out": "a.mp3"})]);
+    let said = answers(1, &folder, "in.jsonl --demo --speech");
+    contains(only("error", &said)[0]["message"].as_str().unwrap(), "a.srt belongs to line 1");
+    assert!(folder.read("a.flac") == folder.read("b.flac") && folder.read("a.srt") == folder.read("b.srt"));
 }

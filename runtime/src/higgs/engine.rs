@@ -136,10 +136,10 @@ impl Engine {
         members.into_iter().zip(needs).for_each(|(member, need)| self.run(vec![member], &need, probe));
     }
 
-    /// Whether a recipe was begun by this request, or by one that differs only in its seed or speed, with these weights.
-    pub fn began(&self, recipe: &Recipe, request: &Request) -> Result<bool> {
+    /// Whether a recipe was begun by this request, seed and speed aside, and whether it was begun with these weights.
+    pub fn likeness(&self, recipe: &Recipe, request: &Request) -> Result<(bool, bool)> {
         let (script, cast) = self.tokenizer.parse(request)?;
-        Ok(recipe.header().is_like(&Header::new(self, request, &script, &cast)))
+        Ok(recipe.header().likeness(&Header::new(self, request, &script, &cast)))
     }
 
     /// Checks a request, and gets its voices ready.

@@ -16,7 +16,7 @@ use super::report::Event;
 use super::request::Request;
 use super::subtitles::Subtitles;
 use crate::audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags};
-use crate::draft::Draft;
+use crate::draft::{Draft, unused_backup};
 
 /// It names no variant and no version, so that equal speech stays equal files.
 const NOTE: &str = "Made by an AI model: Boson AI's Higgs Audio, run by m3";
@@ -143,8 +143,7 @@ impl Journal {
 
     fn open(&mut self) -> Result<File> {
         if self.earlier.is_some() {
-            let mut names = (1..).map(|number| self.path.with_extension(format!("old{number}.jsonl")));
-            let unused = names.find(|name| !name.exists()).expect("the names never run out");
+            let unused = unused_backup(&self.path);
             fs::rename(&self.path, &unused)?;
             self.moved_to = Some(unused);
         }

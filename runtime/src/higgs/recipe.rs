@@ -149,8 +149,9 @@ impl Header {
         json!([self.variant, self.files, self.backend, self.precision, self.kv_type])
     }
 
-    pub fn is_like(&self, other: &Self) -> bool {
-        self.request_sha256 == other.request_sha256 && self.model() == other.model()
+    /// Whether they have the same text, voices and sampling, and whether they have the same weights and arithmetic.
+    pub fn likeness(&self, other: &Self) -> (bool, bool) {
+        (self.request_sha256 == other.request_sha256, self.model() == other.model())
     }
 
     /// A notice, if `now` has other weights or arithmetic.

@@ -14,7 +14,7 @@ use super::recipe::Recipe;
 use super::request::Request;
 use super::tags::RecipeTags;
 use crate::audio::{AudioWriter, Container, Format, Signal, Tags};
-use crate::draft::Draft;
+use crate::draft::{Draft, unused_backup};
 
 /// One take's audio file and its recipe, while they are written. Hand it the take's events: each recipe to
 /// [`save`](Self::save), its samples to [`write`](Self::write), and the finished song to [`finish_song`](Self::finish_song).
@@ -28,6 +28,8 @@ pub struct SongFiles {
     /// In a batch, the file that the writer fills, and the hash of the line that asked for it.
     draft: Option<Draft>,
     order_sha256: Option<String>,
+    /// In a batch, the recipe that was there.
+    held: Option<Recipe>,
     /// Whether the recipe's file is an empty one of ours, which only holds the name.
     reserved: bool,
     /// The recipe of the song that this one replaces. It is kept until the audio is replaced too.
@@ -50,6 +52,7 @@ impl SongFiles {
             writer: None,
             draft: None,
             order_sha256: None,
+            held: None,
             reserved: false,
             earlier: None,
             earlier_stays: false,
@@ -65,14 +68,14 @@ impl SongFiles {
         Ok(files)
     }
 
-    /// The same for a line of a batch, which may be killed and run again. The recipe notes the line's hash. Unless this
-    /// very line began the earlier song, that song's recipe is kept.
+    /// The same for a line of a batch, which may be killed and run again. The recipe notes the line's hash. Nothing is
+    /// lost: the recipe of any other song is kept, and so is audio that the recipe beside it would not give again.
     #[doc(hidden)]
-    pub fn for_batch(audio: &Path, format: Format, signal: Signal, order_sha256: &str, is_own: bool) -> Result<Self> {
+    pub fn for_batch(audio: &Path, format: Format, signal: Signal, order_sha256: &str) -> Result<Self> {
         let draft = Draft::create(audio)?;
         let mut files = Self::replacing(audio, format)?;
-        files.earlier.take_if(|_| is_own);
         files.earlier_stays = true;
+        files.held = Recipe::read(&files.recipe).ok();
         files.writer = Some(draft.writer(format, signal)?);
         files.draft = Some(draft);
         files.order_sha256 = Some(order_sha256.into());
@@ -202,10 +205,12 @@ impl SongFiles {
 
     /// Writes the recipe so far.
     pub fn save(&mut self, recipe: &Recipe) -> Result<()> {
+        let recipe = Recipe { order_sha256: self.order_sha256.clone(), ..self.with_format(recipe) };
+        self.earlier
+            .take_if(|path| !path.exists() && self.held.as_ref().is_some_and(|held| is_same_song(held, &recipe)));
         if let Some(earlier) = self.earlier.as_ref().filter(|earlier| !earlier.exists()) {
             atomic::write(earlier, fs::read(&self.recipe)?)?;
         }
-        let recipe = Recipe { order_sha256: self.order_sha256.clone(), ..self.with_format(recipe) };
         atomic::write(&self.recipe, recipe.to_json())?;
         self.reserved = false;
         Ok(())
@@ -232,7 +237,8 @@ impl SongFiles {
     /// Gives the audio its name, and saves the recipe with the audio's hash. Returns what the user should know.
     pub fn finish(&mut self, recipe: &Recipe) -> Result<Vec<Message>> {
         let warnings = self.writer.take().map(AudioWriter::close).transpose().with_context(|| self.cannot_write())?;
-        self.draft.take().map_or(Ok(()), Draft::commit)?;
+        let known = self.held.as_ref().and_then(|held| held.audio_sha256.as_deref());
+        let moved = self.draft.take().map(|draft| draft.commit_sparing(known)).transpose()?.flatten();
         let audio_sha256 = self.audio_path().map(sha256_of_file).transpose()?;
         let recipe = Recipe { audio_sha256, ..self.with_format(recipe) };
         self.save(&recipe)?;
@@ -245,7 +251,7 @@ impl SongFiles {
                  damaged, which `m3-convert verify` would show"
             )
         });
-        Ok(warnings.into_iter().flatten().chain(self.moved_recipe()).chain(mismatch).collect())
+        Ok(warnings.into_iter().flatten().chain(moved).chain(self.moved_recipe()).chain(mismatch).collect())
     }
 
     /// Where the recipe that had this one's name has gone, while its song is still there.
@@ -276,6 +282,12 @@ impl Drop for SongFiles {
     }
 }
 
+/// Whether two recipes are of one song, however far each has come.
+fn is_same_song(first: &Recipe, second: &Recipe) -> bool {
+    let rest = |recipe: &Recipe| Recipe { stop_reason: None, audio_sha256: None, codes: Vec::new(), ..recipe.clone() };
+    rest(first) == rest(second) && first.codes.iter().zip(&second.codes).all(|(first, second)| first == second)
+}
+
 /// Whether two recipes differ in their audio, and in nothing that would explain it.
 fn misses(made: &Recipe, expected: &Recipe) -> bool {
     let rest = |recipe: &Recipe| {
@@ -298,9 +310,4 @@ fn misses(made: &Recipe, expected: &Recipe) -> bool {
 /// The audio files that share a file's stem.
 pub(super) fn songs_beside(path: &Path) -> impl Iterator<Item = PathBuf> {
     Container::FILES.iter().map(|kind| path.with_extension(kind.extension())).filter(|audio| audio.exists())
-}
-
-fn unused_backup(recipe: &Path) -> PathBuf {
-    let mut names = (1..).map(|number| recipe.with_extension(format!("old{number}.json")));
-    names.find(|name| !name.exists()).expect("the names never run out")
 }

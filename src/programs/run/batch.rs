@@ -63,6 +63,15 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     catch_interrupts();
-    let most_takes = args.batch;
-    batch::run(&Settings { package, voices, options, folder, most_takes, ensure_wanted: stop_if_interrupted }, lines)
+    let settings = Settings {
+        package,
+        voices,
+        options,
+        insists_on_variant: args.model.variant.is_some(),
+        is_demo: demo.is_some(),
+        folder,
+        most_takes: args.batch,
+        ensure_wanted: stop_if_interrupted,
+    };
+    batch::run(&settings, lines)
 }
