@@ -12,7 +12,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 pub use self::args::Args;
-use self::args::{Drawing, Model, Output, Speaking};
+use self::args::{Drawing, Output, Speaking};
+use super::args::Model;
 use super::destinations::{all_differ, container, is_stream};
 use super::interrupt::{catch_interrupts, stop_if_interrupted};
 use super::progress::Progress;

@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 
 use crate::audio::SampleFormat;
-use crate::programs::run::args::{Hardware, sample_formats};
+use crate::programs::run::args::{Hardware, Model, sample_formats};
 use crate::programs::run::finishing;
 use crate::speech::Request;
+
+const DEMO: &str = "Run a built-in toy that hums and cannot speak; needs no files and no network";
 
 const EXAMPLES: &str = "Examples:
   m3-run speak --text \"<|emotion:elation|>Welcome aboard.\" --voice nova --out hello.wav
@@ -17,7 +19,7 @@ const EXAMPLES: &str = "Examples:
   m3-run speak --demo";
 
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_arg("demo", |demo| demo.help(DEMO)))]
 pub struct Args {
     #[command(flatten)]
     pub text: Text,
@@ -89,21 +91,6 @@ pub struct Output {
     /// Write times, pieces and peak memory as JSON
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Model")]
-pub struct Model {
-    /// A package's folder, or a hub model to fetch: OWNER/NAME[@REVISION][:VARIANT] or its page's address
-    /// [default: where m3-convert writes]
-    #[arg(long, value_name = "MODEL")]
-    pub model: Option<PathBuf>,
-    /// The variant [default: the last converted; of a hub model, the best that fits]
-    #[arg(long, value_name = "NAME")]
-    pub variant: Option<String>,
-    /// Run a built-in toy that hums and cannot speak; needs no files and no network
-    #[arg(long, conflicts_with_all = ["model", "variant"])]
-    pub demo: bool,
 }
 
 #[derive(clap::Args)]
