@@ -198,12 +198,13 @@ fn other_weights_make_a_finished_song_again_only_if_they_are_asked_for() {
     let folder = Folder::new();
     write_lines(&folder, &[line(json!({"out": "a.wav"}))]);
     answers(0, &folder, "in.jsonl --demo");
+    assert_eq!(counts(&answers(0, &folder, "in.jsonl")), [1, 0, 0], "the toy's song does not count");
     assert_eq!(counts(&answers(0, &folder, "in.jsonl --variant f32")), [1, 0, 0]);
     let (first, said) = (folder.json("a.json"), answers(0, &folder, "in.jsonl"));
     assert_eq!(counts(&said), [0, 1, 0]);
     contains(only("notice", &said)[0]["message"].as_str().unwrap(), "other weights (variant f32)");
     assert_eq!(counts(&answers(0, &folder, "in.jsonl --variant q4_0")), [1, 0, 0]);
-    assert!(folder.json("a.json")["seed"] == first["seed"] && folder.json("a.old2.json") == first);
+    assert!(folder.json("a.json")["seed"] == first["seed"] && folder.json("a.old3.json") == first);
 }
 
 #[test]
