@@ -15,7 +15,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home --home-dir /data m3
 COPY --from=build /built/bin/ /usr/local/bin/
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
+# `--runtime nvidia` shows a container no card without the first.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
 
 # Downloads, converted packages, the driver's compiled kernels and the songs all go here.
 ENV HOME=/data

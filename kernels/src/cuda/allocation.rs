@@ -26,7 +26,10 @@ impl Allocation {
         let card = stream.card();
         let attempts: &[bool] = if card.has_pools { &[true, true, false] } else { &[false] };
         for &pooled in attempts {
-            if let Some(allocation) = Self::attempt(stream, bytes as usize, pooled)? {
+            // On Windows the driver grants what is not free, from the host's memory, which is many times slower.
+            if bytes <= card.memory()?.free
+                && let Some(allocation) = Self::attempt(stream, bytes as usize, pooled)?
+            {
                 return Ok(allocation);
             }
             card.finish()?;

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 pub use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUgraph, CUgraphExec, CUlaunchAttribute,
-    CUlaunchAttributeID, CUlaunchConfig, CUmodule, CUstream, CUstream_flags, CUstreamCaptureMode,
+    CUlaunchAttributeID, CUlaunchConfig, CUmemoryPool, CUmodule, CUstream, CUstream_flags, CUstreamCaptureMode,
 };
 use libloading::Library;
 
@@ -75,6 +75,8 @@ functions! {
     fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: CUstream);
     fn cuMemFree_v2(address: u64);
     fn cuMemFreeAsync(address: u64, stream: CUstream);
+    fn cuDeviceGetMemPool(pool: *mut CUmemoryPool, device: CUdevice);
+    fn cuMemPoolTrimTo(pool: CUmemoryPool, bytes_to_keep: usize);
     fn cuMemHostAlloc(start: *mut *mut c_void, bytes: usize, flags: c_uint);
     fn cuMemFreeHost(start: *mut c_void);
     fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: CUstream);

@@ -122,12 +122,27 @@ impl Card {
         self.chip.arch >= 90 && self.driver >= 12030
     }
 
-    /// Waits for every stream, which also gives back the memory that they have freed.
+    /// Waits for every stream, and gives back the memory that they have freed.
     pub fn finish(&self) -> Result<()> {
         let streams = Vec::from_iter(lock(&self.streams).iter().filter_map(Weak::upgrade));
         // SAFETY: the stream is alive and locked, so it is not capturing.
         let wait = |stream| check(unsafe { api::cuStreamSynchronize(stream) }, "running kernels");
-        streams.iter().try_for_each(|stream| stream.with(wait))
+        streams.iter().try_for_each(|stream| stream.with(wait))?;
+        self.trim_pool()
+    }
+
+    /// A wait empties the pool only down to its threshold. The whole process shares it, and PyTorch sets no limit.
+    fn trim_pool(&self) -> Result<()> {
+        if !self.has_pools {
+            return Ok(());
+        }
+        self.bind()?;
+        let doing = "giving back memory";
+        // SAFETY: the first call fills its result, and a device's pool is never destroyed.
+        unsafe {
+            let pool = fetch(doing, |pool| api::cuDeviceGetMemPool(pool, self.device))?;
+            check(api::cuMemPoolTrimTo(pool, 0), doing)
+        }
     }
 
     pub fn memory(&self) -> Result<MemoryInfo> {
@@ -182,7 +197,7 @@ impl fmt::Display for Card {
 
 impl Drop for Card {
     fn drop(&mut self) {
-        let _ = self.bind();
+        let _ = self.bind().and_then(|()| self.trim_pool());
         // SAFETY: every stream holds its card and waits for its work when dropped, so no kernel is running.
         unsafe {
             for module in lock(&self.loaded).modules.values() {

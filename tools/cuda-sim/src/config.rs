@@ -13,15 +13,24 @@ pub enum Defect {
     OverlapFaults,
     /// Graphs compute nothing.
     Graphs,
+    /// The driver prints a complaint and ends the process, at an overlapped launch.
+    OverlapCrashes,
+    /// It does the same as it starts.
+    StartCrashes,
 }
 
 impl Defect {
-    const NAMES: [(Defect, &str); 3] =
-        [(Self::Overlap, "overlap"), (Self::OverlapFaults, "overlap-faults"), (Self::Graphs, "graphs")];
+    const NAMES: [(Defect, &str); 5] = [
+        (Self::Overlap, "overlap"),
+        (Self::OverlapFaults, "overlap-faults"),
+        (Self::Graphs, "graphs"),
+        (Self::OverlapCrashes, "overlap-crashes"),
+        (Self::StartCrashes, "start-crashes"),
+    ];
 
     fn named(name: String) -> Result<Self, String> {
         let found = Self::NAMES.into_iter().find_map(|(defect, known)| (known == name).then_some(defect));
-        found.ok_or_else(|| format!("M3_SIM_DEFECT must be overlap, overlap-faults or graphs, not `{name}`"))
+        found.ok_or_else(|| format!("M3_SIM_DEFECT must be one of {:?}, not `{name}`", Self::NAMES.map(|it| it.1)))
     }
 }
 
@@ -40,6 +49,10 @@ pub struct Config {
     pub withheld: u64,
     /// The most bytes that stream-ordered allocation can hold.
     pub pool: Option<u64>,
+    /// Keep freed memory in the pool until it is trimmed, as PyTorch has the driver do.
+    pub pool_keeps: bool,
+    /// Grant any allocation, and put what does not fit in the host's memory, as the driver does on Windows.
+    pub spills: bool,
     pub defect: Option<Defect>,
     /// Fail this allocation, counting from 1, with "out of memory", and its retries up to one with `cuMemAlloc`.
     pub fail_alloc: Option<u64>,
@@ -73,6 +86,8 @@ impl Default for Config {
             name: None,
             withheld: 0,
             pool: None,
+            pool_keeps: false,
+            spills: false,
             defect: None,
             fail_alloc: None,
             fail_load: None,
@@ -102,6 +117,8 @@ impl Config {
             name: std::env::var("M3_SIM_NAME").ok(),
             withheld: number("M3_SIM_WITHHELD")?.unwrap_or(default.withheld),
             pool: number("M3_SIM_POOL")?,
+            pool_keeps: number("M3_SIM_POOL_KEEPS")?.is_some_and(|flag: u32| flag != 0),
+            spills: number("M3_SIM_SPILLS")?.is_some_and(|flag: u32| flag != 0),
             defect: std::env::var("M3_SIM_DEFECT").ok().map(Defect::named).transpose()?,
             fail_alloc: number("M3_SIM_FAIL_ALLOC")?,
             fail_load: number("M3_SIM_FAIL_LOAD")?,
@@ -123,6 +140,8 @@ impl Config {
             ("M3_SIM_MEMORY", Some(self.memory)),
             ("M3_SIM_WITHHELD", Some(self.withheld)),
             ("M3_SIM_POOL", self.pool),
+            ("M3_SIM_POOL_KEEPS", Some(self.pool_keeps.into())),
+            ("M3_SIM_SPILLS", Some(self.spills.into())),
             ("M3_SIM_FAULT_STATUS", self.fault_status.map(u64::from)),
             ("M3_SIM_FAIL_ALLOC", self.fail_alloc),
             ("M3_SIM_FAIL_LOAD", self.fail_load),

@@ -11,6 +11,10 @@ pub struct Report {
     pub allocated_bytes: u64,
     /// The most bytes that were allocated at once.
     pub peak_bytes: u64,
+    /// Freed bytes that the pool keeps from other users of the card.
+    pub kept_bytes: u64,
+    /// Bytes that went to the host's memory, as they did not fit.
+    pub spilled_bytes: u64,
     /// Calls that asked for memory.
     pub allocations: u64,
     /// Calls that loaded a module or a graph.

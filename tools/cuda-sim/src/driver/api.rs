@@ -69,6 +69,10 @@ export! {
     fn cuMemAllocAsync(out: *mut u64, bytes: usize, stream: u64) => out {
         on_device(|device| device.allocate(bytes, Some(stream)))
     }
+    fn cuDeviceGetMemPool(out: *mut usize, ordinal: u32) => out {
+        device(ordinal as usize).map(|_| ordinal as usize + 1)
+    }
+    fn cuMemPoolTrimTo(pool: usize, bytes_to_keep: u64) { lock(&*device(pool.wrapping_sub(1))?).trim_pool(bytes_to_keep) }
     fn cuMemHostAlloc(out: *mut usize, bytes: usize, _flags: u32) => out {
         on_device(|device| device.allocate_pinned(bytes))
     }

@@ -97,11 +97,12 @@ impl Device {
     }
 
     pub fn take_report(&mut self) -> Report {
+        self.settle_frees();
         self.report.busy = self.streams.0.iter().any(|(handle, stream)| stream.last_launch > self.host.get(*handle));
-        let allocated_bytes = self.report.allocated_bytes;
+        let Report { allocated_bytes, kept_bytes, .. } = self.report;
         std::mem::replace(
             &mut self.report,
-            Report { allocated_bytes, peak_bytes: allocated_bytes, ..Report::default() },
+            Report { allocated_bytes, kept_bytes, peak_bytes: allocated_bytes, ..Report::default() },
         )
     }
 

@@ -37,9 +37,23 @@ impl Device {
 
     /// The bytes that seem free to a stream, or with none to the host.
     pub fn free_bytes(&mut self, stream: Option<u64>) -> u64 {
-        self.heap.frees.retain(|free| free.position > self.host.get(free.stream));
+        self.settle_frees();
         let held = self.heap.frees.iter().filter(|free| Some(free.stream) != stream).map(|free| free.bytes);
-        self.config.memory.saturating_sub(self.report.allocated_bytes + held.sum::<u64>())
+        let kept = if stream.is_some() { 0 } else { self.report.kept_bytes };
+        self.config.memory.saturating_sub(self.report.allocated_bytes + held.sum::<u64>() + kept)
+    }
+
+    /// Ends the frees that the host has waited for.
+    pub fn settle_frees(&mut self) {
+        let settled = self.heap.frees.extract_if(.., |free| free.position <= self.host.get(free.stream));
+        let bytes: u64 = settled.map(|free| free.bytes).sum();
+        self.report.kept_bytes += if self.config.pool_keeps { bytes } else { 0 };
+    }
+
+    pub fn trim_pool(&mut self, bytes_to_keep: u64) -> Result {
+        self.settle_frees();
+        self.report.kept_bytes = self.report.kept_bytes.min(bytes_to_keep.saturating_sub(self.heap.pooled_bytes));
+        Ok(())
     }
 
     /// Allocates from the pool in a stream's order, or with none, directly.
@@ -59,10 +73,12 @@ impl Device {
         if let (Some(_), Some(pool)) = (stream, self.config.pool) {
             room = room.min(pool - self.heap.pooled_bytes);
         }
-        if refused || bytes as u64 > room {
+        let excess = (bytes as u64).saturating_sub(room);
+        if refused || excess > 0 && !self.config.spills {
             fail!(OutOfMemory, "out of memory");
         }
 
+        self.report.spilled_bytes += excess;
         self.report.allocated_bytes += bytes as u64;
         self.report.peak_bytes = self.report.peak_bytes.max(self.report.allocated_bytes);
         let pointer = self.memory.allocate(bytes);
@@ -80,6 +96,7 @@ impl Device {
             free.bytes -= taken;
             bytes -= taken;
         }
+        self.report.kept_bytes = self.report.kept_bytes.saturating_sub(bytes);
     }
 
     /// Frees in a stream's order, or with none, once the device is idle.

@@ -14,7 +14,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use device::Device;
 
 use crate::fault::{Fault, Result, Status, fail};
-use crate::{Config, Report};
+use crate::{Config, Defect, Report};
 
 struct Driver {
     config: Config,
@@ -70,7 +70,16 @@ static IS_STUB: LazyLock<bool> = LazyLock::new(|| {
     DRIVER.config.stub || maps.lines().find(holds_this_code).is_some_and(|line| line.contains("/stubs/"))
 });
 
+/// As a driver does whose assertion fails.
+fn crash() -> ! {
+    eprintln!("cuda-sim: an assertion failed");
+    std::process::abort()
+}
+
 fn initialise() -> Result {
+    if DRIVER.config.defect == Some(Defect::StartCrashes) {
+        crash();
+    }
     #[cfg(target_arch = "x86_64")]
     if !(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")) {
         fail!(NoDevice, "the simulator needs a processor with AVX2");

@@ -100,6 +100,9 @@ impl Device {
             self.report.grids.push(record);
         }
         let defect = self.config.defect.filter(|_| launch.overlapped);
+        if defect == Some(Defect::OverlapCrashes) {
+            super::crash();
+        }
         if self.config.fail_launch == Some(self.report.launches) || defect == Some(Defect::OverlapFaults) {
             self.broken = Some(Fault::new(Status::LaunchFailed, "unspecified launch failure".into()));
         } else if !self.config.dry && defect != Some(Defect::Overlap) {
