@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use m3::{Cancelled, Event, Model, Options, Preset, Request, SongFiles};
 
 fn main() -> m3::Result<()> {
+    m3::isolate_drivers();
     let package = std::env::args_os().nth(1).map_or_else(m3::default_model_dir, PathBuf::from);
     let mut model = Model::load(package, &Options::default())?;
 

@@ -6,12 +6,18 @@ mod absent;
 mod adapters;
 #[cfg(feature = "cuda")]
 mod cards;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) mod child;
 mod choice;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod first_run;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod probe;
 mod race;
 mod record;
 pub mod survey;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod task;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod watch;
 
@@ -19,9 +25,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use m3_kernels::cpu::{self, InstructionSet};
-use m3_kernels::{Device, Precision};
+use m3_kernels::{Device, Pace, Precision};
 use m3_message::{Kind, Message};
-use m3_model::folders;
 use m3_runtime::arithmetic::{DitArithmetic, KvType};
 use m3_runtime::music3::Devices;
 
@@ -30,6 +35,33 @@ use self::absent::*;
 use self::choice::{Machine, Place};
 
 type Notify<'a> = &'a mut dyn FnMut(&Message);
+/// Plans the work that a GPU is opened for, on a device that only takes note.
+type Rehearsal<'a> = &'a dyn Fn(Device);
+
+/// Keeps a GPU's driver from taking this program down. Call it first in `main`.
+///
+/// m3 then probes and tests each GPU in a child process, which is this program started again. In that child, the call does
+/// m3's work and never returns. After a crash or a hang there, m3 goes on with simpler kernels or with another device.
+///
+/// A library cannot start a program again unless the program expects it. Without this call m3 does the same work on a
+/// thread, and gives up a feature once its test has twice ended the process.
+pub fn isolate_drivers() {
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    {
+        const ARGUMENT: &str = "--try-a-driver-for-m3";
+        if std::env::args_os().nth(1).is_some_and(|word| word == ARGUMENT) {
+            child::answer();
+        }
+        if let Ok(program) = std::env::current_exe() {
+            child::start_with(program.into(), vec![ARGUMENT.into()]);
+        }
+    }
+}
+
+/// How fast a device is. That of the CPU takes a second or two to measure, the first time.
+pub fn pace(device: &Device) -> Result<Pace> {
+    race::pace(device, &record::folder())
+}
 
 /// Where to run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,7 +126,7 @@ impl Options {
             Place::Adapter(number) => adapters::open(self, number),
             Place::Candidate(number) => {
                 let gpu = adapters::open(self, number)?;
-                race::ensure_not_known_slower(&gpu, &folders::cache("selftest")).map(|()| gpu)
+                race::ensure_not_known_slower(&gpu, &record::folder()).map(|()| gpu)
             }
         }
     }
@@ -117,7 +149,8 @@ impl Options {
         self.open_devices_for(|_| Ok(()), notify)
     }
 
-    /// The same. A GPU that was not asked for is passed over if `ensure_fits` finds that the work does not fit it.
+    /// The same. A GPU that was not asked for is passed over if `ensure_fits` finds that the work does not fit it. The
+    /// self-test includes the shaders of all that it plans.
     #[doc(hidden)]
     pub fn open_devices_for(
         &self,
@@ -126,24 +159,29 @@ impl Options {
     ) -> Result<Devices> {
         let Self { memory_limit, dit_arithmetic, kv_type, .. } = *self;
         let on = |device| anyhow::Ok(Devices { memory_limit, dit_arithmetic, kv_type, ..Devices::on(device)? });
+        // A request that is wrong in itself is refused when it is made.
+        let work: Rehearsal =
+            &|device| drop(on(device).and_then(|it| ensure_fits(Devices { memory_limit: None, ..it })));
         self.choose(&mut notify, |place, notify| {
-            let (open_checked, number): (fn(&Self, usize, Notify) -> _, _) = match place {
+            let open_checked = |number, notify: Notify| match place {
+                Place::Card(_) => cards::open_checked(self, number, notify),
+                _ => adapters::open_checked(self, number, work, notify),
+            };
+            let number = match place {
                 Place::Cpu => return on(self.open_at(place)?),
-                Place::Card(number) => (cards::open_checked, number),
-                Place::Adapter(number) => (adapters::open_checked, number),
+                Place::Card(number) | Place::Adapter(number) => number,
                 Place::Candidate(number) => {
-                    // A request that is wrong in itself is no fault of the GPU's, and is refused when it is made.
                     let fit = ensure_fits(on(self.open_at(place)?)?);
                     fit.or_else(|it| if Message::kind_of(&it) == Some(Kind::DoesNotFit) { Err(it) } else { Ok(()) })?;
-                    let gpu = adapters::open_unless_given_up(self, number, notify)?;
+                    let gpu = adapters::open_unless_given_up(self, number, work, notify)?;
                     let cpu = Self { threads: None, ..self.clone() }.open_at(Place::Cpu)?;
-                    race::ensure_faster(&gpu, &cpu, &folders::cache("selftest"))?;
+                    race::ensure_faster(&gpu, &cpu, &record::folder())?;
                     return on(gpu);
                 }
             };
-            let mut devices = on(open_checked(self, number, notify)?)?;
+            let mut devices = on(open_checked(number, notify)?)?;
             if let Some(second) = self.flow_device.filter(|&second| second != number) {
-                devices.render = open_checked(self, second, notify)?;
+                devices.render = open_checked(second, notify)?;
                 // Each has a queue of its own, whatever its back end.
                 (devices.two_cards, devices.overlap) = (true, true);
             }

@@ -6,6 +6,7 @@
 //! ```no_run
 //! use m3::{Event, Model, Options, Request, SongFiles};
 //!
+//! m3::isolate_drivers();
 //! let mut model = Model::load(m3::default_model_dir(), &Options::default())?;
 //! let mut request = Request::new("Slow indie folk, warm female vocal", "[verse]\nPaper boats along the gutter");
 //! request.settings.duration = Some(30.0);
@@ -49,7 +50,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use anyhow::{Error, Result};
-pub use hardware::{Backend, Options};
+pub use hardware::{Backend, Options, isolate_drivers};
 pub use m3_kernels::Precision;
 pub use m3_message::{Field, Kind, Message};
 pub use m3_model::Event as Loading;

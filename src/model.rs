@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use m3_message::{Field, Kind, Message};
-use m3_model::package;
+use m3_model::{Weights, package};
 use m3_runtime::music3::{Engine, Probe, Tokenizer};
 
 use crate::audio::Signal;
@@ -43,8 +43,8 @@ impl Model {
         Self::load_for(dir, options, &Request::new("a song", crate::INSTRUMENTAL), notify)
     }
 
-    /// Does the same for a known request, where the others take a song of any length. That matters only to
-    /// [`Backend::Auto`](crate::Backend::Auto), which passes over a wgpu adapter on which the request does not fit.
+    /// Does the same for a known request, where the others count on one take of any length. Its shaders join the
+    /// self-test, and [`Backend::Auto`](crate::Backend::Auto) passes over a wgpu adapter on which it does not fit.
     pub fn load_for(
         dir: impl AsRef<Path>,
         options: &Options,
@@ -52,9 +52,7 @@ impl Model {
         notify: impl FnMut(&Message),
     ) -> Result<Self> {
         let weights = package::open(dir.as_ref(), options.variant_in(dir.as_ref()))?;
-        let on =
-            |devices| anyhow::Ok(Self { dir: dir.as_ref().into(), engine: Engine::new(weights.clone(), devices)? });
-        on(options.open_devices_for(|devices| on(devices)?.ensure_fits(request), notify)?)
+        Ok(Self { dir: dir.as_ref().into(), engine: open_engine(weights, options, request, notify)? })
     }
 
     /// The name of the variant that was opened.
@@ -69,9 +67,7 @@ impl Model {
 
     /// The processor or the cards, in words for the user.
     pub fn device(&self) -> String {
-        let devices = self.engine.devices();
-        let used = [&devices.compose, &devices.render].into_iter().take(if devices.two_cards { 2 } else { 1 });
-        Vec::from_iter(used.map(|device| device.backend().description())).join(" and ")
+        self.engine.devices().description()
     }
 
     /// The samples a second of each of the audio's two channels.
@@ -163,6 +159,18 @@ impl Model {
     pub fn generate_batch(&mut self, batch: &mut [(Request, impl Listener)]) {
         self.engine.generate_batch(batch);
     }
+}
+
+/// Puts some weights on the back end that `options` come to for a request.
+pub(crate) fn open_engine(
+    weights: Weights,
+    options: &Options,
+    request: &Request,
+    notify: impl FnMut(&Message),
+) -> Result<Engine> {
+    let tokenizer = Arc::new(Tokenizer::load(&weights)?);
+    let on = |devices| Engine::with_tokenizer(tokenizer.clone(), weights.clone(), devices);
+    options.open_devices_for(|devices| on(devices).ensure_fits(request), notify).map(on)
 }
 
 /// A model's tokenizer. Clones are cheap.

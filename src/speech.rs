@@ -8,6 +8,7 @@
 //! use m3::Options;
 //! use m3::speech::{Request, Speaker, SpeechFiles, Voice};
 //!
+//! m3::isolate_drivers();
 //! let mut speaker = Speaker::load(m3::speech::default_model_dir(), &Options::default())?;
 //! let mut request = Request::new("Good morning.");
 //! request.voice = Some(Voice::read("me.m4a")?);
@@ -79,13 +80,13 @@ impl Speaker {
             options.flow_device.is_none(),
             message!(Invalid, "speech runs on one GPU; leave out ", Field::FlowDevice)
         );
+        let tokenizer = Arc::new(Tokenizer::load(&weights)?);
         let on = |devices: Devices| {
-            anyhow::Ok(
-                Engine::new(weights.clone(), devices.compose, options.memory_limit)?.with_kv_type(options.kv_type),
-            )
+            Engine::with_tokenizer(tokenizer.clone(), weights.clone(), devices.compose, options.memory_limit)
+                .with_kv_type(options.kv_type)
         };
-        let devices = options.open_devices_for(|devices| on(devices)?.ensure_fits(request), notify)?;
-        Ok(Self { engine: on(devices)? })
+        let devices = options.open_devices_for(|devices| on(devices).ensure_fits(request), notify)?;
+        Ok(Self { engine: on(devices) })
     }
 
     /// The name of the variant that was opened.

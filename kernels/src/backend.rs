@@ -6,13 +6,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 use m3_quant::Tensor;
+use serde::{Deserialize, Serialize};
 
 use crate::ops::Op;
 use crate::resource::Resource;
 use crate::{Capabilities, Program, Queues, View};
 
 /// The arithmetic of a back end. Sums, norms, RoPE, the residual stream and the values between ops are f32 in both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Precision {
     /// 8-bit activations against quantized weights, an f16 KV cache, f16 tensor cores.
     #[default]

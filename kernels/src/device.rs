@@ -14,7 +14,7 @@ use crate::moments::{Moments, Tallies};
 use crate::ops::MAX_INT8_INPUTS;
 use crate::profile::{Profile, Profiled};
 use crate::resource::{Handle, Resource};
-use crate::{Backend, Cache, Executable, Filter, Matrix, Precision, Program, Table, View};
+use crate::{Backend, Cache, Executable, Filter, Matrix, Pace, Precision, Program, Table, View};
 
 #[derive(Default)]
 struct Account {
@@ -41,11 +41,21 @@ pub struct Device {
     account: Arc<Account>,
     dry: bool,
     moments: Option<Arc<Moments>>,
+    pace: Option<Pace>,
 }
 
 impl Device {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, account: Arc::default(), dry: false, moments: None }
+        Self { backend, account: Arc::default(), dry: false, moments: None, pace: None }
+    }
+
+    pub fn with_pace(self, pace: Option<Pace>) -> Self {
+        Self { pace, ..self }
+    }
+
+    /// If whoever opened it has had it measured.
+    pub fn pace(&self) -> Option<Pace> {
+        self.pace
     }
 
     /// A second queue on the same processor, with the same account of memory.
@@ -57,7 +67,7 @@ impl Device {
     /// code that loads the model.
     pub fn dry_run(&self) -> Self {
         let moments = self.is_observed().then(Arc::default);
-        Self { backend: self.backend.clone(), account: Arc::default(), dry: true, moments }
+        Self { account: Arc::default(), dry: true, moments, ..self.clone() }
     }
 
     pub fn is_dry(&self) -> bool {
@@ -110,7 +120,7 @@ impl Device {
     fn allocate(&self, resource: Resource, contents: impl FnOnce() -> Option<Tensor>) -> Result<Handle> {
         let bytes = self.backend.footprint(&resource);
         if self.dry {
-            return Ok(Handle::new(Box::new(()), self.charge(bytes)));
+            return Ok(Handle::new(resource, Box::new(()), self.charge(bytes)));
         }
         let largest = self.backend.capabilities().largest_buffer;
         if bytes > largest && matches!(resource, Resource::Buffer { .. }) {
@@ -124,7 +134,7 @@ impl Device {
                 Field::Duration
             ));
         }
-        Ok(Handle::new(self.backend.allocate(&resource, contents())?, self.charge(bytes)))
+        Ok(Handle::new(resource, self.backend.allocate(&resource, contents())?, self.charge(bytes)))
     }
 
     /// A buffer of zeros.

@@ -17,6 +17,7 @@ mod fingerprint;
 pub mod host;
 pub mod moments;
 pub mod ops;
+mod pace;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod packing;
 pub mod profile;
@@ -30,6 +31,7 @@ pub mod wgpu;
 pub use backend::{Backend, Executable, Limits, Precision, Storage};
 pub use capabilities::{Accuracy, Arithmetic, Capabilities, Operand, Queues};
 pub use device::{Device, Prepared};
+pub use pace::{Pace, Work};
 pub use program::{Program, Workload};
 pub use resource::{Cache, Filter, Matrix, Table, View};
 

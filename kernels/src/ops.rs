@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use m3_quant::DType;
+use serde::{Deserialize, Serialize};
 
 use crate::{Cache, Filter, Matrix, Table, View};
 
@@ -23,7 +24,7 @@ pub const CACHE_HEADROOM: f32 = 16.0;
 macro_rules! ops {
     ($($op:ident),*) => {
         /// One step of a [`Program`](crate::Program).
-        #[derive(Clone)]
+        #[derive(Clone, Serialize, Deserialize)]
         #[allow(clippy::large_enum_variant, reason = "programs are short, and built once")]
         pub enum Op {
             $($op($op)),*
@@ -43,7 +44,7 @@ ops!(
 );
 
 /// A normalisation of each row. No op may write its weights: a kernel can fetch them before its turn.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Norm {
     /// `x / sqrt(mean(x²) + eps) * weight`
     Rms { weight: View, eps: f32 },
@@ -52,14 +53,14 @@ pub enum Norm {
 }
 
 /// `x · matrixᵀ + bias`
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Projection {
     pub matrix: Matrix,
     pub bias: Option<View>,
 }
 
 /// What a [`Linear`] makes of its projections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activation {
     /// The projections, side by side.
     None,
@@ -73,7 +74,7 @@ pub enum Activation {
 ///
 /// If one is q8_r, all are, and the normalised input is [quantized](m3_quant::rotated::quantize) as they were, in either
 /// precision. Such an op has a residual or SwiGLU or neither, and no other activation.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Linear {
     pub input: View,
     pub norm: Option<Norm>,
@@ -124,7 +125,7 @@ impl Linear {
 }
 
 /// `output = norm(input)`
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Normalize {
     pub input: View,
     pub norm: Norm,
@@ -132,7 +133,7 @@ pub struct Normalize {
 }
 
 /// A function of each value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Function {
     /// `x Φ(x)`, with the normal distribution's own `Φ` and not the tanh form.
     Gelu,
@@ -141,7 +142,7 @@ pub enum Function {
 }
 
 /// `output = function(input)`. The input may be `output` itself.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Activate {
     pub input: View,
     pub function: Function,
@@ -149,7 +150,7 @@ pub struct Activate {
 }
 
 /// `output = silu(gate) * up`: a [`Linear`]'s SwiGLU, for when something must be added before it.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Gate {
     pub gate: View,
     pub up: View,
@@ -184,7 +185,7 @@ impl Span {
 ///
 /// Each sequence has `tokens = qkv.rows / spans.rows` new tokens, in consecutive rows. Token `t` has the position
 /// `shared_len + own_len + t` and the cell `own_start + own_len + t`.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Attention {
     /// `[rows, (heads + 2 * cache.heads) * head_dim]`: queries, keys, values. The op may overwrite it.
     pub qkv: View,
@@ -218,7 +219,7 @@ impl Attention {
 
 /// A convolution along rows: `output[t] = bias + Σₖ filter[:, k] · snake(input[origin + t + k * dilation]) + residual[t]`.
 /// Rows outside `input` count as zeros. Its values keep f32's range and at least 19 bits in either precision.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Conv {
     pub input: View,
     /// The `alpha` of each input channel in `snake(x) = x + sin²(alpha x) / (alpha + 1e-9)`.
@@ -233,7 +234,7 @@ pub struct Conv {
 }
 
 /// One term of an [`Embed`]: the rows `first_row + indices[r]` of a table.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Lookup {
     pub table: Table,
     pub first_row: usize,
@@ -242,7 +243,7 @@ pub struct Lookup {
 }
 
 /// `output = scale * Σ lookups`
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Embed {
     pub lookups: Vec<Lookup>,
     pub scale: f32,
@@ -250,7 +251,7 @@ pub struct Embed {
 }
 
 /// `output[r] = input[indices[r]]`, bit for bit.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Gather {
     pub input: View,
     /// `[rows, 1]`, integers.
@@ -259,7 +260,7 @@ pub struct Gather {
 }
 
 /// `output = Σᵢ weights[i] * terms[i]`, summed in order. A term may be `output` itself.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Blend {
     pub terms: Vec<View>,
     /// `[1, terms]`: a buffer, so that one program serves every step of a schedule.
@@ -268,7 +269,7 @@ pub struct Blend {
 }
 
 /// The logits whose `top_k` highest, with their ties, are a [`Sample`]'s candidates.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TopK {
     Conditional,
     Guided,
@@ -326,7 +327,7 @@ impl Sampler {
 /// That is a draw from the candidates' softmax, and needs no sort and no sum whose order would matter.
 /// The stop code and a fault are noted in the take's [`Sampler`] and give code 0, so that the take can run on
 /// harmlessly until the host looks.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Sample {
     /// `[2 * takes, codes]`: for each take, the conditional row, then the unconditional one.
     pub logits: View,
@@ -344,7 +345,7 @@ pub struct Sample {
 
 /// Copies the words of each row into slot `steps[r] % slots` of that row of a ring, so that the host can collect
 /// several runs' results at once.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub input: View,
     /// `[rows, 1]`, integers.
@@ -354,14 +355,14 @@ pub struct Record {
 }
 
 /// Adds one to each integer of a column.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Increment {
     /// `[rows, 1]`
     pub counters: View,
 }
 
 /// Copies `cells` keys and values, bit for bit, from one cache to another of its kind.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct CopyCache {
     pub from: Cache,
     pub from_cell: usize,
@@ -371,7 +372,7 @@ pub struct CopyCache {
 }
 
 /// Adds the products of each row's values, two at a time, to their [moments](m3_quant::moments). It is for calibration.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Correlate {
     pub input: View,
     /// A row for each run of the input's columns, as wide as the first run's triangle.

@@ -65,6 +65,12 @@ fn cost(op: &Op) -> (&'static str, String, Tally) {
     (name, shape, Tally { calls: 1, seconds: 0.0, bytes: bytes as u64, flops: 2 * products as u64 })
 }
 
+/// An op's kind and shape, in words.
+pub(crate) fn describe(op: &Op) -> String {
+    let (kind, shape, _) = cost(op);
+    format!("{kind} {shape}")
+}
+
 /// The kind and the tally of each op.
 fn costs(program: &Program) -> Vec<(Kind, Tally)> {
     let of = |(index, op)| {

@@ -1,6 +1,7 @@
 //! A recorded list of ops. Shapes and aliasing are checked as each is recorded, so back ends can trust them.
 
 use m3_quant::{DType, moments};
+use serde::{Deserialize, Serialize};
 
 use crate::View;
 use crate::ops::*;
@@ -10,7 +11,7 @@ use crate::ops::*;
 /// Within one workload, a row's result never depends on the rows that go with it, on how tokens are divided between
 /// runs, or on how a [`Span`] divides its cells: not by a single bit. That is why a take equals a run of its own,
 /// and a kept prompt equals a fresh one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Workload {
     /// Decoding: usually 2 to 64 rows, bound by reading the weights.
     Step,

@@ -1,6 +1,8 @@
 //! Counter-based random numbers: each is a function of a seed and of what it is for, so it is the same on every
 //! back end and in whatever order or company it is computed. Changing one changes every seed's song.
 
+use m3_quant::{DType, Tensor};
+
 /// SplitMix64's step: a bijection in which every input bit affects every output bit.
 fn mix(value: u64) -> u64 {
     let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -26,6 +28,20 @@ pub fn normal(seed: u64, stream: u32, index: usize) -> f32 {
     let bits = bits(seed, stream, u32::MAX, index as u64);
     let [radius, turn] = [bits >> 32, bits & 0xffff_ffff].map(|half| (half as f64 + 0.5) / (1u64 << 32) as f64);
     ((-2.0 * radius.ln()).sqrt() * (std::f64::consts::TAU * turn).cos()) as f32
+}
+
+/// A tensor of normal noise that is quick to make at any size, as it repeats.
+pub fn tensor(dtype: DType, shape: &[usize], stream: u32, centre: f32, scale: f32) -> Tensor {
+    // A prime number of blocks, so that rows differ.
+    const PERIOD: usize = 251 * 256;
+    let len = shape.iter().product::<usize>();
+    let values = Vec::from_iter((0..len.min(PERIOD)).map(|index| centre + scale * normal(0, stream, index)));
+    if dtype == DType::Q8R {
+        return Tensor::encode(dtype, shape, &Vec::from_iter(values.into_iter().cycle().take(len)));
+    }
+    let mut bytes = Tensor::encode(dtype, &[values.len()], &values).bytes().repeat(len.div_ceil(values.len()));
+    bytes.truncate(dtype.row_bytes(len));
+    Tensor::from_bytes(dtype, shape, bytes).expect("as many bytes as the shape needs")
 }
 
 #[cfg(test)]

@@ -3,14 +3,17 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use m3_quant::DType;
+use serde::{Deserialize, Serialize};
 
 use crate::Storage;
 use crate::device::Charge;
 
 /// The kind and shape of an allocation. The back end chooses its layout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Resource {
     /// 32-bit words: f32 values, or integers where an op says so.
     Buffer { words: usize },
@@ -28,17 +31,44 @@ pub enum Resource {
 }
 
 struct Allocation {
+    outline: Outline,
     storage: Storage,
-    _charge: Charge,
+    _charge: Option<Charge>,
 }
 
-/// Shared ownership of one allocation.
-#[derive(Clone)]
+/// All that another process learns of an allocation.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Outline {
+    pub id: u64,
+    pub resource: Resource,
+}
+
+/// Shared ownership of one allocation. One that is deserialized has no storage.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "Outline", into = "Outline")]
 pub struct Handle(Arc<Allocation>);
 
+impl From<Outline> for Handle {
+    fn from(outline: Outline) -> Self {
+        Self(Arc::new(Allocation { outline, storage: Box::new(()), _charge: None }))
+    }
+}
+
+impl From<Handle> for Outline {
+    fn from(handle: Handle) -> Self {
+        handle.outline()
+    }
+}
+
 impl Handle {
-    pub(crate) fn new(storage: Storage, charge: Charge) -> Self {
-        Self(Arc::new(Allocation { storage, _charge: charge }))
+    pub(crate) fn new(resource: Resource, storage: Storage, charge: Charge) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let outline = Outline { id: NEXT_ID.fetch_add(1, Relaxed), resource };
+        Self(Arc::new(Allocation { outline, storage, _charge: Some(charge) }))
+    }
+
+    pub(crate) fn outline(&self) -> Outline {
+        self.0.outline
     }
 
     /// The storage, as the type that the back end gave it.
@@ -59,7 +89,7 @@ impl PartialEq for Handle {
 }
 
 /// `rows` runs of `cols` words in a buffer, `stride` words apart. Nothing is promised about alignment.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct View {
     pub buffer: Handle,
     pub offset: usize,
@@ -118,7 +148,7 @@ impl View {
 }
 
 /// See [`Resource::Matrix`].
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Matrix {
     pub handle: Handle,
     /// Of the tensor that it came from, for [`Moments`](crate::moments::Moments).
@@ -129,7 +159,7 @@ pub struct Matrix {
 }
 
 /// See [`Resource::Table`].
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Table {
     pub handle: Handle,
     pub dtype: DType,
@@ -138,7 +168,7 @@ pub struct Table {
 }
 
 /// See [`Resource::Filter`].
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Filter {
     pub handle: Handle,
     pub outputs: usize,
@@ -147,7 +177,7 @@ pub struct Filter {
 }
 
 /// See [`Resource::Cache`].
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Cache {
     pub handle: Handle,
     pub cells: usize,

@@ -9,6 +9,7 @@
 The work runs on threads of its own, without the GIL. Ctrl-C, or an exception from a `progress` callback, stops it.
 """
 
+from m3 import _drivers
 from m3._convert import Package, convert
 from m3._errors import (
     BackendError,
@@ -26,6 +27,8 @@ from m3._options import ConvertOptions, FileOptions, LoadOptions, SongOptions, S
 from m3._takes import Speech, Take
 
 __version__: str = _BUILD.split()[0]
+
+_drivers.isolate()
 
 __all__ = [
     "Audio",

@@ -57,10 +57,22 @@ fn main(py: Python, words: Vec<OsString>, converts: bool) -> u8 {
     status
 }
 
+/// Names the command of the child process that tries a GPU's driver. It must call `try_driver`.
+#[pyfunction]
+fn isolate_drivers(program: OsString, arguments: Vec<OsString>) {
+    m3::internal::isolate_drivers_with(program, arguments);
+}
+
+/// Never returns.
+#[pyfunction]
+fn try_driver() {
+    m3::internal::try_driver()
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{convert, main, save::save, slot::Slot, task::Task};
+    use super::{convert, isolate_drivers, main, save::save, slot::Slot, task::Task, try_driver};
 
     #[pymodule_export]
     const BUILD: &str = m3::internal::VERSION;

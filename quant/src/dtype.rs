@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Error, anyhow};
+use serde::{Deserialize, Serialize};
 
 use crate::blocks::q4_0::Q4_0;
 use crate::blocks::q4_k::Q4K;
@@ -15,7 +16,7 @@ use crate::blocks::{Format, float};
 use crate::lanes::Isa;
 
 /// A storage type. The quantized ones have ggml's block layouts, but for `Q8R`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum DType {
     F32,
     F16,

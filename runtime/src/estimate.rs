@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use m3_kernels::Device;
-use m3_model::design::Design;
 use m3_model::design::higgs::CONTROL_TOKENS as SPEECH_TOKENS;
+use m3_model::design::{Design, Music3};
 use m3_model::inventory::{self, Form, Inventory, Types};
 use m3_model::{Weights, tokenizer};
 use m3_quant::{Bytes, Tensor};
@@ -30,11 +30,7 @@ pub fn peak_bytes(device: &Device, design: &Design, types: &Types, usage: Usage)
     let Usage { seconds, dit_arithmetic, kv_type } = usage;
     match design {
         Design::Music3(music) => {
-            let mut configs = music.configs.clone();
-            configs.language_model.vocab_size = configs.language_model.semantic_vocab_size + TEXT_ROWS;
-            let tensors = inventory::inventory(&configs, Form { slim_head: true, folded_vocoder: false });
-            let tokenizer = tokenizer::of_bytes(tokenizer::CONTROL_TOKENS.map(|(token, _)| token));
-            let weights = hollow(Weights::new("", configs, tokenizer)?, tensors, types)?;
+            let weights = hollow_music3("", music, types)?;
             // With no memory to spare, the plan leaves out what only adds speed.
             let devices = music3::Devices { memory_limit: Some(0), ..music3::Devices::on(device.dry_run())? };
             let mut request = music3::Request::new("a".repeat(PROMPT_TOKENS), "a");
@@ -53,6 +49,29 @@ pub fn peak_bytes(device: &Device, design: &Design, types: &Types, usage: Usage)
             let weights = hollow(Weights::new("", configs, tokenizer::of_bytes(SPEECH_TOKENS))?, tensors, types)?;
             Ok(higgs::Engine::new(weights, device.dry_run(), None)?.with_kv_type(kv_type).plan(&request)?.0)
         }
+    }
+}
+
+/// A variant that can be planned for, though it has not been fetched. Its tokenizer has a token for each byte.
+pub fn hollow_music3(name: &str, design: &Music3, types: &Types) -> Result<Weights> {
+    let mut configs = design.configs.clone();
+    configs.language_model.vocab_size = configs.language_model.semantic_vocab_size + TEXT_ROWS;
+    let tensors = inventory::inventory(&configs, Form { slim_head: true, folded_vocoder: false });
+    let tokenizer = tokenizer::of_bytes(tokenizer::CONTROL_TOKENS.map(|(token, _)| token));
+    hollow(Weights::new(name, configs, tokenizer)?, tensors, types)
+}
+
+/// A request for [`hollow_music3`]'s weights that takes about as much memory and time as `request` would on the real ones.
+pub fn stand_in(request: &music3::Request) -> music3::Request {
+    // The real tokenizer has a token for about every three or four bytes, in English and in Chinese.
+    let tokens = ((request.caption.len() + request.lyrics.len()) / 3).clamp(1, 4900);
+    music3::Request {
+        caption: "a".repeat(tokens),
+        lyrics: "a".into(),
+        adapters: Vec::new(),
+        earlier_text: Vec::new(),
+        lrc: false,
+        ..request.clone()
     }
 }
 

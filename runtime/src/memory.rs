@@ -20,6 +20,16 @@ pub fn dependable(device: &Device, limit: Option<u64>) -> Result<Option<u64>> {
     leaving(RESERVE.max(device.backend().capabilities().spare_bytes), device, limit)
 }
 
+/// Between the two: what a cache may fill when it takes all that it can, as a desktop's needs vary from moment to moment.
+pub fn fillable(device: &Device, limit: Option<u64>) -> Result<Option<u64>> {
+    leaving(RESERVE + device.backend().capabilities().spare_bytes / 4, device, limit)
+}
+
+/// Whether less is free than any plan leaves.
+pub fn is_full(device: &Device) -> Result<bool> {
+    Ok(device.backend().free_bytes()?.is_some_and(|free| free < RESERVE))
+}
+
 fn leaving(reserve: u64, device: &Device, limit: Option<u64>) -> Result<Option<u64>> {
     let free = device.backend().free_bytes()?.map(|free| (free + device.live_bytes()).saturating_sub(reserve));
     Ok(free.into_iter().chain(limit).min())

@@ -18,7 +18,7 @@ pub mod cards {
         false
     }
 
-    pub fn count() -> Result<usize> {
+    pub fn count(_: &Options) -> Result<usize> {
         Ok(0)
     }
 
@@ -40,7 +40,7 @@ pub mod adapters {
         Vec::new()
     }
 
-    pub fn hardware() -> Vec<usize> {
+    pub fn hardware(_: Notify) -> Vec<usize> {
         Vec::new()
     }
 
@@ -48,7 +48,7 @@ pub mod adapters {
         refusal("wgpu")
     }
 
-    pub fn open_checked(_: &Options, _: usize, _: Notify) -> Result<Device> {
+    pub fn open_checked(_: &Options, _: usize, _: super::super::Rehearsal, _: Notify) -> Result<Device> {
         refusal("wgpu")
     }
 }

@@ -1,89 +1,253 @@
-//! Opening a GPU through wgpu.
+//! Finding and opening a GPU through wgpu.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, bail, ensure};
-use m3_kernels::Device;
-use m3_kernels::wgpu::{self, Adapter, Form, Kind};
-use m3_message::{Field, message};
-use m3_model::folders;
+use m3_kernels::wgpu::{self, Adapter, Api, Form, Kind, Wgpu, paper};
+use m3_kernels::{Device, Pace, Precision, Program};
+use m3_message::{Field, Message, message};
 
-use super::first_run::{Attempt, Trial};
-use super::{Notify, Options};
+use super::child::{self, Answer};
+use super::first_run::{Attempt, Trial, Verdict, perform};
+use super::task::{Cause, Failure, Setup, Task};
+use super::{Notify, Options, Rehearsal, probe, race, record};
+
+/// An adapter, as a child found it.
+#[derive(Clone)]
+struct Listed {
+    api: Api,
+    index: usize,
+    name: String,
+    kind: Kind,
+}
+
+#[derive(Default)]
+struct Listing {
+    /// The likeliest to be fast first.
+    adapters: Vec<Listed>,
+    /// Why some may be missing.
+    trouble: Vec<Message>,
+    printed: String,
+}
+
+/// Each API has a child of its own, so that a crash of Vulkan's drivers still leaves DX12.
+fn listing() -> Arc<Listing> {
+    static WHOLE: Mutex<Option<Arc<Listing>>> = Mutex::new(None);
+    let mut whole = WHOLE.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(listing) = &*whole {
+        return listing.clone();
+    }
+    let mut listing = Listing::default();
+    let mut was_stopped = false;
+    for api in Api::all() {
+        let found = match child::ask(&Task::List(api), &mut |_| ()) {
+            None => api.adapters().iter().map(|adapter| (adapter.to_string(), adapter.kind)).collect(),
+            Some(Answer { outcome: Ok(found), printed }) => {
+                listing.printed += &printed;
+                serde_json::from_value(found).unwrap_or_default()
+            }
+            Some(Answer { outcome: Err(Failure { cause, error }), printed }) => {
+                let error = probe::with_printed(error, &printed);
+                listing.trouble.push(message!(Backend, format!("{api:?} cannot be used")).because(&error));
+                was_stopped |= cause == Cause::Stopped;
+                Vec::new()
+            }
+        };
+        let listed = |(index, (name, kind))| Listed { api, index, name, kind };
+        listing.adapters.extend(found.into_iter().enumerate().map(listed));
+    }
+    listing.adapters.sort_by_key(|adapter| Reverse(adapter.kind));
+    let listing = Arc::new(listing);
+    *whole = (!was_stopped).then(|| listing.clone());
+    listing
+}
 
 /// Each adapter's name, and what kind of processor it is.
 pub fn list() -> Vec<(String, &'static str)> {
-    let kind = |adapter: &Adapter| match adapter.kind {
+    let kind = |adapter: &Listed| match adapter.kind {
         Kind::Software => "software",
         Kind::Integrated => "integrated",
         Kind::Discrete => "discrete",
     };
-    wgpu::adapters().iter().map(|adapter| (adapter.to_string(), kind(adapter))).collect()
+    listing().adapters.iter().map(|adapter| (adapter.name.clone(), kind(adapter))).collect()
 }
 
-pub fn hardware() -> Vec<usize> {
-    (0..)
-        .zip(wgpu::adapters())
-        .filter(|(_, adapter)| adapter.kind != Kind::Software)
-        .map(|(number, _)| number)
-        .collect()
+pub fn hardware(notify: Notify) -> Vec<usize> {
+    let listing = listing();
+    listing.trouble.iter().for_each(notify);
+    (0..listing.adapters.len()).filter(|&number| listing.adapters[number].kind != Kind::Software).collect()
 }
 
-fn find(number: usize) -> Result<Adapter> {
-    let adapters = wgpu::adapters();
-    match (adapters.get(number), adapters.len()) {
-        (Some(adapter), _) => Ok(adapter.clone()),
-        (None, 0) => bail!(message!(
+fn find(number: usize) -> Result<Listed> {
+    let listing = listing();
+    let count = listing.adapters.len();
+    let refusal = match (listing.adapters.get(number), listing.trouble.first()) {
+        (Some(adapter), _) => return Ok(adapter.clone()),
+        (None, Some(trouble)) => {
+            trouble.clone().then("; update the GPU's driver, or use ").then((Field::Backend, "cpu"))
+        }
+        (None, None) if count == 0 => message!(
             Backend,
             "no Vulkan, Metal or DX12 adapter was found; install the GPU's driver (on Linux, with the Vulkan loader), \
              or use ",
             (Field::Backend, "cpu")
-        )),
-        (None, count) => bail!(message!(
+        ),
+        (None, None) => bail!(message!(
             Backend,
             format!("there is no wgpu device {number}: `m3-run devices` finds {count}, numbered from 0")
         )),
+    };
+    Err(probe::with_printed(refusal.into(), &listing.printed))
+}
+
+impl Listed {
+    fn setup(&self, form: Form) -> Setup {
+        Setup::Adapter { api: self.api, index: self.index, form }
+    }
+
+    /// Does something with it in this process.
+    fn with<T>(&self, call: impl FnOnce(&Adapter) -> Result<T>) -> Result<T> {
+        probe::guarded(&self.setup(Form::plain(Precision::Fast)), || {
+            let gone = message!(Backend, format!("{} has gone; start m3 again", self.name));
+            call(self.api.adapters().get(self.index).filter(|it| it.to_string() == self.name).ok_or(gone)?)
+        })
     }
 }
 
+/// With no self-test. Its shaders must not be run, but for `m3-run selftest`.
 pub fn open(options: &Options, number: usize) -> Result<Device> {
-    let adapter = find(number)?;
-    wgpu::open(&adapter, adapter.form(options.precision)?)
+    find(number)?.with(|adapter| wgpu::open(adapter, adapter.form(options.precision)?))
 }
 
 /// Only once it has passed its self-test: if need be without cooperative matrices, and then with plain shaders.
-pub fn open_checked(options: &Options, number: usize, notify: Notify) -> Result<Device> {
-    let [first, second] = [options.device.unwrap_or(0), number].map(|number| find(number).map(|it| it.api()));
+pub fn open_checked(options: &Options, number: usize, work: Rehearsal, notify: Notify) -> Result<Device> {
     // Otherwise they may be one GPU, whose memory would be counted twice.
     let apart = message!(Invalid, Field::Device, " and ", Field::FlowDevice, " must both be of Vulkan, or of DX12");
-    ensure!(first? == second?, apart);
-    tried(options, number, false, notify)
+    ensure!(find(options.device.unwrap_or(0))?.api == find(number)?.api, apart);
+    tried(options, number, false, work, notify)
 }
 
 /// The same, but an adapter that has failed in every form is not tested again.
-pub fn open_unless_given_up(options: &Options, number: usize, notify: Notify) -> Result<Device> {
-    tried(options, number, true, notify)
+pub fn open_unless_given_up(options: &Options, number: usize, work: Rehearsal, notify: Notify) -> Result<Device> {
+    tried(options, number, true, work, notify)
 }
 
-fn tried(options: &Options, number: usize, gives_up: bool, notify: Notify) -> Result<Device> {
-    let adapter = &find(number)?;
-    let attempt = |(form, without)| Attempt {
-        key: format!("{form:?}"),
-        without,
-        open: Box::new(move || wgpu::open(adapter, form)),
-    };
+fn tried(options: &Options, number: usize, gives_up: bool, work: Rehearsal, notify: Notify) -> Result<Device> {
+    let listed = find(number)?;
+    let (mut form, memory) = listed.with(|adapter| Ok((adapter.form(options.precision)?, adapter.memory())))?;
     let trial = Trial {
-        held: wgpu::open(adapter, Form::plain(options.precision))?,
-        attempts: adapter.form(options.precision)?.fallbacks().into_iter().map(attempt).collect(),
+        gpu: listed.name.clone(),
+        folder: record::folder(),
         cost: "is slower",
         way_out: "cpu",
         report: format!("--backend wgpu --device {number}"),
         gives_up,
         // Fast math lets a driver regroup sums, and that does no harm to the sound.
         tolerates_rounding: true,
+        perform,
     };
-    let device = trial.open(&folders::cache("selftest"), notify)?;
-    if adapter.memory().is_none() && options.memory_limit.is_none() {
-        let unknown = format!("{adapter} does not say how much memory it has, so any song counts as fitting; give ");
+    let attempt = |(form, without)| Attempt { setup: listed.setup(form), key: format!("{form:?}"), without };
+    // A software adapter is for checking shaders, and so keeps all that it has.
+    if listed.kind != Kind::Software {
+        form = without_emulated_matrices(form, |form| trial.pace(&attempt((form, ""))));
+    }
+    let attempts = Vec::from_iter(form.fallbacks().into_iter().map(attempt));
+    let excerpts = |attempt: &Attempt, seen: &mut BTreeSet<u64>| {
+        let form = form_of(attempt);
+        let (device, ledger) = paper::on_paper(form);
+        work(device);
+        wgpu::excerpts(&form, ledger.take().iter().map(|(program, _)| program), seen)
+    };
+    let (passed, verdict) = trial.first_to_pass(&attempts, excerpts, notify)?;
+    if memory.is_none() && options.memory_limit.is_none() {
+        let unknown =
+            format!("{} does not say how much memory it has, so any song counts as fitting; give ", trial.gpu);
         notify(&message!(Backend, unknown, Field::MemoryLimit, " to have it planned"));
     }
-    Ok(device)
+    let pace = trial.pace(passed);
+    let gpu = listed.with(|adapter| Wgpu::open(adapter, form_of(passed)))?;
+    let guard = Guard { trial, attempt: passed.clone(), verdict: Verdict { pace, ..verdict }.into() };
+    Ok(gpu.guarded(move |program| guard.check(program)).device().with_pace(pace))
+}
+
+fn form_of(attempt: &Attempt) -> Form {
+    match attempt.setup {
+        Setup::Adapter { form, .. } => form,
+        #[cfg(feature = "cuda")]
+        Setup::Card(_) => unreachable!("an adapter's attempts are its own"),
+    }
+}
+
+/// AMD's driver for Windows lists cooperative matrices on cards that have no units for them, and only timing tells.
+fn without_emulated_matrices(form: Form, pace: impl Fn(Form) -> Option<Pace>) -> Form {
+    let without = Form { matrices: None, ..form };
+    let seconds = |form: Form| Some(race::song_seconds(pace(form)?, form.capabilities().arithmetic.int8_is_faster));
+    let is_emulated = || Some(seconds(form)? > seconds(without)?);
+    if form != without && is_emulated() == Some(true) { without } else { form }
+}
+
+/// Has a child try any shader that turns up after the self-test, as one for a later request's number of takes does.
+struct Guard {
+    trial: Trial,
+    attempt: Attempt,
+    verdict: Mutex<Verdict>,
+}
+
+impl Guard {
+    fn check(&self, program: &Program) -> Result<()> {
+        let mut verdict = self.verdict.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shaders = verdict.shaders.clone();
+        let excerpts = wgpu::excerpts(&form_of(&self.attempt), [program], &mut shaders);
+        if excerpts.is_empty() {
+            return Ok(());
+        }
+        let task = Task::Test { setup: self.attempt.setup.clone(), suite: false, excerpts, tolerates_rounding: true };
+        match child::ask(&task, &mut |_| ()).map(|answer| answer.outcome) {
+            Some(Err(failure @ Failure { cause: Cause::Fault, .. })) => {
+                record::write(&self.trial.file(&self.attempt), &Verdict::of(&failure));
+                let Trial { gpu, .. } = &self.trial;
+                let again = "; start m3 again, and it will go on with any simpler shaders that it has";
+                bail!(message!(Backend, format!("a shader does not work on {gpu}")).because(&failure.error).then(again))
+            }
+            Some(Ok(_)) => {
+                verdict.shaders = shaders;
+                let file = self.trial.file(&self.attempt);
+                // Another program, or another process, may have found it out meanwhile.
+                if record::read::<Verdict>(&file).is_none_or(|kept| kept.failure.is_none()) {
+                    record::write(&file, &*verdict);
+                }
+            }
+            // With no child, or no room for one beside the model, the suite's word must do.
+            _ => verdict.shaders = shaders,
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use m3_kernels::Work;
+    use m3_kernels::wgpu::Matrices;
+
+    use super::*;
+
+    #[test]
+    fn matrices_are_kept_unless_a_song_is_made_sooner_without() {
+        let matrices = Some(Matrices { side: 16, subgroups: 8 });
+        let keeps = |packed_dots, flops_with: Option<f64>| {
+            let form = Form { matrices, packed_dots, ..Form::plain(Precision::Fast) };
+            let pace = |form: Form| {
+                let bulk_flops = if form.matrices.is_some() { flops_with? } else { 1e13 };
+                Some(Pace(Work { bulk_flops, int8_flops: 3e13, ..Pace::SLOWEST.0 }))
+            };
+            without_emulated_matrices(form, pace) == form
+        };
+        assert!(keeps(false, Some(2e13)) && !keeps(false, Some(5e12)));
+        // Without them, the DiT would be in int8.
+        assert!(keeps(true, Some(4e13)) && !keeps(true, Some(2e13)));
+        // The self-test finds out why they could not be timed.
+        assert!(keeps(false, None));
+    }
 }

@@ -17,8 +17,8 @@ pub enum Place {
 
 pub struct Machine {
     pub has_cuda_driver: fn() -> bool,
-    /// The numbers of the adapters that are not the CPU in disguise. Looking for them loads their drivers.
-    pub hardware_adapters: fn() -> Vec<usize>,
+    /// The numbers of the adapters that are not the CPU in disguise. Looking for them takes a moment.
+    pub hardware_adapters: fn(Notify) -> Vec<usize>,
 }
 
 /// What `open` gives for the first place that will do.
@@ -39,7 +39,7 @@ pub fn choose<T>(
         Backend::Cuda => return open(Place::Card(number), notify),
         Backend::Wgpu => return open(Place::Adapter(number), notify),
         Backend::Auto if is_named => {
-            let adapters = if (machine.has_cuda_driver)() { Vec::new() } else { (machine.hardware_adapters)() };
+            let adapters = if (machine.has_cuda_driver)() { Vec::new() } else { (machine.hardware_adapters)(notify) };
             if adapters.is_empty() {
                 return open(Place::Card(number), notify);
             }
@@ -56,7 +56,7 @@ pub fn choose<T>(
         Some(outcome) => return outcome,
         None => None,
     };
-    let candidates = (machine.hardware_adapters)();
+    let candidates = (machine.hardware_adapters)(notify);
     if let Some(error) = broken_cuda.as_ref().filter(|_| !candidates.is_empty()) {
         notify(&message!(Backend, "CUDA cannot be used, so this tries wgpu").because(error));
     }
@@ -85,9 +85,9 @@ mod tests {
     use super::Place::*;
     use super::*;
 
-    const AMD: Machine = Machine { has_cuda_driver: || false, hardware_adapters: || vec![0, 1] };
+    const AMD: Machine = Machine { has_cuda_driver: || false, hardware_adapters: |_| vec![0, 1] };
     const NVIDIA: Machine = Machine { has_cuda_driver: || true, ..AMD };
-    const BARE: Machine = Machine { hardware_adapters: Vec::new, ..AMD };
+    const BARE: Machine = Machine { hardware_adapters: |_| Vec::new, ..AMD };
 
     /// The place that is taken if those in `failing` are not to be had, and all that is said on the way.
     fn taken(options: &Options, machine: &Machine, failing: &[Place]) -> (Result<Place>, String) {

@@ -1,22 +1,33 @@
 //! Small files in which a run leaves what it found out about the hardware.
 
 use std::fs;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::{Path, PathBuf};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub fn folder() -> PathBuf {
+    m3_model::folders::cache("selftest")
+}
+
+/// Nothing in it is the running program's own, as that may be Python. A debug build has other speeds.
+pub fn build() -> String {
+    format!("{} {} {}", crate::internal::VERSION, m3_kernels::FINGERPRINT, cfg!(debug_assertions))
+}
+
 /// A file that stands for this build and these `facts`.
-pub fn path(folder: &Path, facts: [&str; 2]) -> PathBuf {
-    // Nothing here is the running program's own, as that may be Python. A debug build has other speeds.
-    let build = (crate::internal::VERSION, m3_kernels::FINGERPRINT, cfg!(debug_assertions));
-    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((build, facts));
-    folder.join(format!("{key:016x}"))
+pub fn path(folder: &Path, facts: impl Hash) -> PathBuf {
+    folder.join(format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one((build(), facts))))
 }
 
 /// Where the folder cannot be written, the next run finds it out again.
-pub fn write(file: &Path, contents: &str) {
-    let _ = file.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(file, contents));
+pub fn write(file: &Path, contents: &impl Serialize) {
+    if file.parent().is_some_and(|folder| fs::create_dir_all(folder).is_ok()) {
+        let _ = m3_quant::atomic::write(file, serde_json::to_vec(contents).expect("plain data"));
+    }
 }
 
-pub fn number(file: &Path) -> Option<f64> {
-    fs::read_to_string(file).ok()?.parse().ok()
+pub fn read<T: DeserializeOwned>(file: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(file).ok()?).ok()
 }

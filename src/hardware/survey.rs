@@ -36,7 +36,7 @@ pub fn survey(options: &Options, mut notify: impl FnMut(&Message)) -> Vec<Found>
         Found { backend, device, kind, name, free_bytes, chosen: chosen == Some(place) }
     };
     // A driver that cannot count its cards says why when the first is opened.
-    let cards = if cards::driver_is_present() { cards::count().unwrap_or(0).max(1) } else { 0 };
+    let cards = if cards::driver_is_present() { cards::count(options).unwrap_or(0).max(1) } else { 0 };
     let cards = (0..cards).map(|number| found(Place::Card(number), "cuda", Some(number), "cuda", "an NVIDIA card"));
     let adapters = adapters::list().into_iter().enumerate();
     let adapters =

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use m3_model::Family;
-use m3_model::hub::{self, Wanted};
+use m3_model::hub::{self, Download, Found, Missing, Wanted};
+use m3_runtime::music3::Engine;
 use m3_runtime::{estimate, memory};
 
-use crate::{Loading, Message, Options};
+use crate::model::open_engine;
+use crate::{DitArithmetic, KvType, Loading, Message, Options, Request};
 
 /// The length of audio that a variant must hold in memory, all of it resident, to count as fitting. Longer songs
 /// still run, staged.
@@ -19,21 +21,62 @@ pub fn locate(
     model: &Path,
     family: Option<Family>,
     options: &mut Options,
-    listener: impl FnMut(Loading),
+    mut listener: impl FnMut(Loading),
 ) -> Result<PathBuf> {
-    let asked = options.clone();
-    let opened = LazyCell::new(|| asked.open_device());
+    let found = find(model, family, options, &mut listener)?;
+    if !options.no_download
+        && let Some(download) = found.download(&mut listener)?
+    {
+        // No request is known yet, so only a model that could make no song at all is refused.
+        let mut least = Request::new("a", "a");
+        least.settings.duration = Some(1.0);
+        least.dit_arithmetic = Some(DitArithmetic::Stored);
+        least.kv_type = Some(KvType::Q8_0);
+        let notify = |notice: &Message| listener(Loading::Notice(notice.clone()));
+        if let Some((engine, least)) = rehearsal(&download, options, &least, notify)? {
+            engine.ensure_fits(&least)?;
+        }
+    }
+    fetch(found, options, listener)
+}
+
+/// Chooses a variant, and fetches no weights.
+pub fn find(
+    model: &Path,
+    family: Option<Family>,
+    options: &Options,
+    mut listener: impl FnMut(Loading),
+) -> Result<Found> {
+    let opened = LazyCell::new(|| options.open_device());
     let device = || opened.as_ref().map_err(Message::copy_of);
-    let usage = estimate::Usage { seconds: SECONDS, dit_arithmetic: asked.dit_arithmetic, kv_type: asked.kv_type };
+    let usage = estimate::Usage { seconds: SECONDS, dit_arithmetic: options.dit_arithmetic, kv_type: options.kv_type };
     let wanted = Wanted {
         family,
-        variant: asked.variant.as_deref(),
-        preferred: asked.preferred_variant.as_deref(),
-        memory: &|| memory::dependable(device()?, asked.memory_limit),
+        variant: options.variant.as_deref(),
+        preferred: options.preferred_variant.as_deref(),
+        memory: &|| memory::dependable(device()?, options.memory_limit),
         measure: &|design, types| estimate::peak_bytes(device()?, design, types, usage),
-        may_fetch: !asked.no_download,
     };
-    let found = hub::locate(model, &wanted, listener)?;
-    options.variant = found.variant;
-    Ok(found.path)
+    hub::locate(model, &wanted, &mut listener)
+}
+
+/// Sets `options.variant` to the variant that was found.
+pub fn fetch(found: Found, options: &mut Options, mut listener: impl FnMut(Loading)) -> Result<PathBuf> {
+    let local = found.fetch(if options.no_download { Missing::Report } else { Missing::Fetch }, &mut listener)?;
+    options.variant = local.variant;
+    Ok(local.path)
+}
+
+/// An engine that can plan as that of a download would, and what to ask it in place of `request`. None for speech.
+pub fn rehearsal(
+    Download { variant, design, .. }: &Download,
+    options: &Options,
+    request: &Request,
+    notify: impl FnMut(&Message),
+) -> Result<Option<(Engine, Request)>> {
+    let Some(design) = design.music3() else { return Ok(None) };
+    let types = |component, name: &str, shape: &[usize]| variant.usual_type(component, name, shape);
+    let weights = estimate::hollow_music3(&variant.name, design, &types)?;
+    let request = estimate::stand_in(request);
+    Ok(Some((open_engine(weights, options, &request, notify)?, request)))
 }

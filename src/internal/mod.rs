@@ -7,7 +7,7 @@ pub mod demo;
 #[cfg(feature = "cli")]
 pub mod eval;
 #[cfg(feature = "hub")]
-mod locate;
+pub(crate) mod locate;
 #[cfg(feature = "cli")]
 pub mod prompts;
 #[cfg(feature = "cli")]
@@ -15,6 +15,8 @@ pub mod terminal;
 
 #[cfg(feature = "hub")]
 pub use self::locate::locate;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub use crate::hardware::child::{answer as try_driver, start_with as isolate_drivers_with};
 pub use crate::hardware::survey::{Found, survey};
 
 /// The version and, where it is known, the commit: `0.1.0 (abc1234)`.

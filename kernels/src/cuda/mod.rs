@@ -32,6 +32,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use m3_quant::Tensor;
+use serde::{Deserialize, Serialize};
 
 use self::allocation::{Allocation, address_of};
 use self::card::{Card, Launch};
@@ -45,7 +46,7 @@ use crate::resource::Resource;
 use crate::{Backend, Capabilities, Device, Executable, Limits, Precision, Program, Storage, View};
 
 /// How to use a card.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
     /// Which card, from 0.
     pub ordinal: usize,
@@ -55,6 +56,7 @@ pub struct Options {
     /// Let a decoding kernel start while the one before it ends, where the card and the driver can.
     pub overlap: bool,
     /// A folder in which the choice of tile shapes is kept between runs.
+    #[serde(skip)]
     pub tiles: Option<PathBuf>,
 }
 

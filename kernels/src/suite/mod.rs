@@ -4,6 +4,7 @@
 mod attention;
 mod block;
 mod conv;
+mod excerpt;
 mod int8;
 mod linear;
 mod rowwise;
@@ -15,6 +16,7 @@ use std::fmt;
 use anyhow::{Result, anyhow, ensure};
 use m3_quant::{DType, Tensor};
 
+pub use self::excerpt::Excerpt;
 use crate::ops::{Norm, Op};
 use crate::{Accuracy, Device, Matrix, Program, View, Workload, random};
 

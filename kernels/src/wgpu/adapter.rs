@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 use std::fmt;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 use wgpu::{AdapterInfo, Backends, CooperativeScalarType, DeviceType, Features, InstanceDescriptor, InstanceFlags};
 
 use super::budget::{self, Memory};
@@ -14,7 +15,7 @@ use crate::Precision;
 /// Indices are 32 bits wide, and some drivers take a binding's size for a signed number.
 const LARGEST_BINDING: u64 = 1 << 30;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Kind {
     /// The CPU, behind a driver such as lavapipe.
     Software,
@@ -30,19 +31,63 @@ pub struct Adapter {
     info: AdapterInfo,
 }
 
-/// Every adapter that can run the plain shaders, the likeliest to be fast first. With no driver there are none.
+/// What a driver is reached through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Api {
+    Metal,
+    Vulkan,
+    /// With the compiler that Windows ships, it has neither f16 nor subgroups, and so comes last.
+    Dx12,
+}
+
+impl Api {
+    /// Those of this system that `WGPU_BACKEND` allows. It loads no driver.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let allowed = Backends::all().with_env() & wgpu::Instance::enabled_backend_features();
+        [Self::Metal, Self::Vulkan, Self::Dx12].into_iter().filter(move |api| allowed.contains(api.backends()))
+    }
+
+    fn backends(self) -> Backends {
+        match self {
+            Self::Metal => Backends::METAL,
+            Self::Vulkan => Backends::VULKAN,
+            Self::Dx12 => Backends::DX12,
+        }
+    }
+
+    /// Loads its drivers, the first time, and gives the adapters that can run the plain shaders.
+    pub fn adapters(self) -> &'static [Adapter] {
+        static FOUND: [OnceLock<Vec<Adapter>>; 3] = [const { OnceLock::new() }; 3];
+        FOUND[self as usize].get_or_init(|| {
+            #[cfg(target_vendor = "apple")]
+            allow_long_work();
+            let plain = InstanceDescriptor {
+                flags: InstanceFlags::empty(),
+                ..InstanceDescriptor::new_without_display_handle()
+            };
+            // `WGPU_VALIDATION` applies.
+            let instance = wgpu::Instance::new(InstanceDescriptor { backends: self.backends(), ..plain.with_env() });
+            let found = pollster::block_on(instance.enumerate_adapters(self.backends()));
+            found.into_iter().map(Adapter::new).filter(Adapter::is_able).collect()
+        })
+    }
+}
+
+/// macOS ends compute work that keeps the display waiting, unless its driver finds this variable as it starts.
+#[cfg(target_vendor = "apple")]
+fn allow_long_work() {
+    const NAME: &str = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT";
+    if std::env::var_os(NAME).is_none() {
+        // SAFETY: Apple's C library locks the environment, and a new variable frees no other's value.
+        unsafe { std::env::set_var(NAME, "1") };
+    }
+}
+
+/// Those of every API, the likeliest to be fast first. With no driver there are none.
 pub fn adapters() -> Vec<Adapter> {
-    static FOUND: LazyLock<Vec<Adapter>> = LazyLock::new(|| {
-        // `WGPU_BACKEND` and `WGPU_VALIDATION` apply.
-        let descriptor =
-            InstanceDescriptor { flags: InstanceFlags::empty(), ..InstanceDescriptor::new_without_display_handle() };
-        let found = pollster::block_on(wgpu::Instance::new(descriptor.with_env()).enumerate_adapters(Backends::all()));
-        let mut adapters = Vec::from_iter(found.into_iter().map(Adapter::new).filter(Adapter::is_able));
-        // With the compiler that Windows ships, DX12 has neither f16 nor subgroups.
-        adapters.sort_by_key(|adapter| (Reverse(adapter.kind), adapter.info.backend == wgpu::Backend::Dx12));
-        adapters
-    });
-    FOUND.clone()
+    let mut adapters = Vec::from_iter(Api::all().flat_map(Api::adapters).cloned());
+    adapters.sort_by_key(|adapter| Reverse(adapter.kind));
+    adapters
 }
 
 impl Adapter {
@@ -60,7 +105,7 @@ impl Adapter {
         limits_of(&Bounds::LEAST).check_limits(&self.raw.limits())
     }
 
-    pub fn api(&self) -> wgpu::Backend {
+    fn api(&self) -> wgpu::Backend {
         self.info.backend
     }
 
@@ -70,7 +115,7 @@ impl Adapter {
 
     /// What the driver says of its memory, if it does.
     pub fn memory(&self) -> Option<Memory> {
-        budget::of(&self.raw)
+        budget::of(&self.raw, self.kind)
     }
 
     /// With every feature that it has, but those that `M3_WGPU_WITHOUT` lists.
@@ -137,11 +182,11 @@ impl Adapter {
     fn bounds(&self) -> Bounds {
         let limits = self.raw.limits();
         let is_fast = self.kind == Kind::Discrete || self.is_apple_silicon();
+        let buffer_bytes = self.memory().map_or(u64::MAX, |memory| memory.largest_buffer).min(limits.max_buffer_size);
         Bounds {
-            buffer_bytes: limits.max_buffer_size,
+            buffer_bytes,
             block_bytes: if self.api() == wgpu::Backend::Metal { 0 } else { Bounds::LEAST.block_bytes },
-            binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BINDING)
-                as usize,
+            binding_bytes: limits.max_storage_buffer_binding_size.min(buffer_bytes).min(LARGEST_BINDING) as usize,
             bindings: limits.max_storage_buffers_per_shader_stage.min(12) as usize,
             workgroup_bytes: limits.max_compute_workgroup_storage_size.min(32 << 10) as usize,
             submission_work: Bounds::LEAST.submission_work * if is_fast { 3 } else { 1 },

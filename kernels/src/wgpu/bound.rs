@@ -10,6 +10,7 @@ use super::dispatch::{Dispatch, Place};
 use super::form::BINDING_ALIGNMENT;
 use super::gpu::Gpu;
 use super::plan::Plan;
+use super::tally::Work;
 use crate::{Executable, Program};
 
 /// The storage of every resource.
@@ -50,14 +51,13 @@ impl Bound {
 
     pub fn submit(&self) -> Result<()> {
         self.submissions.iter().try_for_each(|calls| {
-            self.gpu.submit(|encoder| {
-                let mut pass = encoder.begin_compute_pass(&Default::default());
+            self.gpu.submit(Work::Dispatches(&|pass| {
                 for Call { pipeline, bindings, groups: [x, y, z] } in calls {
                     pass.set_pipeline(pipeline);
                     pass.set_bind_group(0, bindings, &[]);
                     pass.dispatch_workgroups(*x, *y, *z);
                 }
-            })
+            }))
         })
     }
 }

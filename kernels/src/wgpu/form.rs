@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Accuracy, Arithmetic, Capabilities, Operand, Precision, Queues};
 
 /// A desktop can take memory back at any time, and a driver may then move ours to the host without a word.
@@ -14,7 +16,7 @@ pub(super) const MOST_GROUPS: usize = 65_535;
 pub(super) const WORK_OF_A_BYTE: usize = 6;
 
 /// How the shaders are written for one adapter. Each form has its own bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Form {
     pub precision: Precision,
     /// Whether the GEMM holds its tiles as f16.
@@ -28,14 +30,14 @@ pub struct Form {
 }
 
 /// The sizes between which a driver chooses, for each shader anew.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Subgroups {
     pub smallest: usize,
     pub largest: usize,
 }
 
 /// Square cooperative matrices, with f16 operands and f32 sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Matrices {
     /// 8 or 16.
     pub side: usize,
@@ -43,7 +45,7 @@ pub struct Matrices {
     pub subgroups: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Bounds {
     pub buffer_bytes: u64,
     /// Smaller buffers share blocks of this size. Metal has none.
@@ -108,7 +110,7 @@ impl Form {
         bound.min((self.bounds.submission_work / work.max(1)) as usize).max(1)
     }
 
-    pub(super) fn capabilities(&self) -> Capabilities {
+    pub fn capabilities(&self) -> Capabilities {
         Capabilities {
             largest_buffer: self.bounds.buffer_bytes,
             spare_bytes: SPARE_BYTES,

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 
 use anyhow::{Context, Error, Result};
 use m3_message::{Field, message};
-use wgpu::{BindingType, Buffer, BufferBindingType, BufferUsages, CommandEncoder, ErrorFilter, Features};
+use wgpu::{BindingType, Buffer, BufferBindingType, BufferUsages, ErrorFilter, Features};
 
 use super::adapter::{Adapter, limits_of};
 use super::form::{Bounds, Form};
 use super::shader::Variant;
-use super::tally::Tally;
+use super::tally::{Tally, Work};
 use crate::packing::PIECE_BYTES;
 
 #[derive(Clone)]
@@ -65,7 +65,7 @@ impl Gpu {
         });
         // wgpu's own handler would panic.
         device.on_uncaptured_error(Arc::new(move |error| drop(uncaught.set(error.to_string()))));
-        let ((pipelines, readback), tally) = (Default::default(), Tally::new(&device));
+        let ((pipelines, readback), tally) = (Default::default(), Tally::new(&device, &queue));
         Ok(Self { adapter: adapter.clone(), form, device, queue, tally, fault, pipelines, readback })
     }
 
@@ -105,27 +105,20 @@ impl Gpu {
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
         let create = || self.checked(|| self.device.create_buffer(&descriptor));
         // What was dropped is freed only once the work that used it is seen to be over.
-        create().or_else(|_| self.submit(|_| ()).and_then(|()| self.wait()).and_then(|()| create()))
+        create().or_else(|_| self.submit(Work::NOTHING).and_then(|()| self.wait()).and_then(|()| create()))
     }
 
     pub fn storage(&self, words: usize) -> Result<Buffer> {
         self.buffer(words, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
     }
 
-    /// Queues one command buffer.
-    pub fn submit(&self, record: impl FnOnce(&mut CommandEncoder)) -> Result<()> {
-        self.submit_reporting(record, None).map(drop)
+    pub fn submit(&self, work: Work) -> Result<()> {
+        self.submit_reporting(work, None).map(drop)
     }
 
-    fn submit_reporting(
-        &self,
-        record: impl FnOnce(&mut CommandEncoder),
-        report: Option<(&Buffer, u64)>,
-    ) -> Result<u32> {
+    fn submit_reporting(&self, work: Work, report: Option<(&Buffer, u64)>) -> Result<u32> {
         self.checked(|| {
-            let mut encoder = self.device.create_command_encoder(&Default::default());
-            record(&mut encoder);
-            self.tally.submit(&self.queue, encoder, report)
+            self.tally.submit(&self.queue, self.device.create_command_encoder(&Default::default()), work, report)
         })
     }
 
@@ -144,7 +137,7 @@ impl Gpu {
             view.copy_from_slice(bytemuck::cast_slice(piece));
             drop(view);
             staging.unmap();
-            self.submit(|encoder| encoder.copy_buffer_to_buffer(&staging, 0, buffer, 4 * start as u64, bytes))?;
+            self.submit(Work::Copy { from: (&staging, 0), to: (buffer, 4 * start as u64), bytes })?;
         }
         Ok(())
     }
@@ -164,12 +157,8 @@ impl Gpu {
         let (mut held, bytes) = (lock(&self.readback), size_of_val(words) as u64);
         let large_enough = held.take().filter(|readback| readback.size() > bytes);
         let readback = large_enough.map_or_else(|| self.buffer(words.len() + 1, BufferUsages::MAP_READ), Ok)?;
-        let copy = |encoder: &mut CommandEncoder| {
-            if let Some((buffer, start)) = from {
-                encoder.copy_buffer_to_buffer(buffer, 4 * start as u64, &readback, 0, bytes);
-            }
-        };
-        let expected = self.submit_reporting(copy, Some((&readback, bytes)))?;
+        let copy = |(buffer, start)| Work::Copy { from: (buffer, 4 * start as u64), to: (&readback, 0), bytes };
+        let expected = self.submit_reporting(from.map_or(Work::NOTHING, copy), Some((&readback, bytes)))?;
         let (sender, mapped) = mpsc::channel();
         self.checked(|| readback.map_async(wgpu::MapMode::Read, ..bytes + 4, move |result| drop(sender.send(result))))?;
         self.wait()?;

@@ -7,6 +7,7 @@ mod bound;
 mod budget;
 mod conv;
 mod dispatch;
+mod excerpts;
 mod form;
 mod gpu;
 mod layout;
@@ -26,14 +27,16 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use m3_quant::Tensor;
 
-pub use self::adapter::{Adapter, Kind, adapters};
+pub use self::adapter::{Adapter, Api, Kind, adapters};
 use self::bound::{Bound, Parts};
 pub use self::budget::Memory;
+pub use self::excerpts::excerpts;
 pub use self::form::{Bounds, Form, Matrices, Subgroups};
 use self::gpu::Gpu;
 use self::layout::Layout;
 use self::plan::Plan;
 pub use self::shader::Variant;
+use self::tally::Work;
 use crate::resource::Resource;
 use crate::{Backend, Capabilities, Device, Executable, Limits, Precision, Program, Storage, View};
 
@@ -44,11 +47,28 @@ pub fn open(adapter: &Adapter, form: Form) -> Result<Device> {
 
 /// An open adapter. Clones and forks share its one queue.
 #[derive(Clone)]
-pub struct Wgpu(Arc<Gpu>);
+pub struct Wgpu {
+    gpu: Arc<Gpu>,
+    guard: Option<Arc<Guard>>,
+}
+
+type Guard = dyn Fn(&Program) -> Result<()> + Send + Sync;
 
 impl Wgpu {
     pub fn open(adapter: &Adapter, form: Form) -> Result<Self> {
-        Ok(Self(Arc::new(Gpu::open(adapter, form)?)))
+        Ok(Self { gpu: Arc::new(Gpu::open(adapter, form)?), guard: None })
+    }
+
+    /// `guard` sees each program before the driver sees its shaders, and may refuse it.
+    pub fn guarded(self, guard: impl Fn(&Program) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { guard: Some(Arc::new(guard)), ..self }
+    }
+
+    fn bind(&self, program: &Program) -> Result<Bound> {
+        if let Some(guard) = &self.guard {
+            guard(program)?;
+        }
+        Bound::new(&self.gpu, &Plan::new(&self.gpu.form, program))
     }
 
     pub fn device(&self) -> Device {
@@ -57,9 +77,9 @@ impl Wgpu {
 
     /// Gives up the adapter, which is then as lost as after a reset of its driver.
     pub fn destroy(&self) {
-        self.0.device.destroy();
+        self.gpu.device.destroy();
         // wgpu announces a real loss at once, and this one only when it is polled.
-        let _ = self.0.wait();
+        let _ = self.gpu.wait();
     }
 }
 
@@ -73,15 +93,15 @@ impl Backend for Wgpu {
     }
 
     fn description(&self) -> String {
-        self.0.adapter.to_string()
+        self.gpu.adapter.to_string()
     }
 
     fn precision(&self) -> Precision {
-        self.0.form.precision
+        self.gpu.form.precision
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.0.form.capabilities()
+        self.gpu.form.capabilities()
     }
 
     fn fork(&self) -> Result<Arc<dyn Backend>> {
@@ -89,20 +109,20 @@ impl Backend for Wgpu {
     }
 
     fn free_bytes(&self) -> Result<Option<u64>> {
-        self.0.finish()?;
-        Ok(self.0.adapter.memory().map(|memory| memory.free()))
+        self.gpu.finish()?;
+        Ok(self.gpu.adapter.memory().map(|memory| memory.free()))
     }
 
     fn footprint(&self, resource: &Resource) -> u64 {
-        Layout::new(&self.0.form, resource).bytes(&self.0.form)
+        Layout::new(&self.gpu.form, resource).bytes(&self.gpu.form)
     }
 
     fn workspace(&self, program: &Program) -> u64 {
-        Plan::new(&self.0.form, program).bytes()
+        Plan::new(&self.gpu.form, program).bytes()
     }
 
     fn allocate(&self, resource: &Resource, contents: Option<Tensor>) -> Result<Storage> {
-        let (gpu, layout) = (&self.0, Layout::new(&self.0.form, resource));
+        let (gpu, layout) = (&self.gpu, Layout::new(&self.gpu.form, resource));
         let parts = layout.parts().into_iter().map(|words| gpu.storage(words)).collect::<Result<Vec<_>>>()?;
         let tensor = || contents.as_ref().context("weights come with their contents");
         match layout {
@@ -125,35 +145,35 @@ impl Backend for Wgpu {
     }
 
     fn write(&self, view: &View, words: &[u32]) -> Result<()> {
-        self.0.write(buffer_of(view), view.offset, words)
+        self.gpu.write(buffer_of(view), view.offset, words)
     }
 
     fn read(&self, view: &View, words: &mut [u32]) -> Result<()> {
-        self.0.read(buffer_of(view), view.offset, words)
+        self.gpu.read(buffer_of(view), view.offset, words)
     }
 
     fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Bound::new(&self.0, &Plan::new(&self.0.form, program))?))
+        Ok(Box::new(self.bind(program)?))
     }
 
     fn measure_limits(&self) -> Result<Limits> {
-        probe::measure_limits(&self.0)
+        probe::measure_limits(&self.gpu)
     }
 
     /// The trip to the GPU and back takes longer than most ops of a frame, so it is taken off.
     fn time(&self, program: &Program) -> Result<f64> {
-        let bound = Bound::new(&self.0, &Plan::new(&self.0.form, program))?;
+        let bound = self.bind(program)?;
         let timed = |work: &dyn Fn() -> Result<()>| {
             let start = Instant::now();
             work().and_then(|()| self.finish()).map(|()| start.elapsed().as_secs_f64())
         };
         self.finish()?;
-        let (trip, whole) = (timed(&|| self.0.submit(|_| ()))?, timed(&|| bound.submit())?);
+        let (trip, whole) = (timed(&|| self.gpu.submit(Work::NOTHING))?, timed(&|| bound.submit())?);
         // Trips vary, and no op takes no time.
         Ok((whole - trip).max(whole / 100.0))
     }
 
     fn finish(&self) -> Result<()> {
-        self.0.finish()
+        self.gpu.finish()
     }
 }

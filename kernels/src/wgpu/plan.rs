@@ -4,8 +4,8 @@ use super::dispatch::{Dispatch, Scratch};
 use super::form::{BINDING_ALIGNMENT, Form};
 use super::planner::Planner;
 use super::{attention, conv, linear, rowwise};
-use crate::Program;
 use crate::ops::Op;
+use crate::{Program, Workload};
 
 pub struct Plan {
     pub submissions: Vec<Vec<Dispatch>>,
@@ -15,11 +15,15 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(form: &Form, program: &Program) -> Self {
+        Self::of_ops(form, program.ops(), program.workload())
+    }
+
+    pub fn of_ops(form: &Form, ops: &[Op], workload: Workload) -> Self {
         let mut planner = Planner { form, dispatches: Vec::new() };
-        for op in program.ops() {
+        for op in ops {
             match op {
-                Op::Linear(op) => linear::plan(&mut planner, op, program.workload()),
-                Op::Attention(op) => attention::plan(&mut planner, op, program.workload()),
+                Op::Linear(op) => linear::plan(&mut planner, op, workload),
+                Op::Attention(op) => attention::plan(&mut planner, op, workload),
                 Op::CopyCache(op) => attention::copy(&mut planner, op),
                 Op::Conv(op) => conv::plan(&mut planner, op),
                 Op::Normalize(op) => rowwise::normalize(&mut planner, op),

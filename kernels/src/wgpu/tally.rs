@@ -1,16 +1,32 @@
-//! Counts the submissions that a GPU has run to their end. wgpu does not report one that Metal has given up on, for
-//! lack of memory or of time, and what it was to compute would pass for a result.
+//! Counts the submissions that a GPU has run to their end. wgpu does not report a command buffer that Metal has given
+//! up on, for lack of memory or of time, and what it was to compute would pass for a result.
+//!
+//! wgpu gives each pass a Metal command buffer of its own, and the copies before it another. Metal may drop one and run
+//! the next, so each leaves its mark from inside.
 
 use std::sync::{Mutex, PoisonError};
 
-use wgpu::{BindGroup, Buffer, BufferUsages, CommandEncoder, ComputePipeline, Device, Queue};
+use wgpu::{BindGroup, Buffer, BufferUsages, CommandEncoder, ComputePass, ComputePipeline, Device, Queue};
 
 const SHADER: &str = "
-    @group(0) @binding(0) var<storage, read_write> count: u32;
-    @compute @workgroup_size(1) fn main() { count += 1u; }";
+    struct Tally { count: u32, copied: u32 }
+    @group(0) @binding(0) var<storage, read_write> tally: Tally;
+    @compute @workgroup_size(1) fn main() { tally.count += 1u + tally.copied; tally.copied = 0u; }";
+
+/// What one submission does.
+pub enum Work<'a> {
+    Dispatches(&'a dyn Fn(&mut ComputePass)),
+    Copy { from: (&'a Buffer, u64), to: (&'a Buffer, u64), bytes: u64 },
+}
+
+impl Work<'_> {
+    pub const NOTHING: Self = Self::Dispatches(&|_| ());
+}
 
 pub struct Tally {
     counter: Buffer,
+    /// Holds 1, which a copy takes along to `copied`.
+    mark: Buffer,
     pipeline: ComputePipeline,
     bindings: BindGroup,
     /// What the counter will come to.
@@ -18,10 +34,14 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn new(device: &Device) -> Self {
-        let (label, usage) = (Some("tally"), BufferUsages::STORAGE | BufferUsages::COPY_SRC);
-        let counter =
-            device.create_buffer(&wgpu::BufferDescriptor { label, size: 4, usage, mapped_at_creation: false });
+    pub fn new(device: &Device, queue: &Queue) -> Self {
+        let label = Some("tally");
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let buffer =
+            |size| device.create_buffer(&wgpu::BufferDescriptor { label, size, usage, mapped_at_creation: false });
+        let counter = buffer(8);
+        let mark = buffer(4);
+        queue.write_buffer(&mark, 0, &1_u32.to_ne_bytes());
         let source = wgpu::ShaderSource::Wgsl(SHADER.into());
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
@@ -34,13 +54,28 @@ impl Tally {
         let entries = &[wgpu::BindGroupEntry { binding: 0, resource: counter.as_entire_binding() }];
         let layout = &pipeline.get_bind_group_layout(0);
         let bindings = device.create_bind_group(&wgpu::BindGroupDescriptor { label, layout, entries });
-        Self { counter, pipeline, bindings, expected: Mutex::new(0) }
+        Self { counter, mark, pipeline, bindings, expected: Mutex::new(0) }
     }
 
     /// Submits some work, and counts it. With a `report`, it copies the counter to that place, and returns what should
     /// arrive there.
-    pub fn submit(&self, queue: &Queue, mut encoder: CommandEncoder, report: Option<(&Buffer, u64)>) -> u32 {
+    pub fn submit(
+        &self,
+        queue: &Queue,
+        mut encoder: CommandEncoder,
+        work: Work,
+        report: Option<(&Buffer, u64)>,
+    ) -> u32 {
+        let mut marks = 1;
+        if let Work::Copy { from, to, bytes } = work {
+            encoder.copy_buffer_to_buffer(from.0, from.1, to.0, to.1, bytes);
+            encoder.copy_buffer_to_buffer(&self.mark, 0, &self.counter, 4, 4);
+            marks += 1;
+        }
         let mut pass = encoder.begin_compute_pass(&Default::default());
+        if let Work::Dispatches(record) = work {
+            record(&mut pass);
+        }
         pass.set_pipeline(&self.pipeline);
         pass.set_bind_group(0, &self.bindings, &[]);
         pass.dispatch_workgroups(1, 1, 1);
@@ -50,7 +85,7 @@ impl Tally {
         }
         let mut expected = self.expected.lock().unwrap_or_else(PoisonError::into_inner);
         queue.submit([encoder.finish()]);
-        *expected = expected.wrapping_add(1);
+        *expected = expected.wrapping_add(marks);
         *expected
     }
 }

@@ -1,9 +1,11 @@
 //! From what a user gives as the model to a package on this machine. For a hub address, one variant is fetched.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use m3_quant::DType;
+use serde_json::Value;
 
 use super::{Address, Local, Missing, Published, Snapshot};
 use crate::design::Design;
@@ -22,24 +24,75 @@ pub struct Wanted<'a> {
     pub memory: &'a dyn Fn() -> Result<Option<u64>>,
     /// What a model takes of it, with its tensors in some types.
     pub measure: &'a dyn Fn(&Design, &Types) -> Result<u64>,
-    /// If not, files that are not in the cache are an error, after a notice of their size.
-    pub may_fetch: bool,
 }
 
-/// Returns a local folder as it is. A variant that is in the cache is taken without asking the hub, unless the address
-/// names a revision.
-pub fn locate(model: &Path, wanted: &Wanted, mut listener: impl FnMut(Event)) -> Result<Local> {
+/// A model that has been found, and perhaps not fetched yet.
+pub struct Found(Place);
+
+enum Place {
+    Local(Local),
+    Hub(Box<Snapshot>, Published),
+}
+
+/// A variant of which something must be fetched.
+pub struct Download<'a> {
+    pub variant: &'a Published,
+    pub bytes: u64,
+    /// With no tokenizer.
+    pub design: Design,
+}
+
+/// Takes a local folder as it is. A variant that is in the cache is taken without asking the hub, unless the address names
+/// a revision.
+pub fn locate(model: &Path, wanted: &Wanted, listener: Listener) -> Result<Found> {
     let Some(address) = Address::parse(model)? else {
-        return Ok(Local { path: model.into(), variant: wanted.variant.map(Into::into) });
+        return Ok(Found(Place::Local(Local { path: model.into(), variant: wanted.variant.map(Into::into) })));
     };
     if let Some((first, second)) = address.variant.as_deref().zip(wanted.variant) {
         ensure!(first.eq_ignore_ascii_case(second), "two variants are named, {first} and {second}; give one");
     }
     let wanted = Wanted { variant: address.variant.as_deref().or(wanted.variant), ..*wanted };
-    fetch(&address, &wanted, &mut listener).with_context(|| format!("the hub model {address}"))
+    on_the_hub(&address, &wanted, listener).with_context(|| format!("the hub model {address}"))
 }
 
-fn fetch(address: &Address, wanted: &Wanted, listener: Listener) -> Result<Local> {
+impl Found {
+    /// None if all of its weights are here.
+    pub fn download(&self, listener: Listener) -> Result<Option<Download<'_>>> {
+        let Place::Hub(snapshot, variant) = &self.0 else { return Ok(None) };
+        let mut describe = || {
+            let bytes = snapshot.missing_bytes(variant.files.values())?;
+            if bytes == 0 {
+                return anyhow::Ok(None);
+            }
+            Ok(Some(Download {
+                variant,
+                bytes,
+                design: design(variant, &snapshot.configs(variant.family, listener)?)?,
+            }))
+        };
+        describe().with_context(|| format!("the hub model {}", snapshot.address))
+    }
+
+    /// With [`Missing::Report`], files that are not in the cache are an error, after a notice of their size.
+    pub fn fetch(self, missing: Missing, listener: Listener) -> Result<Local> {
+        let (snapshot, variant) = match self.0 {
+            Place::Local(local) => return Ok(local),
+            Place::Hub(snapshot, variant) => (snapshot, variant),
+        };
+        let mut fetch = || {
+            ensure!(
+                snapshot.fetch_variant(&variant, missing, listener)?,
+                "its variant {} has not been fetched, and this command fetches no weights",
+                variant.name
+            );
+            snapshot.remember()
+        };
+        fetch().with_context(|| format!("the hub model {}", snapshot.address))?;
+        Ok(Local { path: snapshot.folder, variant: Some(variant.name) })
+    }
+}
+
+fn on_the_hub(address: &Address, wanted: &Wanted, listener: Listener) -> Result<Found> {
     let usable = Snapshot::cached(address).into_iter().filter_map(|snapshot| {
         let choice = choose(&snapshot, &snapshot.whole_variants(), wanted, &mut |_| ()).ok()?;
         Some((choice.is_final && snapshot.is_conclusive(), snapshot, choice))
@@ -57,14 +110,28 @@ fn fetch(address: &Address, wanted: &Wanted, listener: Listener) -> Result<Local
         }
     };
     choice.reason.into_iter().for_each(|reason| listener(Event::notice(reason)));
-    let missing = if wanted.may_fetch { Missing::Fetch } else { Missing::Report };
-    let name = &choice.variant.name;
-    ensure!(
-        snapshot.fetch_variant(&choice.variant, missing, listener)?,
-        "its variant {name} has not been fetched, and this command fetches no weights"
-    );
-    snapshot.remember()?;
-    Ok(Local { path: snapshot.folder, variant: Some(name.clone()) })
+    Ok(Found(Place::Hub(snapshot.into(), choice.variant)))
+}
+
+/// The released model's, unless the repository has `configs`.
+fn design(variant: &Published, configs: &Option<BTreeMap<Component, Value>>) -> Result<Design> {
+    let mut design = Design::released(variant.family, variant.has_slim_head());
+    configs.iter().try_for_each(|configs| design.resize(configs))?;
+    Ok(design)
+}
+
+impl Published {
+    /// The type that a tensor usually has in a file of its name.
+    pub fn usual_type(&self, component: Component, name: &str, shape: &[usize]) -> DType {
+        let main = self.dtype(component).unwrap_or(DType::F32);
+        match shape {
+            [_, cols] if !cols.is_multiple_of(main.block_len()) => DType::F16,
+            [_, _] if main.is_quantized() && name.contains("embed") => DType::F16,
+            [_, _] if main.is_quantized() && name == HEAD => DType::Q8_0,
+            [_, _] => main,
+            _ => DType::F32,
+        }
+    }
 }
 
 struct Choice {
@@ -86,9 +153,7 @@ fn choose(snapshot: &Snapshot, variants: &[Published], wanted: &Wanted, listener
     let (configs, memory) = (snapshot.configs(family, listener)?, (wanted.memory)()?);
     let mut ranked = Vec::new();
     for variant in variants {
-        let mut design = Design::released(family, variant.has_slim_head());
-        configs.iter().try_for_each(|configs| design.resize(configs))?;
-        ranked.push((variant, Estimate::of(variant, &design, wanted)?));
+        ranked.push((variant, Estimate::of(variant, &design(variant, &configs)?, wanted)?));
     }
     // A plain model before an adapted one. 16 bits would double the download and the time, and gain next to nothing.
     ranked.sort_by_key(|(variant, estimate)| {
@@ -132,16 +197,7 @@ struct Estimate {
 
 impl Estimate {
     fn of(variant: &Published, design: &Design, wanted: &Wanted) -> Result<Self> {
-        let types = |component: Component, name: &str, shape: &[usize]| {
-            let main = variant.dtype(component).unwrap_or(DType::F32);
-            match shape {
-                [_, cols] if !cols.is_multiple_of(main.block_len()) => DType::F16,
-                [_, _] if main.is_quantized() && name.contains("embed") => DType::F16,
-                [_, _] if main.is_quantized() && name == HEAD => DType::Q8_0,
-                [_, _] => main,
-                _ => DType::F32,
-            }
-        };
+        let types = |component, name: &str, shape: &[usize]| variant.usual_type(component, name, shape);
         let mut usual = 0;
         for (component, tensors) in design.inventory() {
             let bytes =

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 pub use self::address::Address;
 pub use self::cache::Cache;
 pub use self::catalogue::{Published, ensure_runnable, find, require};
-pub use self::locate::{Wanted, locate};
+pub use self::locate::{Download, Found, Wanted, locate};
 pub use self::snapshot::{Missing, Snapshot};
 use crate::package::sums::{Sums, is_sha256};
 use crate::source::higgs;

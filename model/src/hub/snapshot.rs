@@ -119,6 +119,18 @@ impl Snapshot {
         read().map(Some).with_context(|| format!("cannot fetch {name}"))
     }
 
+    /// What is left to fetch of some files.
+    pub fn missing_bytes<'a>(&self, files: impl Iterator<Item = &'a RemoteFile>) -> Result<u64> {
+        let mut bytes = 0u64;
+        for file in files {
+            if !self.has(file)? && len_of(&self.cache.blob(file.blob()?)) != Some(file.size) {
+                let arrived = len_of(&self.cache.partial(file.blob()?)).unwrap_or(0);
+                bytes = bytes.saturating_add(file.size.saturating_sub(arrived));
+            }
+        }
+        Ok(bytes)
+    }
+
     /// Brings files into the snapshot, the largest last. Returns whether all are there.
     pub fn fetch(&self, names: &[&str], missing: Missing, listener: Listener) -> Result<bool> {
         let mut absent = Vec::new();

@@ -80,9 +80,18 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(weights: Weights, device: Device, memory_limit: Option<u64>) -> Result<Self> {
-        let tokenizer = Arc::new(Tokenizer::load(&weights)?);
+        Ok(Self::with_tokenizer(Tokenizer::load(&weights)?.into(), weights, device, memory_limit))
+    }
+
+    /// The weights' own, which is slow to load.
+    pub fn with_tokenizer(
+        tokenizer: Arc<Tokenizer>,
+        weights: Weights,
+        device: Device,
+        memory_limit: Option<u64>,
+    ) -> Self {
         let (networks, cache, clips) = Default::default();
-        Ok(Self { weights, tokenizer, device, memory_limit, kv_type: KvType::F16, networks, cache, clips })
+        Self { weights, tokenizer, device, memory_limit, kv_type: KvType::F16, networks, cache, clips }
     }
 
     pub fn with_kv_type(self, kv_type: KvType) -> Self {

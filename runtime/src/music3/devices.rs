@@ -45,6 +45,12 @@ impl Devices {
         Self { compose: self.compose.profiled(profile), render: self.render.profiled(profile), ..self }
     }
 
+    /// The processor or the cards, in words for the user.
+    pub fn description(&self) -> String {
+        let used = [&self.compose, &self.render].into_iter().take(if self.two_cards { 2 } else { 1 });
+        Vec::from_iter(used.map(|device| device.backend().description())).join(" and ")
+    }
+
     pub(super) fn available(&self, device: &Device) -> Result<Option<u64>> {
         memory::available(device, self.memory_limit)
     }

@@ -19,6 +19,7 @@ use super::request::Request;
 use super::trace::Trace;
 use super::windows::{Geometry, MAX_FRAMES};
 use crate::arithmetic::{DitArithmetic, KvType};
+use crate::time::Clock;
 
 /// The steps after a replaced span that rank its candidates. They go through the weights in one pass.
 const SCORED_STEPS: usize = 64;
@@ -68,6 +69,8 @@ pub struct Job<'a> {
     /// The stop code is held back until the song has this many frames.
     pub min_frames: usize,
     pub max_frames: usize,
+    /// The seconds at which memory cuts a song that was given no duration.
+    pub bound: Option<usize>,
     /// The codes of the trace to force, or none.
     pub forced: Vec<Vec<u32>>,
     /// Set by the thread that renders, for the one that composes.
@@ -122,6 +125,7 @@ impl<'a> Job<'a> {
             geometry,
             min_frames,
             max_frames,
+            bound: None,
             forced,
             failed: Arc::default(),
         })
@@ -160,6 +164,35 @@ impl<'a> Job<'a> {
     /// A job that makes one take from other codes.
     pub fn with_codes(&self, take: usize, codes: Vec<Vec<u32>>) -> Self {
         Self { takes: take..take + 1, known: codes.into(), ..self.clone() }
+    }
+
+    /// Whether only the model decides how long the song is.
+    pub fn is_open(&self) -> bool {
+        self.request.settings.duration.is_none() && self.known_ending().is_none() && self.forced.is_empty()
+    }
+
+    /// The seconds that the song lasts whatever the model draws.
+    pub fn least_seconds(&self) -> usize {
+        (self.min_frames.max(self.known().len()) as f64 / self.geometry.frame_rate()).ceil() as usize
+    }
+
+    /// The same job, cut as a duration of `seconds` would cut it.
+    pub fn cut_at(&self, seconds: usize) -> Self {
+        let frames = (seconds as f64 * self.geometry.frame_rate()) as usize;
+        Self { max_frames: frames.clamp(1, MAX_FRAMES), ..self.clone() }
+    }
+
+    /// `what` happens at the bound, and what would move it.
+    pub fn about_bound(&self, what: &str) -> Option<Message> {
+        let bound = format!("memory holds {} of song, so {what}; a smaller variant", Clock(self.bound? as f64));
+        let mut notice = message!(Quality, bound);
+        if self.request.takes > 1 {
+            notice = notice.then(" or fewer ").then(Field::Takes);
+        }
+        if self.arithmetic.kv_type != KvType::Q8_0 {
+            notice = notice.then(" or ").then((Field::KvType, KvType::Q8_0));
+        }
+        Some(notice.then(" would allow more").about(Field::Duration))
     }
 
     pub fn fail(&self) {
@@ -214,6 +247,7 @@ impl<'a> Job<'a> {
     pub fn notices(&self, configs: &Configs) -> Vec<Message> {
         let mut notices = self.prompt.messages.clone();
         notices.extend_from_slice(&self.overlays.notices);
+        notices.extend(self.about_bound("one that has not ended by then is cut there"));
         let (tokens, trained) = (self.prompt.ids[0].len(), configs.language_model.max_position_embeddings);
         if self.positions() > trained {
             let seconds = trained.saturating_sub(tokens) as f64 / self.geometry.frame_rate();

@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::compose::Room;
 use crate::memory::Size;
+use crate::time::Clock;
 
 /// How the model's two halves, the composer and the renderer, share memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +27,9 @@ pub struct Plan {
     pub compose_bytes: u64,
     /// The condition encoder, the DiT, the vocoder and their buffers.
     pub render_bytes: u64,
+    /// The seconds that it is for, if the request has no duration and memory does not hold the model's 360. A song that
+    /// has not ended by then is cut. Of a batch, it is the shortest.
+    pub bound: Option<f64>,
     /// What is free, or the limit if that is lower, where either is known. With two cards, for each half.
     available: [Option<u64>; 2],
     two_cards: bool,
@@ -49,7 +53,7 @@ impl Plan {
             }
             true => Some(Residency::Staged),
         };
-        Self { residency, compose_bytes: needs[0], render_bytes: needs[1], available, two_cards, room }
+        Self { residency, compose_bytes: needs[0], render_bytes: needs[1], bound: None, available, two_cards, room }
     }
 
     /// The most that is allocated at once.
@@ -71,6 +75,9 @@ impl fmt::Display for Plan {
         };
         let [compose, render, peak] = [self.compose_bytes, self.render_bytes, self.peak_bytes()].map(Size);
         write!(formatter, "{how}: {peak} at the peak ({compose} to compose, {render} to render)")?;
+        if let Some(seconds) = self.bound {
+            write!(formatter, " for a song of up to {}", Clock(seconds))?;
+        }
         match self.available {
             [Some(first), Some(second)] if self.two_cards => {
                 write!(formatter, ", {} and {} available", Size(first), Size(second))

@@ -157,12 +157,18 @@ impl<'a> RenderJob<'a> {
                 self.takes[take].lyrics = Some(lyrics);
                 Ok(())
             }
+            Update::Notice(notice) => self.notify(&notice),
             Update::Failed(error) => Err(error),
             Update::Ended { takes, reason, times } => {
                 (self.times.prefill_s, self.times.ar_s) = (times.prefill_s, times.ar_s);
                 for take in takes {
-                    if self.takes[take].recipe.stop_reason.replace(reason).is_none() {
-                        self.listener.event(Event::Recipe { take, recipe: &self.takes[take].recipe })?;
+                    let recipe = &mut self.takes[take].recipe;
+                    // So that a replay ends there too, with any memory.
+                    if let (StopReason::Duration, Some(seconds)) = (reason, self.job.bound) {
+                        recipe.settings.duration = Some(seconds as f64);
+                    }
+                    if recipe.stop_reason.replace(reason).is_none() {
+                        self.listener.event(Event::Recipe { take, recipe })?;
                     }
                 }
                 self.tell_composed()
@@ -304,6 +310,9 @@ impl<'a> RenderJob<'a> {
         if window.is_last {
             let mut messages = take.master.warnings();
             messages.extend(stuck(&take.recipe.codes, self.job.geometry.frame_rate()));
+            if take.recipe.stop_reason == Some(StopReason::Duration) {
+                messages.extend(self.job.about_bound("it was cut there"));
+            }
             let warnings = messages.iter().map(Message::to_string).collect();
             let samples = take.master.samples();
             let (lyrics, log_likelihood) = (take.lyrics.take(), take.chosen.as_ref().and_then(|it| it.log_likelihood));

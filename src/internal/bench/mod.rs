@@ -9,7 +9,6 @@ use m3_convert::{PlannedTensor, synthetic};
 use m3_kernels::profile::{Kind, Profile, Tally};
 use m3_kernels::{Workload, random};
 use m3_model::{Configs, Weights};
-use m3_quant::{DType, Tensor};
 use m3_runtime::music3::{Engine, Probe};
 use serde::Serialize;
 
@@ -109,18 +108,10 @@ fn fill<C>(mut weights: Weights<C>, tensors: Vec<PlannedTensor>) -> Weights<C> {
     for PlannedTensor { component, name, shape, dtype, .. } in tensors {
         let role = String::from_iter(name.chars().filter(|character| !character.is_ascii_digit()));
         let tensor = made.entry((role, shape.clone(), dtype)).or_insert_with(|| {
-            // A prime number of blocks, so that rows differ.
-            let (len, inputs) = (shape.iter().product::<usize>(), shape[1..].iter().product::<usize>());
+            let inputs = shape[1..].iter().product::<usize>();
             let (centre, scale) =
                 if inputs == 1 || name.ends_with("alpha") { (0.5, 0.01) } else { (0.0, (inputs as f32).powf(-0.5)) };
-            let values =
-                Vec::from_iter((0..len.min(251 * 256)).map(|index| centre + scale * random::normal(0, 0, index)));
-            if dtype == DType::Q8R {
-                return Tensor::encode(dtype, &shape, &Vec::from_iter(values.into_iter().cycle().take(len)));
-            }
-            let mut bytes = Tensor::encode(dtype, &[values.len()], &values).bytes().repeat(len.div_ceil(values.len()));
-            bytes.truncate(dtype.row_bytes(len));
-            Tensor::from_bytes(dtype, &shape, bytes).expect("as many bytes as the shape needs")
+            random::tensor(dtype, &shape, 0, centre, scale)
         });
         weights.insert(component, name, tensor.clone());
     }

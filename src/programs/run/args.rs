@@ -232,7 +232,7 @@ pub struct Output {
 #[derive(Args)]
 #[command(next_help_heading = "Composing")]
 pub struct Composing {
-    /// Cut the song, with a fade, at this time [default: its end, at most 6:00]
+    /// Cut the song, with a fade, at this time [default: its end, at most 6:00 or what memory holds]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub duration: Option<f64>,
     /// Do not let the song end before this time
@@ -318,9 +318,12 @@ pub struct Inspect {
     /// Print the cleaned prompt and its token count, and stop
     #[arg(long)]
     pub print_prompt: bool,
-    /// Print the memory plan, and stop
+    /// Print the memory plan, the variant, the size of any download and the estimated time, and stop
     #[arg(long)]
     pub dry_run: bool,
+    /// Do not ask before a song that would take over an hour
+    #[arg(short, long)]
+    pub yes: bool,
     /// Time each op by itself, and print where the time went
     #[arg(long)]
     pub profile: bool,

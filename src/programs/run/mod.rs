@@ -14,6 +14,7 @@ mod inspect;
 mod interrupt;
 mod material;
 mod metrics;
+mod preview;
 mod progress;
 mod selftest;
 mod serve;

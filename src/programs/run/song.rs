@@ -4,15 +4,17 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
+use m3_model::Family;
 use serde_json::json;
 
 use super::args::Song;
 use super::interrupt::{catch_interrupts, stop_if_interrupted};
+use super::preview::Preview;
 use super::progress::Progress;
 use super::{destinations, inspect, metrics, misuse, print, text, usage};
 use crate::audio::Tags;
-use crate::internal::demo;
 use crate::internal::terminal::{inform, note, say, show_loading};
+use crate::internal::{demo, locate};
 use crate::{
     Backend, DitArithmetic, Event, Field, Kind, Model, Options, Overrides, Recipe, Report, Request, SongFiles, Start,
     StopReason, order,
@@ -50,14 +52,31 @@ pub fn run(args: &Song) -> Result<()> {
     } else if !args.inspect.dry_run {
         destinations::check(args)?;
     }
-    let (name, _demo) = args.model.name()?;
-    let dir = Model::locate(&name, &mut options, show_loading())?;
+    let (name, demo) = args.model.name()?;
+    // So that its folder is removed. Otherwise Ctrl-C ends a download or a question at once, and nothing is left behind.
+    if demo.is_some() {
+        catch_interrupts();
+    }
+    let found = locate::find(&name, Some(Family::Music3), &options, show_loading())?;
+    let download = found.download(&mut show_loading())?.filter(|_| !args.inspect.print_prompt);
+    if let Some(download) = &download
+        && let Some((engine, request)) = locate::rehearsal(download, &options, &request, note)?
+    {
+        let preview = Preview { engine: &engine, request: &request, download: Some(download.bytes) };
+        if args.inspect.dry_run {
+            inform(format_args!("variant {} on {}", download.variant.name, engine.devices().description()));
+            return preview.print().and_then(|()| engine.ensure_fits(&request));
+        }
+        engine.ensure_fits(&request)?;
+        preview.confirm(args.inspect.yes)?;
+    }
+    let is_confirmed = download.is_some();
+    let dir = locate::fetch(found, &mut options, show_loading())?;
     if args.inspect.print_prompt {
         let prompt = Model::load(dir, &options)?.prompt(&request)?;
         prompt.messages.iter().for_each(note);
         return print(format_args!("{}\n\n{} tokens", prompt.text, prompt.ids[0].len()));
     }
-    catch_interrupts();
     let mut model = Model::load_for(dir, &options, &request, note)?;
     recipe.iter().filter_map(|recipe| order::difference(&model, recipe)).for_each(|notice| note(&notice));
     let keeps_int8 = args.hardware.dit_arithmetic.is_none() && request.dit_arithmetic == Some(DitArithmetic::Int8);
@@ -65,10 +84,16 @@ pub fn run(args: &Song) -> Result<()> {
         say("note: the DiT multiplies in int8, as the recipe says; --dit-arithmetic stored is more accurate");
     }
     inform(format_args!("variant {} on {}", model.variant(), model.device()));
+    let preview = Preview { engine: &model.engine, request: &request, download: None };
     if args.inspect.dry_run {
-        return print(model.plan(&request)?).and_then(|()| model.ensure_fits(&request));
+        return preview.print().and_then(|()| model.ensure_fits(&request));
+    }
+    if !is_confirmed && !probes.is_forced() {
+        model.ensure_fits(&request)?;
+        preview.confirm(args.inspect.yes)?;
     }
 
+    catch_interrupts();
     let mut files = destinations::open(args, request.takes, format, model.signal())?;
     if let Some((path, recipe)) = args.editing.replay.as_deref().zip(recipe.as_ref()) {
         files[0].expect(recipe, Some(path));
@@ -233,6 +258,7 @@ fn generate(
                     _ if probes.is_forced() => "the trace ended there, so it fades out",
                     _ if is_extended => "--extend ends there, so it fades out",
                     (_, Some(_)) => "--duration cut the song, so it fades out",
+                    _ if song.recipe.settings.duration.is_some() => "memory cut the song, so it fades out",
                     (_, None) => "the limit of 360 s cut the song, so it fades out",
                 };
                 let (seconds, recipe) = (song.samples as f64 / sample_rate, files[take].recipe_path().display());

@@ -13,6 +13,7 @@ use m3_message::{Field, message};
 
 use super::kv_cache::KvCache;
 use super::shortcuts::Shortcuts;
+use super::slowdown::Slowdown;
 use super::{Networks, Outbox, Update, fail};
 use crate::music3::event::{Times, non_finite, timed};
 use crate::music3::job::Job;
@@ -197,9 +198,19 @@ impl<'a> Batch<'a> {
     }
 
     /// Sends steps until a lane ends, fails or parts. Returns the lanes that go on.
-    pub fn run(mut self, outbox: &mut Outbox, times: &mut Times) -> Result<Vec<Lane<'a>>> {
+    pub fn run(mut self, outbox: &mut Outbox, times: &mut Times, slowdown: &mut Slowdown) -> Result<Vec<Lane<'a>>> {
         loop {
-            let drawn = timed(&mut times.ar_s, || self.advance())?;
+            let mut seconds = 0.0;
+            let drawn = timed(&mut seconds, || self.advance())?;
+            times.ar_s += seconds;
+            let Lane { job, steps, .. } = &self.lanes[0];
+            let work = self.networks.step.work(self.state.x.rows, job.prompt_len() + steps.start);
+            if let Some(notice) = slowdown.after(&self.networks.device, drawn.steps, &work, seconds)? {
+                for lanes in self.lanes.chunk_by(|a, b| a.job.index == b.job.index) {
+                    // A job that is over says so again when it is sent its steps.
+                    let _ = outbox(lanes[0].job, Update::Notice(notice.clone()));
+                }
+            }
             let mut changed = false;
             for (index, mut lane) in std::mem::take(&mut self.lanes).into_iter().enumerate() {
                 let goes_on = self.send(index, &mut lane, &drawn, *times, outbox);

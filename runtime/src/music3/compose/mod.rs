@@ -6,6 +6,7 @@ mod follow;
 mod heads;
 mod kv_cache;
 mod shortcuts;
+mod slowdown;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use anyhow::{Error, Result, ensure};
 use m3_kernels::ops::{Embed, Lookup, Projection};
 use m3_kernels::{Device, Program, Table, View, Workload};
+use m3_message::Message;
 use m3_model::{Component, Configs, Weights};
 use m3_quant::Tensor;
 
@@ -24,7 +26,9 @@ use self::follow::Follower;
 use self::heads::Watcher;
 use self::kv_cache::KvCache;
 use self::shortcuts::Shortcuts;
+use self::slowdown::Slowdown;
 use super::event::{Stage, Times, timed};
+use super::forecast;
 use super::job::Job;
 use super::lrc::{Aligner, SyncedLyrics};
 use super::prompt::Tokenizer;
@@ -61,6 +65,7 @@ pub enum Update {
         take: usize,
         lyrics: SyncedLyrics,
     },
+    Notice(Message),
     Failed(Error),
     /// One row of a tensor of the trace.
     Seam {
@@ -99,6 +104,7 @@ struct Networks {
     /// The embedding's rows for the codes. Its rows for text stay in their file.
     code_embedding: Table,
     text_embedding: Tensor,
+    step: forecast::Step,
 }
 
 impl Networks {
@@ -124,6 +130,7 @@ impl Networks {
             ],
             code_embedding: device.table(embedding.slice_rows(tokenizer.first_code..tokenizer.first_code + codes))?,
             text_embedding: embedding,
+            step: forecast::Step::of(weights)?,
         })
     }
 
@@ -301,8 +308,9 @@ impl Composer {
             };
             begin().unwrap_or_else(|error| fail(job, error, outbox));
         }
+        let mut slowdown = Slowdown::default();
         while !lanes.is_empty() {
-            lanes = Batch::new(networks, cache, shortcuts.as_ref(), lanes)?.run(outbox, times)?;
+            lanes = Batch::new(networks, cache, shortcuts.as_ref(), lanes)?.run(outbox, times, &mut slowdown)?;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ use super::adapters::Shelf;
 use super::compose::{Composer, Room, Update};
 use super::devices::Devices;
 use super::event::{Event, Listener, Report, Stage, timed};
+use super::forecast::Forecast;
 use super::job::{Arithmetic, Job, Probe};
 use super::lrc::SyncedLyrics;
 use super::plan::{Plan, Residency};
@@ -74,8 +75,12 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(weights: Weights, devices: Devices) -> Result<Self> {
-        let tokenizer = Tokenizer::load(&weights)?.into();
-        Ok(Self {
+        Ok(Self::with_tokenizer(Tokenizer::load(&weights)?.into(), weights, devices))
+    }
+
+    /// The weights' own, which is slow to load.
+    pub fn with_tokenizer(tokenizer: Arc<Tokenizer>, weights: Weights, devices: Devices) -> Self {
+        Self {
             tokenizer,
             weights,
             devices,
@@ -83,7 +88,7 @@ impl Engine {
             composer: None,
             renderer: None,
             overstated_bytes: 0,
-        })
+        }
     }
 
     pub fn weights(&self) -> &Weights {
@@ -144,6 +149,13 @@ impl Engine {
         Job::new(index, request, probe, self.arithmetic(request), overlays, &self.weights, &self.tokenizer)
     }
 
+    /// The work of a request. A song whose length is open is taken to be of a usual one, if memory allows.
+    pub fn forecast(&self, request: &Request) -> Result<Forecast> {
+        let mut job = self.job(0, request, Probe::default())?;
+        self.fit(slice::from_mut(&mut job))?;
+        Forecast::of(&job, &self.weights)
+    }
+
     pub fn generate(
         &mut self,
         request: &Request,
@@ -157,8 +169,8 @@ impl Engine {
 
     /// Composes a request and renders nothing, for calibration. `progress` hears the stage, what is done, and the total.
     pub fn compose(&mut self, request: &Request, mut progress: impl FnMut(Stage, usize, usize)) -> Result<()> {
-        let jobs = [self.job(0, request, Probe::default())?];
-        let room = self.plan_that_fits(&jobs)?.room;
+        let mut jobs = [self.job(0, request, Probe::default())?];
+        let room = self.plan_that_fits(&mut jobs)?.room;
         let (mut composer, mut outcome) = (self.composer_alone(&jobs[0])?, Ok(()));
         let mut steps = 0..;
         composer.compose(&jobs, room, &mut |_, update| {
@@ -198,9 +210,9 @@ impl Engine {
     ) -> Result<(SyncedLyrics, Vec<f32>)> {
         ensure!(recipe.stop_reason.is_some(), message!(Invalid, "the recipe's song is not finished; render it first"));
         let request = Request { lrc: true, ..recipe.replay() };
-        let job = self.job(0, &request, Probe::default())?;
-        let (room, aligner) =
-            (self.plan_that_fits(slice::from_ref(&job))?.room, job.aligner.as_ref().expect("for lrc"));
+        let mut job = self.job(0, &request, Probe::default())?;
+        let room = self.plan_that_fits(slice::from_mut(&mut job))?.room;
+        let aligner = job.aligner.as_ref().expect("for lrc");
         let progress = |done, total| listener(Event::Progress { stage: Stage::Lyrics, done, total });
         let composer = self.composer_alone(&job)?;
         let attention = self.composer.insert(composer).attention(&job, aligner, job.known(), room, progress)?;
@@ -226,7 +238,7 @@ impl Engine {
                 Err(error) => listener.outcome(Err(error)),
             }
         }
-        let plan = self.plan_that_fits(&jobs);
+        let plan = self.plan_that_fits(&mut jobs);
         let queue = jobs.iter().zip(&mut listeners).map(|(job, listener)| {
             RenderJob::new(job, self.weights.configs(), |take| self.recipe(job, take), listener)
         });
