@@ -115,6 +115,51 @@ fn refusals_name_their_cure_and_come_before_any_download() {
 }
 
 #[test]
+fn a_refusal_gives_the_servers_own_reason() {
+    let (scratch, hub) = setting();
+    let cases: [(u16, &str, &[u8], &str); 9] = [
+        (402, "X-Error-Message: Quota spent\r\n", b"{}", r#"402 Payment Required, saying "Quota spent""#),
+        (400, "", br#"{"error": "Bad name"}"#, r#""Bad name""#),
+        (422, "", br#"{"error": ["One", "Two"]}"#, r#""One; Two""#),
+        (410, "", br#"{"errors": [{"message": "Moved"}, {"code": 7}]}"#, r#""Moved""#),
+        (400, "", br#"{"error": "bad_grant", "error_description": "Too old"}"#, r#""bad_grant; Too old""#),
+        (451, "X-Error-Message: \r\n", "Pas ici, désolé\n".as_bytes(), r#""Pas ici, désolé""#),
+        (403, "X-Error-Message: Awaiting review\r\n", b"", r#""Awaiting review"; check the id"#),
+        (404, "X-Error-Message: Invalid rev id\r\n", b"", r#""Invalid rev id"; check the id"#),
+        (429, "Retry-After: 7200\r\n", b"Slow down", r#""Slow down""#),
+    ];
+    for (status, headers, body, reason) in cases {
+        hub.state().faults = vec![("revision/main", Fault::Refusal(status, headers, body))];
+        scratch.refuses("--out out", &[reason]);
+    }
+
+    // Those that are overcome give theirs too, and so does the storage.
+    let denial = b"<?xml version=\"1.0\"?><Error><Message>Request has expired</Message><Key>k</Key></Error>";
+    hub.state().faults = vec![
+        ("revision/main", Fault::Refusal(401, "X-Error-Message: Token revoked\r\n", b"")),
+        ("revision/main", Fault::Refusal(503, "", b"Down for repairs")),
+        (WEIGHTS, Fault::Refusal(403, "Content-Type: application/xml\r\n", denial)),
+    ];
+    scratch.refuses("--out out", &["Token revoked", "Down for repairs", r#"saying "Request has expired""#]);
+}
+
+#[test]
+fn a_reason_is_one_short_clean_line() {
+    let (scratch, hub) = setting();
+    let reason = |headers, body| {
+        hub.state().faults = vec![("revision/main", Fault::Refusal(402, headers, body))];
+        scratch.exits(1, "--out out").split_once("402 Payment Required").unwrap().1.to_owned()
+    };
+    let steering = br#"{"error": "Pay\r\nerror: \u001b[2Jforged\u202e, Bearer test-token"}"#;
+    assert_eq!(reason("", steering), ", saying \"Pay error: [2Jforged , Bearer [the token]\"\n");
+    let endless = reason("", "é".repeat(1 << 20).leak().as_bytes());
+    assert!(endless.ends_with("éé...\"\n") && endless.chars().count() < 500, "{endless}");
+    assert_eq!(reason("Content-Type: text/html\r\n", b"A whole page"), "\n");
+    assert_eq!(reason("", b"<!doctype html><p>A whole page"), "\n");
+    assert_eq!(reason("", b"\x1f\x8b\x08packed"), "\n");
+}
+
+#[test]
 fn repositories_in_other_layouts() {
     let (scratch, hub) = setting();
     write_comfy(&scratch, &comfy_pruned_text(&scratch));

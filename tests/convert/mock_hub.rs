@@ -20,6 +20,8 @@ const PAGE: usize = 7;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
     Status(u16),
+    /// A status, with these header lines and this body.
+    Refusal(u16, &'static str, &'static [u8]),
     /// Status 429, with a `Retry-After` of so many seconds.
     RateLimit(u32),
     /// Close the connection halfway through the body.
@@ -126,6 +128,7 @@ impl State {
         let fault = due.map(|index| self.faults.remove(index).1);
         match fault {
             Some(Fault::Status(status)) => return response(status, "", b""),
+            Some(Fault::Refusal(status, headers, body)) => return response(status, headers, body),
             Some(Fault::RateLimit(seconds)) => return response(429, &format!("Retry-After: {seconds}\r\n"), b""),
             _ => {}
         }

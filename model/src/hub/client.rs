@@ -17,6 +17,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::address::Address;
+use super::reason::status_and_reason;
 use super::retry::{BRIEF, PATIENT, Transient, retry};
 use super::settings::{self, Token};
 use crate::{Event, Listener, files};
@@ -90,22 +91,27 @@ impl Client {
             let response = request.call().with_context(silence).context(Transient::default())?;
             self.has_answered.set(true);
             let status = response.status();
-            match (status.as_u16(), token) {
-                (200 | 206, _) => return Ok(response),
-                (301..=303 | 307 | 308, _) => {
-                    url = resolve(&url, header(&response, "location").context("a redirect leads nowhere")?)?
+            match status.as_u16() {
+                200 | 206 => return Ok(response),
+                301..=303 | 307 | 308 => {
+                    url = resolve(&url, header(&response, "location").context("a redirect leads nowhere")?)?;
+                    continue;
                 }
+                _ => {}
+            }
+            let transient = Transient::told(response.headers());
+            let answer = status_and_reason(response, token.map(|token| token.secret.as_str()));
+            match (status.as_u16(), token) {
                 // An expired token shuts even public repositories.
                 (401, Some(Token { source, .. })) => {
                     self.is_token_rejected.set(true);
-                    listener(Event::notice(format!("{here} rejects the token in {source}; trying without it")));
+                    let notice = format!("{here} rejects the token in {source} with {answer}; trying without it");
+                    listener(Event::notice(notice));
                 }
-                (401 | 403, _) if here == home => bail!("{here} answers {status}; {}", self.cure_for(status)),
-                (404, _) => bail!("{here} answers {status}; check the id and the revision"),
-                (408 | 429 | 500.., _) => {
-                    return Err(anyhow!("{here} answers {status}").context(Transient::told(response.headers())));
-                }
-                _ => bail!("{here} answers {status}"),
+                (401 | 403, _) if here == home => bail!("{here} answers {answer}; {}", self.cure_for(status)),
+                (404, _) => bail!("{here} answers {answer}; check the id and the revision"),
+                (408 | 429 | 500.., _) => return Err(anyhow!("{here} answers {answer}").context(transient)),
+                _ => bail!("{here} answers {answer}"),
             }
         }
         bail!("it redirects more than {MOST_REDIRECTS} times")

@@ -6,6 +6,7 @@ mod catalogue;
 mod choose;
 mod client;
 mod locate;
+mod reason;
 mod retry;
 mod settings;
 mod snapshot;
