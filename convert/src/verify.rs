@@ -117,7 +117,7 @@ impl Audit<'_> {
         if self.part.is_some() {
             lists.iter_mut().for_each(|(_, sums)| sums.0.retain(|name, _| members.contains(name)));
         }
-        // The hub records the SHA-256 of large files only.
+        // A small file that another tool put in the cache may be a copy, which has no record.
         members.retain(|name| name.ends_with(".gguf") || !lists.iter().any(|(list, _)| list == HUB_RECORD));
         let listed: BTreeSet<&String> = lists.iter().flat_map(|(_, sums)| sums.0.keys()).collect();
         let len = |name: &&String| self.dir.join(name).metadata().map_or(0, |file| file.len());

@@ -48,6 +48,8 @@ pub struct State {
     pub expired_token: Option<&'static str>,
     /// How many commits have followed the first.
     pub commits: u8,
+    /// Git ids are SHA-256, and Git itself holds every file but the language model's.
+    pub has_sha256_ids: bool,
     /// Added to each listed size.
     pub exaggeration: u64,
     pub requests: Vec<Request>,
@@ -89,6 +91,10 @@ impl MockHub {
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
+}
+
+pub fn sha256_git_id(bytes: &[u8]) -> String {
+    sha256(&[format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat())
 }
 
 fn read_request(stream: &TcpStream, is_storage: bool) -> Request {
@@ -165,15 +171,19 @@ impl State {
     }
 
     pub fn commit(&self) -> String {
-        format!("{}{:02x}", &COMMIT[..38], self.commits)
+        let more = if self.has_sha256_ids { "5".repeat(24) } else { String::new() };
+        format!("{}{more}{:02x}", &COMMIT[..38], self.commits)
     }
 
     fn entries(&self) -> Vec<Value> {
         let entry = |(name, bytes): (&String, &Vec<u8>)| match bytes.len() as u64 + self.exaggeration {
+            size if self.has_sha256_ids && !name.contains("language_model_") => {
+                json!({"type": "file", "path": name, "size": size, "oid": sha256_git_id(bytes)})
+            }
             size if name == SMALL_FILE.0 => json!({"type": "file", "path": name, "size": size, "oid": SMALL_FILE.2}),
             size => {
                 let lfs = json!({"oid": sha256(bytes), "size": size, "pointerSize": 134});
-                json!({"type": "file", "path": name, "size": size, "oid": COMMIT, "lfs": lfs})
+                json!({"type": "file", "path": name, "size": size, "oid": self.commit(), "lfs": lfs})
             }
         };
         let folder = json!({"type": "directory", "path": "assets", "size": 0, "oid": COMMIT});

@@ -6,7 +6,7 @@ use m3_convert::synthetic::higgs;
 use serde_json::Value;
 
 use crate::foreign::{write_audiocpp, write_minimaxmusic};
-use crate::mock_hub::{Fault, MockHub};
+use crate::mock_hub::{Fault, MockHub, sha256_git_id};
 use crate::support::*;
 
 /// Serves a folder as `me/repo`.
@@ -117,6 +117,43 @@ fn a_damaged_download_is_found_removed_and_fetched_again() {
     assert!(!scratch.run("list").contains("q8_0") && scratch.run("verify me/repo").contains("q4_0-slim"));
     assert!(scratch.song("me/repo:q8_0") == song);
     assert_eq!(ggufs(&hub), "language_model_q8_0.gguf transformer_q8_0.gguf");
+}
+
+#[test]
+fn a_repository_with_sha256_git_ids_is_fetched_checked_and_kept() {
+    // From `git hash-object`, in a repository made with `--object-format=sha256`.
+    assert_eq!(sha256_git_id(b"{}\n"), "d31a3bcab1e8ff3781c5035c6c06b1df01708614b4b5b102e8a1a2429d092ac7");
+    let (scratch, hub) = ours();
+    hub.state().has_sha256_ids = true;
+    let commit = hub.state().commit();
+    hub.state().faults = vec![("vocoder.gguf", Fault::Corrupt); 2];
+    assert_mentions(&scratch.sings(1, "me/repo:q8_0"), &["vocoder.gguf", "another hash"]);
+    let song = scratch.song("package --variant q8_0");
+    assert!(scratch.song("me/repo:q8_0") == song);
+    assert_eq!(scratch.text("hf/hub/models--me--repo/refs/main"), commit);
+
+    hub.fetched();
+    assert!(scratch.song("me/repo:q8_0") == song && scratch.song(&format!("me/repo@{commit}:q8_0")) == song);
+    scratch.run("verify me/repo");
+    assert!(hub.state().requests.is_empty());
+}
+
+#[cfg(unix)]
+#[test]
+fn sha256_git_ids_are_a_record_to_verify_against() {
+    let mut scratch = Scratch::with(&runnable_configs());
+    write_audiocpp(&scratch);
+    let hub = publish(&mut scratch, "theirs");
+    hub.state().has_sha256_ids = true;
+    scratch.sings(0, "me/repo:q8_0");
+    assert_mentions(&scratch.run("verify me/repo"), &["11 hashes in the hub's record"]);
+    let snapshot = format!("hf/hub/models--me--repo/snapshots/{}", hub.state().commit());
+    for name in ["vocoder.gguf", "language_model_q8_0.gguf"] {
+        let mut bytes = scratch.read(&format!("{snapshot}/{name}"));
+        *bytes.last_mut().unwrap() ^= 1;
+        scratch.write(&format!("{snapshot}/{name}"), bytes);
+        scratch.refuses("verify me/repo", &[&format!("{name} has the hash"), "is fetched again"]);
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use m3_quant::atomic;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::client::RemoteFile;
+use super::file::{HashKind, RemoteFile};
 use super::settings;
 use crate::files;
 
@@ -144,7 +144,9 @@ pub fn contents(snapshot: &Path) -> Vec<RemoteFile> {
     let describe = |entry: walkdir::DirEntry| {
         let size = entry.path().metadata().ok().filter(|metadata| metadata.is_file())?.len();
         let name = entry.path().strip_prefix(snapshot).ok()?.to_str()?.replace('\\', "/");
-        Some(RemoteFile { name, size, hash: entry.path().read_link().ok().map(|blob| files::name_of(&blob)) })
+        let hash = entry.path().read_link().ok().map(|blob| files::name_of(&blob));
+        let kind = HashKind::of_blob(hash.as_deref().unwrap_or_default(), size, &files::name_of(snapshot));
+        Some(RemoteFile { name, size, hash, kind })
     };
     WalkDir::new(snapshot).sort_by_file_name().into_iter().flatten().filter_map(describe).collect()
 }

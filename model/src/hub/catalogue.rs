@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use m3_quant::DType;
 use serde_json::Value;
 
-use super::client::RemoteFile;
+use super::file::RemoteFile;
 use super::snapshot::{Missing, Snapshot};
 use crate::container::Container;
 use crate::package::{self, AdapterRecord, SUMS, Sums, Variant, loose};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::client::RemoteFile;
+use super::file::RemoteFile;
 use crate::Component;
 use crate::package::LEGAL;
 use crate::source::higgs;

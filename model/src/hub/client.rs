@@ -9,33 +9,23 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use sha2::Digest;
 use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::address::Address;
+use super::file::{HashKind, RemoteFile, is_hash};
 use super::reason::status_and_reason;
 use super::retry::{BRIEF, PATIENT, Transient, retry};
 use super::settings::{self, Token};
-use crate::{Event, Listener, files};
+use crate::{Event, Listener};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MOST_REDIRECTS: usize = 10;
 /// The hub lists 1,000 files on a page, and allows a repository 100,000.
 const MOST_PAGES: usize = 1000;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RemoteFile {
-    pub name: String,
-    pub size: u64,
-    /// The SHA-256 of a large file, or the Git object id of a small one, in hex. It is also the name of the file's
-    /// blob. The hub hides it from those who have no access to a gated model.
-    pub hash: Option<String>,
-}
 
 pub struct Client {
     agent: Agent,
@@ -158,8 +148,11 @@ impl Client {
                 let (name, size) =
                     entry["path"].as_str().zip(entry["size"].as_u64()).with_context(|| self.not_a_hub())?;
                 // A large file's own `oid` is that of its pointer.
-                let stored = entry.get("lfs").filter(|lfs| lfs.is_object()).unwrap_or(entry);
-                files.push(RemoteFile { name: name.into(), size, hash: hash(&stored["oid"]) });
+                let (oid, kind) = match entry.get("lfs").filter(|lfs| lfs.is_object()) {
+                    Some(lfs) => (&lfs["oid"], HashKind::Content),
+                    None => (&entry["oid"], HashKind::GitId),
+                };
+                files.push(RemoteFile { name: name.into(), size, hash: hash(oid), kind });
             }
             let Some(next) = next else { return Ok((commit, files)) };
             // Mirrors pass on the hub's own links, which their users may well be unable to reach.
@@ -265,27 +258,5 @@ fn next_page(response: &Response<Body>) -> Option<&str> {
 }
 
 fn hash(value: &Value) -> Option<String> {
-    let is_hash = |text: &&str| matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    value.as_str().filter(is_hash).map(str::to_lowercase)
-}
-
-impl RemoteFile {
-    pub fn blob(&self) -> Result<&str> {
-        let cure = "if the model is gated, accept its terms on its page and set HF_TOKEN";
-        self.hash.as_deref().with_context(|| format!("the hub lists no hash for {}; {cure}", self.name))
-    }
-
-    pub fn sha256(&self) -> Option<&str> {
-        self.hash.as_deref().filter(|hash| hash.len() == 64)
-    }
-
-    /// Whether a local file has these very bytes.
-    pub fn matches(&self, path: &Path) -> Result<bool> {
-        if let Some(expected) = self.sha256() {
-            return Ok(files::sha256_of_file(path)? == expected);
-        }
-        let mut hasher = sha1::Sha1::new_with_prefix(format!("blob {}\0", self.size));
-        files::stream(path, |piece| hasher.update(piece))?;
-        Ok(hex::encode(hasher.finalize()) == self.blob()?)
-    }
+    value.as_str().filter(|text| is_hash(text)).map(str::to_lowercase)
 }

@@ -5,6 +5,7 @@ mod cache;
 mod catalogue;
 mod choose;
 mod client;
+mod file;
 mod locate;
 mod reason;
 mod retry;
@@ -21,7 +22,7 @@ pub use self::cache::Cache;
 pub use self::catalogue::{Published, ensure_runnable, find, require};
 pub use self::locate::{Download, Found, Wanted, locate};
 pub use self::snapshot::{Missing, Snapshot};
-use crate::package::sums::{Sums, is_sha256};
+use crate::package::Sums;
 use crate::source::higgs;
 use crate::{Component, Event, Family, Listener};
 
@@ -90,7 +91,8 @@ pub fn cached(package: &Path) -> Result<Local> {
 /// The hashes of those of `names` that the cache knows, if `dir` is a snapshot in it.
 pub fn sums(dir: &Path, names: &BTreeSet<String>) -> Option<Sums> {
     let known = cache::contents(dir).into_iter().filter(|file| names.contains(&file.name));
-    let sums = Sums(known.filter_map(|file| Some((file.name, file.hash.filter(|hash| is_sha256(hash))?))).collect());
+    let expected = |file: file::RemoteFile| Some((file.name.clone(), file.expected_sha256(&dir.join(&file.name))?));
+    let sums = Sums(known.filter_map(expected).collect());
     (!sums.0.is_empty()).then_some(sums)
 }
 

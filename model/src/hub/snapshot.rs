@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use super::address::Address;
 use super::cache::{self, Cache, Listing};
-use super::client::{Client, RemoteFile};
+use super::client::Client;
+use super::file::RemoteFile;
 use super::retry::Transient;
 use super::settings;
 use crate::{Event, Listener, files};
