@@ -85,7 +85,8 @@ pub fn convert_all(variants: &[Options], mut listener: impl FnMut(Event)) -> Res
     // What an interrupted run left for a later variant must outlast the earlier ones.
     let keys = conversions.iter().map(|(conversion, _)| conversion.keys()).collect::<Result<Vec<_>>>()?;
     let finish = |(index, (conversion, spec_file)): (usize, (Conversion, _))| {
-        conversion.finish(&keys[index], &keys[index + 1..].concat(), spec_file, listener)
+        let keys = Keys { earlier: keys[..index].concat(), own: &keys[index], later: keys[index + 1..].concat() };
+        conversion.finish(&keys, spec_file, listener)
     };
     conversions.into_iter().enumerate().map(finish).collect()
 }
@@ -128,6 +129,13 @@ fn preflight(options: &Options, spec: &Spec) -> Result<()> {
         ensure!(lora.path.exists(), "--lora {} does not exist", lora.path.display());
     }
     released_plan(options, spec, &mut |_| {}).map(drop)
+}
+
+/// The names in staging of one variant's files, and of those of the variants before and after it in the same run.
+struct Keys<'a> {
+    earlier: Vec<String>,
+    own: &'a [String],
+    later: Vec<String>,
 }
 
 struct Conversion<'a> {
@@ -227,19 +235,13 @@ impl<'a> Conversion<'a> {
         self.plan.files.iter().map(|file| self.key(file)).collect()
     }
 
-    fn finish(
-        self,
-        keys: &[String],
-        later: &[String],
-        spec_file: Option<AtomicFile>,
-        listener: Listener,
-    ) -> Result<Report> {
-        let staging = Staging::open(&self.options.out, &[keys, later].concat())?;
+    fn finish(self, keys: &Keys, spec_file: Option<AtomicFile>, listener: Listener) -> Result<Report> {
+        let staging = Staging::open(&self.options.out, &[keys.own, &keys.later].concat())?;
         let report = self.run(&staging, keys, listener);
         // After a full disk the finished files are worth keeping; after bad input they are not.
         let is_disk_fault = report.as_ref().is_err_and(|error| error.is::<std::io::Error>());
-        if !(is_disk_fault && keys.iter().any(|key| staging.path(key).exists())) {
-            staging.discard(if report.is_ok() { later } else { &[] });
+        if !(is_disk_fault && keys.own.iter().any(|key| staging.path(key).exists())) {
+            staging.discard(if report.is_ok() { &keys.later } else { &[] });
         }
         if let (Ok(_), Some(mut file), Some(text)) = (&report, spec_file, &self.fitted_spec) {
             file.write_all(text.as_bytes()).context("cannot write the spec")?;
@@ -248,20 +250,23 @@ impl<'a> Conversion<'a> {
         report
     }
 
-    fn run(&self, staging: &Staging, keys: &[String], listener: Listener) -> Result<Report> {
+    fn run(&self, staging: &Staging, keys: &Keys, listener: Listener) -> Result<Report> {
         let out = &self.options.out;
         let publisher = Publisher::new(out, &self.plan.variant, &self.model, listener)?;
-        let finished: Vec<_> = keys.iter().map(|key| staging.finished(key)).collect();
+        let finished: Vec<_> = keys.own.iter().map(|key| staging.finished(key)).collect();
         let to_write = self.plan.files.iter().zip(&finished).filter(|(_, receipt)| receipt.is_none());
         let bytes = to_write.map(|(file, _)| file.len).sum();
         files::ensure_space(out, bytes, "give another --out")?;
         listener(Event::Begin { task: "Converting", bytes });
 
         let mut staged = Vec::new();
-        for ((file, key), finished) in self.plan.files.iter().zip(keys).zip(finished) {
+        for ((file, key), finished) in self.plan.files.iter().zip(keys.own).zip(finished) {
             let path = staging.path(key);
             let receipt = if let Some(receipt) = finished {
-                listener(Event::notice(format!("resuming: {} was finished before the interruption", file.name)));
+                // An earlier variant of this run leaves its file in staging if the package has it already.
+                if !keys.earlier.contains(key) {
+                    listener(Event::notice(format!("resuming: {} was finished before the interruption", file.name)));
+                }
                 receipt
             } else {
                 let tensors = &self.model.tensors[&file.component];

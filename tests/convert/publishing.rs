@@ -71,6 +71,16 @@ fn an_interrupted_list_keeps_the_finished_files_of_a_later_type() {
 }
 
 #[test]
+fn types_that_share_files_are_not_said_to_be_resuming() {
+    let scratch = Scratch::new();
+    // The second run finds every file in the package.
+    for _ in 0..2 {
+        let said = scratch.run("ckpt --out out --type q8_0,q6_k,q4_0");
+        assert!(!said.contains("resuming") && !scratch.path("out/.m3-staging").exists(), "{said}");
+    }
+}
+
+#[test]
 fn a_file_names_its_licence_its_source_and_the_adapters_that_changed_it() {
     let scratch = Scratch::new();
     let delta = Array::new(&[256, 256], &[0.01; 256 * 256]);
