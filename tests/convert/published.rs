@@ -257,6 +257,28 @@ fn minimaxmusics_repository_runs() {
 }
 
 #[test]
+fn a_q4_k_variant_takes_the_q8_0_depth_decoder() {
+    let mut scratch = Scratch::with(&runnable_configs());
+    write_minimaxmusic(&scratch, ["Q4_K", "Q4_K Q6_K Q8_0 BF16", "F32", "Q4_K Q8_0", "F32"]);
+    let hub = publish(&mut scratch, "theirs");
+    let song = scratch.song("me/repo:q4_k");
+    let fetched = ggufs(&hub);
+    assert_mentions(&fetched, &["language_model-Q4_K", "rvq_depth_decoder-Q8_0", "transformer-Q4_K"]);
+    assert_eq!(fetched.matches(".gguf").count(), 5);
+    assert!(scratch.song("theirs") == song);
+    assert_mentions(&scratch.text("song.json"), &["rvq_depth_decoder-Q8_0"]);
+
+    // As an earlier release left the cache. It runs as it did, until the branch is named.
+    let snapshot = format!("hf/hub/models--me--repo/snapshots/{}", hub.state().commit());
+    let [narrow, wide] = ["Q4_K", "Q8_0"].map(|tag| format!("MiniMax-Music3-rvq_depth_decoder-{tag}.gguf"));
+    scratch.remove(&format!("{snapshot}/{wide}"));
+    scratch.write(&format!("{snapshot}/{narrow}"), scratch.read(&format!("theirs/{narrow}")));
+    scratch.sings(0, "me/repo:q4_k");
+    assert!(scratch.text("song.json").contains(&narrow) && hub.state().requests.is_empty());
+    assert!(scratch.song("me/repo@main:q4_k") == song);
+}
+
+#[test]
 fn speech_is_fetched_too() {
     let mut scratch = Scratch::empty();
     higgs::write_checkpoint(&scratch.path("ckpt"), &higgs::tiny_configs(), &higgs::tiny_tokenizer(), 1).unwrap();

@@ -88,10 +88,12 @@ impl Snapshot {
             let dtype = loose::dtype(&name)?;
             let mut files = BTreeMap::from([(Component::LanguageModel, model.clone())]);
             for &component in &family.components()[1..] {
-                files.insert(
-                    component,
-                    loose::companion(dtype, &offers(component), |it| loose::dtype(&it.1))?.0.clone(),
-                );
+                let offers = offers(component);
+                let (file, _) = loose::companion(component, dtype, &offers, |(_, tag)| loose::dtype(tag))?;
+                // Earlier releases fetched the depth decoder of the variant's own type, and their caches must still run.
+                let own = offers.iter().find(|(file, tag)| *tag == name && self.file(&file.name).is_some());
+                let stand_in = own.filter(|_| self.file(&file.name).is_none());
+                files.insert(component, stand_in.map_or(*file, |(own, _)| own).clone());
             }
             Some(Published { name, family, files, adapters: Vec::new() })
         };

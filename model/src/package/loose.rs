@@ -4,6 +4,9 @@ use m3_quant::DType;
 
 use crate::Component;
 
+/// Below this the depth decoder picks other codes, so our own specs stop there too.
+const LEAST_FOR_DEPTH: DType = DType::Q8_0;
+
 /// What follows a component's name in the name of a GGUF at the top of a package: `q4_0-slim` for
 /// `language_model_q4_0_slim.gguf`, and `q5_k_m` for `MiniMax-Music3-language_model-Q5_K_M.gguf`.
 pub fn tag(file_name: &str, component: Component) -> Option<String> {
@@ -17,10 +20,21 @@ pub fn dtype(tag: &str) -> Option<DType> {
     DType::all().find(|dtype| tag.starts_with(dtype.name()))
 }
 
-/// The file that goes with a language model of type `model`: one of that type, or else of the next wider, or else the
-/// widest. `offers` has the widest first.
-pub fn companion<T>(model: DType, offers: &[T], dtype: impl Fn(&T) -> Option<DType>) -> Option<&T> {
-    let is_wider = |offer: &&T| dtype(offer).is_some_and(|dtype| dtype.row_bytes(256) > model.row_bytes(256));
-    let alike = offers.iter().find(|offer| dtype(offer) == Some(model));
+/// The `component` that goes with a language model of type `model`: one of that type, or else of the next wider, or
+/// else the widest. `offers` has the widest first.
+pub fn companion<T>(
+    component: Component,
+    model: DType,
+    offers: &[T],
+    dtype: impl Fn(&T) -> Option<DType>,
+) -> Option<&T> {
+    let is_too_narrow = component == Component::DepthDecoder && width(model) < width(LEAST_FOR_DEPTH);
+    let wanted = if is_too_narrow { LEAST_FOR_DEPTH } else { model };
+    let is_wider = |offer: &&T| dtype(offer).is_some_and(|dtype| width(dtype) > width(wanted));
+    let alike = offers.iter().find(|offer| dtype(offer) == Some(wanted));
     alike.or(offers.iter().rev().find(is_wider)).or(offers.first())
+}
+
+fn width(dtype: DType) -> usize {
+    dtype.row_bytes(256)
 }

@@ -116,7 +116,7 @@ fn open_loose(dir: &Path, wanted: Option<&str>, listener: Listener) -> Result<(S
     let dtype = |source: &&Source| source.main_type().parse().ok();
     let selection = found.select_by(|component, offers| match model {
         Some(model) if component == Component::LanguageModel => model,
-        _ => model.and_then(|model| loose::companion(dtype(&model)?, offers, dtype)).unwrap_or(&offers[0]),
+        _ => model.and_then(|model| loose::companion(component, dtype(&model)?, offers, dtype)).unwrap_or(&offers[0]),
     });
     let selection = selection.with_context(|| format!("{} is not a whole package", dir.display()))?;
     Ok((variant_name(selection[&Component::LanguageModel]), Model::assemble(selection, &[], listener)?))
