@@ -76,11 +76,13 @@ fn describe(model: String, dir: &Path, mut names: Vec<String>) -> Package {
         Err(error) => Entry { name, error: Some(format!("{error:#}")), ..Entry::default() },
         Ok((_, model)) => {
             let names = Vec::from_iter(model.files.iter().map(|(&part, paths)| (part, files::name_of(&paths[0]))));
+            // One file may hold several components.
+            let paths = BTreeSet::from_iter(model.files.values().flatten());
             Entry {
                 error: None,
                 family: Some(model.design.family().name()),
                 default: default.as_ref() == Some(&name),
-                bytes: model.files.values().flatten().filter_map(|path| Some(path.metadata().ok()?.len())).sum(),
+                bytes: paths.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum(),
                 adapters: Variant::read(dir, &name).map(|variant| variant.adapters).unwrap_or_default(),
                 audiocpp_options: if dir.join("config").is_dir() { audiocpp::options(&names) } else { BTreeMap::new() },
                 files: names.into_iter().map(|(component, name)| (component.name(), name)).collect(),

@@ -116,7 +116,7 @@ fn remove_cached(address: &Address) -> Result<Removed> {
         let (named, others): (Vec<_>, Vec<_>) =
             snapshot.variants(&mut |_| ())?.into_iter().partition(|it| it.name == name);
         snapshot.remove(&Variant::file_name(&name))?;
-        for file in named.iter().flat_map(|variant| variant.files.values()) {
+        for file in named.iter().flat_map(|variant| variant.distinct_files()) {
             if others.iter().flat_map(|other| other.files.values()).all(|used| used.name != file.name) {
                 freed.insert((snapshot.folder.join(&file.name).canonicalize()?, file.size));
                 snapshot.remove(&file.name)?;

@@ -11,7 +11,7 @@ use m3_model::inventory::HEAD;
 use m3_model::package::open::{ensure_known, latest, open_model, variants};
 use m3_model::package::{LATEST, SUMS, Sums, TOKENIZER, Variant};
 use m3_model::rows::{Rows, Run, sum_of_squares};
-use m3_model::source::{Model, Tensors};
+use m3_model::source::Model;
 use m3_model::tokenizer::Tokenizer;
 use m3_model::{Component, Event, Family, Listener, files, package};
 use m3_quant::DType;
@@ -172,16 +172,20 @@ impl Audit<'_> {
     }
 
     fn values(&mut self, models: &[Model]) {
-        let parts = models
-            .iter()
-            .flat_map(|model| model.tensors.iter().map(|(component, tensors)| (&model.files[component][0], tensors)));
-        let parts: BTreeMap<&PathBuf, &Tensors> = parts.collect();
+        // Variants share files, and one file may hold several components.
+        let mut parts: BTreeMap<&PathBuf, BTreeMap<(Component, &String), &Rows>> = BTreeMap::new();
+        for model in models {
+            for (&component, tensors) in &model.tensors {
+                let named = tensors.iter().map(|(name, rows)| ((component, name), rows));
+                parts.entry(&model.files[&component][0]).or_default().extend(named);
+            }
+        }
         let len = |rows: &Rows| rows.stored().map_or(0, |tensor| tensor.bytes().len() as u64);
-        let bytes = parts.values().flat_map(|tensors| tensors.values()).map(len).sum();
+        let bytes = parts.values().flat_map(|tensors| tensors.values().copied()).map(len).sum();
         (self.listener)(Event::Begin { task: "Reading", bytes });
         for (path, tensors) in parts {
             let file = files::name_of(path);
-            let outcome = tensors.iter().try_for_each(|(name, rows)| {
+            let outcome = tensors.iter().try_for_each(|((_, name), rows)| {
                 (self.listener)(Event::Advance { file: file.clone(), bytes: len(rows) });
                 ensure!(is_finite(rows), "{file}: {name} holds NaN or infinity");
                 Ok(())

@@ -61,6 +61,10 @@ impl Gguf {
         as_size(self.metadata.get(key)?)
     }
 
+    pub fn number(&self, key: &str) -> Option<f64> {
+        self.metadata.get_f64(key)
+    }
+
     pub fn texts(&self, key: &str) -> Option<Vec<&str>> {
         self.array(key)?.iter().map(MetadataValue::as_str).collect()
     }

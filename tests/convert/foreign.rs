@@ -150,7 +150,7 @@ fn minimaxmusic_packages_run_and_convert() {
 }
 
 /// Applies the vocoder's weight norm.
-fn fold(tensors: &BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
+pub fn fold(tensors: &BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
     let fold = |(name, tensor): (&String, &Tensor)| {
         let Some(weight) = name.strip_suffix("_v") else { return (name.clone(), tensor.clone()) };
         let (gains, mut values) = (tensors[&format!("{weight}_g")].to_f32(), tensor.to_f32());

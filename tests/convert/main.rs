@@ -3,6 +3,7 @@
 mod bad_files;
 mod foreign;
 mod fp8;
+mod hot_step;
 mod hub;
 #[cfg(unix)]
 mod inventory;

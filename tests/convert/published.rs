@@ -10,7 +10,7 @@ use crate::mock_hub::{Fault, MockHub, sha256_git_id};
 use crate::support::*;
 
 /// Serves a folder as `me/repo`.
-fn publish(scratch: &mut Scratch, folder: &str) -> MockHub {
+pub fn publish(scratch: &mut Scratch, folder: &str) -> MockHub {
     let hub = MockHub::serve(scratch.tree(folder));
     hub.state().id = "me/repo";
     scratch.environment.extend([("HF_HUB_OFFLINE", "0".into()), ("HF_ENDPOINT", hub.endpoint.clone())]);
@@ -28,7 +28,7 @@ fn ours() -> (Scratch, MockHub) {
     (scratch, hub)
 }
 
-fn ggufs(hub: &MockHub) -> String {
+pub fn ggufs(hub: &MockHub) -> String {
     Vec::from_iter(BTreeSet::from_iter(hub.fetched().into_iter().filter(|name| name.ends_with(".gguf")))).join(" ")
 }
 

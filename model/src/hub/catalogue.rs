@@ -1,5 +1,6 @@
 //! The variants that a repository publishes, ready to run: ours by their variant files, and others' by file names.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -9,6 +10,7 @@ use serde_json::Value;
 use super::file::RemoteFile;
 use super::snapshot::{Missing, Snapshot};
 use crate::container::Container;
+use crate::package::loose::Label;
 use crate::package::{self, AdapterRecord, SUMS, Sums, Variant, loose};
 use crate::{Component, Event, Family, Listener};
 
@@ -23,7 +25,12 @@ pub struct Published {
 
 impl Published {
     pub fn bytes(&self) -> u64 {
-        self.files.values().map(|file| file.size).fold(0, u64::saturating_add)
+        self.distinct_files().map(|file| file.size).fold(0, u64::saturating_add)
+    }
+
+    /// One file may hold several components.
+    pub fn distinct_files(&self) -> impl Iterator<Item = &RemoteFile> {
+        BTreeMap::from_iter(self.files.values().map(|file| (&file.name, file))).into_values()
     }
 
     /// A component's main type, as its file's name gives it.
@@ -49,10 +56,11 @@ pub fn require<'a>(variants: &'a [Published], wanted: &str) -> Result<&'a Publis
 }
 
 impl Snapshot {
-    /// A variant file that cannot be used is left out, with a notice.
+    /// A variant that cannot be used is left out, with a notice.
     pub fn variants(&self, listener: Listener) -> Result<Vec<Published>> {
         let names = Vec::from_iter(self.files.iter().filter_map(|file| Variant::name_in(&file.name)));
         if names.is_empty() {
+            self.tell_unread_types(listener);
             return Ok(self.loose_variants());
         }
         let mut variants = Vec::new();
@@ -75,30 +83,53 @@ impl Snapshot {
         Ok(Published { name: name.into(), family: variant.family(), files, adapters: variant.adapters })
     }
 
+    /// The files that hold a component, going by their names, each with its tag.
+    fn tagged(&self, component: Component) -> impl Iterator<Item = (&RemoteFile, String)> {
+        self.listed_files().iter().filter_map(move |file| Some((file, loose::tag(&file.name, component)?)))
+    }
+
+    fn tell_unread_types(&self, listener: Listener) {
+        let unread =
+            Vec::from_iter(self.tagged(Component::LanguageModel).map(|(_, tag)| tag).filter(|tag| !is_read(tag)));
+        if !unread.is_empty() && !self.is_cached() {
+            listener(Event::notice(format!(
+                "leaving out the variants {}, whose types m3 does not read",
+                unread.join(", ")
+            )));
+        }
+    }
+
+    /// The largest first.
+    fn offers(&self, component: Component) -> Vec<(&RemoteFile, String)> {
+        let mut offers = Vec::from_iter(self.tagged(component).filter(|(_, tag)| is_read(tag)));
+        // A bundle would bring components that the variant takes from other files.
+        if offers.iter().any(|(file, _)| !loose::is_bundle(&file.name)) {
+            offers.retain(|(file, _)| !loose::is_bundle(&file.name));
+        }
+        offers.sort_by_key(|(file, _)| Reverse(file.size));
+        offers
+    }
+
+    fn companion(&self, component: Component, model: &str) -> Option<&RemoteFile> {
+        let label = |tag: &str| Label { tag: tag.into(), dtype: loose::dtype(tag) };
+        let offers = self.offers(component);
+        let (best, _) = loose::companion(component, &label(model), &offers, |(_, tag)| label(tag))?;
+        // Earlier releases fetched the depth decoder of the variant's own type, and their caches must still run.
+        let own = offers.iter().find(|(_, tag)| tag == model);
+        self.file(&best.name).or_else(|| self.file(&own?.0.name))
+    }
+
+    /// Those whose files are all at hand.
     fn loose_variants(&self) -> Vec<Published> {
-        let offers = |component: Component| {
-            let tagged = self.listed_files().iter().filter_map(|file| Some((file, loose::tag(&file.name, component)?)));
-            // A tag of no known type stands for blocks that m3 does not read.
-            let mut offers = Vec::from_iter(tagged.filter(|(_, tag)| tag.is_empty() || loose::dtype(tag).is_some()));
-            offers.sort_by_key(|(file, _)| std::cmp::Reverse(file.size));
-            offers
-        };
-        let family = if offers(Component::Codec).is_empty() { Family::Music3 } else { Family::Higgs };
+        let family = if self.offers(Component::Codec).is_empty() { Family::Music3 } else { Family::Higgs };
         let variant = |(model, name): (&RemoteFile, String)| {
-            let dtype = loose::dtype(&name)?;
-            let mut files = BTreeMap::from([(Component::LanguageModel, model.clone())]);
+            let mut files = BTreeMap::from([(Component::LanguageModel, self.file(&model.name)?.clone())]);
             for &component in &family.components()[1..] {
-                let offers = offers(component);
-                let (file, _) = loose::companion(component, dtype, &offers, |(_, tag)| loose::dtype(tag))?;
-                // Earlier releases fetched the depth decoder of the variant's own type, and their caches must still run.
-                let own = offers.iter().find(|(file, tag)| *tag == name && self.file(&file.name).is_some());
-                let stand_in = own.filter(|_| self.file(&file.name).is_none());
-                files.insert(component, stand_in.map_or(*file, |(own, _)| own).clone());
+                files.insert(component, self.companion(component, &name)?.clone());
             }
             Some(Published { name, family, files, adapters: Vec::new() })
         };
-        let is_here = |variant: &Published| variant.files.values().all(|file| self.file(&file.name).is_some());
-        offers(Component::LanguageModel).into_iter().filter_map(variant).filter(is_here).collect()
+        self.offers(Component::LanguageModel).into_iter().filter_map(variant).collect()
     }
 
     /// Whether it is certain which files make up a variant. Without variant files, that takes the whole listing.
@@ -146,6 +177,11 @@ impl Snapshot {
         names.extend(shared.iter().map(String::as_str).chain([own.as_str(), SUMS]).chain(package::LEGAL));
         self.fetch(&names, missing, listener)
     }
+}
+
+/// A tag of no known type stands for blocks that m3 does not read.
+fn is_read(tag: &str) -> bool {
+    tag.is_empty() || loose::dtype(tag).is_some()
 }
 
 /// Fails with the cure if there is nothing of `family` to run.

@@ -47,7 +47,7 @@ fn in_body(body: &[u8]) -> String {
     if let Ok(json @ Value::Object(_)) = serde_json::from_slice(body) {
         return in_json(&json);
     }
-    // What is not text from its first byte on gives nothing.
+    // Only as far as it is text: it may be binary, or cut within a character.
     let text = body.utf8_chunks().next().map_or("", |chunk| chunk.valid()).trim();
     if !text.starts_with('<') {
         return text.into();

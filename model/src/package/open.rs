@@ -1,11 +1,12 @@
 //! Opens a folder of GGUFs for the runtime: our packages, and the GGUFs alone, ours or another project's.
 
 use std::path::Component::Normal;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use m3_message::{Field, message};
 
+use super::loose::Label;
 use super::{LATEST, Sums, Variant, ensure_family, loose};
 use crate::config::Validate;
 use crate::container::Container;
@@ -109,17 +110,35 @@ fn open_loose(dir: &Path, wanted: Option<&str>, listener: Listener) -> Result<(S
     let found = loose_files(dir)?;
     let models = found.ranked(Component::LanguageModel);
     if let (Some(wanted), false) = (wanted, models.is_empty()) {
-        ensure_known(dir, wanted, &models.iter().copied().map(variant_name).collect::<Vec<_>>())?;
+        let names = Vec::from_iter(models.iter().copied().map(variant_name));
+        ensure_known(dir, wanted, &names).map_err(|unknown| why_unreadable(dir, wanted).unwrap_or(unknown))?;
     }
     let candidates = models.into_iter().filter(|source| wanted.is_none_or(|wanted| variant_name(source) == wanted));
     let model = candidates.max_by_key(|source| source.container.path.metadata().and_then(|file| file.modified()).ok());
-    let dtype = |source: &&Source| source.main_type().parse().ok();
     let selection = found.select_by(|component, offers| match model {
         Some(model) if component == Component::LanguageModel => model,
-        _ => model.and_then(|model| loose::companion(component, dtype(&model)?, offers, dtype)).unwrap_or(&offers[0]),
+        _ => {
+            let model = model.map(|model| label(model, Component::LanguageModel));
+            let offer = model.and_then(|model| loose::companion(component, &model, offers, |it| label(it, component)));
+            offer.unwrap_or(&offers[0])
+        }
     });
     let selection = selection.with_context(|| format!("{} is not a whole package", dir.display()))?;
     Ok((variant_name(selection[&Component::LanguageModel]), Model::assemble(selection, &[], listener)?))
+}
+
+fn label(source: &Source, component: Component) -> Label {
+    let tag = loose::tag(&files::name_of(&source.container.path), component).unwrap_or_default();
+    Label { tag, dtype: source.main_type().parse().ok() }
+}
+
+/// The fault of a language model's file that would have been the variant `name`.
+fn why_unreadable(dir: &Path, name: &str) -> Option<Error> {
+    let is_it = |path: &PathBuf| {
+        loose::tag(&files::name_of(path), Component::LanguageModel).is_some_and(|tag| tag.eq_ignore_ascii_case(name))
+    };
+    let path = files::list(dir).ok()?.into_iter().find(is_it)?;
+    Container::open(&path).and_then(Source::recognise).err()
 }
 
 fn loose_files(dir: &Path) -> Result<Found> {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use m3_quant::gguf::Gguf;
 use serde_json::{Value, json};
 
+use super::hot_step;
 use super::layout::{FREQUENCIES, Layout, Source, TOKENIZER, Tensors};
 use crate::config::Json;
 use crate::container::Format;
@@ -28,6 +29,7 @@ impl Source {
                 let parts = gguf.texts("tokenizer.ggml.tokens").zip(gguf.texts("tokenizer.ggml.merges"));
                 parts.map(|(tokens, merges)| tokenizer::build(&tokens, &merges))
             }
+            (Format::Gguf(gguf), _) if self.layout == Layout::HotStep => hot_step::tokenizer(gguf),
             (Format::Gguf(gguf), _) => gguf.text("m3.tokenizer").map(|json| Ok(json.into())),
             (_, tensor) => tensor.map(|raw| Ok(str::from_utf8(&raw.bytes)?.into())),
         };
@@ -97,6 +99,9 @@ impl Source {
         let mut origin = format!("the config of {path}");
         match (self.layout, &self.container.format) {
             (Layout::MinimaxMusicCpp, Format::Gguf(gguf)) => add_metadata(gguf, component, &origin, &mut known)?,
+            (Layout::HotStep, Format::Gguf(gguf)) => {
+                hot_step::add_metadata(gguf, component, tokenizer, &origin, &mut known, listener)?
+            }
             (Layout::Original, _) => {
                 if let Some(file) = self.beside("config.json") {
                     let keys = add_original_keys(&file, component, &mut known)?;

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use m3_quant::DType;
 
-use super::{fp8, higgs, int8, marker, names};
+use super::{fp8, higgs, hot_step, int8, marker, names};
 use crate::container::{Container, Element, Format, Raw};
 use crate::inventory::{self, EMBEDDING, Form, HEAD, group_of};
 use crate::rows::Rows;
@@ -29,6 +29,7 @@ pub enum Layout {
     Comfy,
     AudioCpp,
     MinimaxMusicCpp,
+    HotStep,
     M3,
 }
 
@@ -40,6 +41,7 @@ impl fmt::Display for Layout {
             Self::Comfy => "Comfy-Org",
             Self::AudioCpp => "audio.cpp",
             Self::MinimaxMusicCpp => "minimaxmusic.cpp",
+            Self::HotStep => "HOT-Step",
             Self::M3 => "m3",
         })
     }
@@ -59,7 +61,7 @@ impl fmt::Display for Foreign {
 
 impl std::error::Error for Foreign {}
 
-/// A file, or a set of shards, that holds one or two components.
+/// A file, or a set of shards, that holds one or more components.
 pub struct Source {
     pub container: Container,
     pub family: Family,
@@ -94,8 +96,12 @@ impl Source {
             let newest = if only == Some(Component::Transformer) { version::ROTATED_VERSION } else { version::VERSION };
             version::check(gguf.size("m3.version").unwrap_or(0), newest)?;
         }
+        if let (Layout::HotStep, Format::Gguf(gguf)) = (self.layout, &self.container.format) {
+            hot_step::check_version(gguf)?;
+        }
         let mut raws = self.container.tensors.clone();
-        raws.retain(|name, _| name != FREQUENCIES && !UNUSED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+        raws.retain(|name, _| ![FREQUENCIES, hot_step::FREQUENCIES].contains(&name.as_str()));
+        raws.retain(|name, _| !UNUSED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
         self.unused = self.container.tensors.len() - raws.len();
         raws.remove(TOKENIZER);
 
@@ -110,8 +116,9 @@ impl Source {
             tensors.insert(name, tensor.into());
         }
         self.unprune(&mut tensors)?;
+        let rename = if self.layout == Layout::HotStep { hot_step::rename } else { names::rename };
         for (name, rows) in &tensors {
-            let renamed = only.map(|component| (component, vec![name.clone()])).or_else(|| names::rename(name));
+            let renamed = only.map(|component| (component, vec![name.clone()])).or_else(|| rename(name));
             let Some((component, parts)) = renamed.filter(|(component, parts)| is_known(*component, &parts[0])) else {
                 bail!(
                     "the tensor {name} is no part of MiniMax Music 3 as m3 knows it, and ignoring it could give noise"
@@ -188,6 +195,9 @@ fn identify(container: &Container) -> Result<(Layout, Option<Component>), String
     let component = marks.iter().find(|(_, prefixes)| prefixes.iter().all(|prefix| has(prefix))).map(|mark| mark.0);
 
     if let Format::Gguf(gguf) = &container.format {
+        if hot_step::wrote(gguf) {
+            return Ok((Layout::HotStep, None));
+        }
         let architecture = gguf.text("general.architecture").unwrap_or("unnamed");
         let layout = match architecture {
             _ if gguf.text("m3.component").is_some() => Some(Layout::M3),
@@ -202,7 +212,7 @@ fn identify(container: &Container) -> Result<(Layout, Option<Component>), String
         return layout.zip(component.map(Some)).ok_or_else(|| {
             format!(
                 "a GGUF of the architecture `{architecture}` (model `{name}`); m3 reads the MiniMax Music 3 GGUFs of \
-                 m3, audio.cpp and minimaxmusic.cpp"
+                 m3, audio.cpp, minimaxmusic.cpp and HOT-Step"
             )
         });
     }

@@ -4,6 +4,7 @@ mod configs;
 mod discover;
 mod fp8;
 pub mod higgs;
+mod hot_step;
 mod int8;
 mod layout;
 mod marker;
