@@ -159,7 +159,9 @@ impl<'a> Conversion<'a> {
         let Origin { mut model, adapters: inherited, copied } = Origin::choose(options, sources, listener)?;
         refuse_overlap(&options.out, sources, &model)?;
         check_options_suit(model.design.family(), options)?;
-        if let Design::Higgs(higgs) = &model.design {
+        if let Some(notice) = model.design.toy_notice() {
+            listener(Event::notice(notice));
+        } else if let Design::Higgs(higgs) = &model.design {
             higgs.tell_terms(listener);
         }
         // A copy has nothing to gain from rows of zeros.

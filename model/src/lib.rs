@@ -25,6 +25,7 @@ pub mod rows;
 pub mod sidecars;
 pub mod source;
 pub mod tokenizer;
+pub mod toy;
 mod version;
 mod weights;
 

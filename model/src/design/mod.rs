@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::inventory::{self, Form, Inventory};
 use crate::tokenizer::Tokenizer;
-use crate::{Component, Configs, Family, sidecars};
+use crate::{Component, Configs, Family, sidecars, toy};
 
 /// The tokenizer's place among a package's sidecars.
 pub const TOKENIZER: &str = "tokenizer/tokenizer.json";
@@ -63,6 +63,14 @@ impl Design {
 
     pub fn music3(&self) -> Option<&Music3> {
         if let Self::Music3(music) = self { Some(music) } else { None }
+    }
+
+    /// See [`toy::notice`].
+    pub fn toy_notice(&self) -> Option<&'static str> {
+        match self {
+            Self::Music3(music) => toy::notice(Family::Music3, &music.configs.language_model),
+            Self::Higgs(higgs) => toy::notice(Family::Higgs, &higgs.configs.language_model),
+        }
     }
 
     pub fn has_slim_head(&self) -> bool {

@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use self::open::{family, open, open_higgs, variants};
+pub use self::open::{family, open, open_higgs, toy_notice, variants};
 pub use self::sums::Sums;
 pub use crate::design::TOKENIZER;
 pub use crate::version::{ROTATED_VERSION, VERSION};

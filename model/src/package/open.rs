@@ -189,6 +189,11 @@ pub fn family(dir: &Path) -> Family {
     declared.or_else(|| Some(Found::ggufs_in(dir).ok()?.family())).unwrap_or(Family::Music3)
 }
 
+/// The [notice](crate::toy::notice) of a variant that is a toy. What is amiss is left for [`open`] to report.
+pub fn toy_notice(dir: &Path, variant: Option<&str>) -> Option<&'static str> {
+    open_model(dir, variant, &mut |_| ()).ok()?.1.design.toy_notice()
+}
+
 /// The end of its file's name, or else its type.
 fn variant_name(language_model: &Source) -> String {
     let path = &language_model.container.path;

@@ -70,7 +70,6 @@ fn convert(args: Args, mut listener: impl FnMut(Event)) -> Result<String> {
     let mut variants = args.options()?;
     let demo = is_demo.then(demo::checkpoint).transpose()?;
     if let Some(demo) = &demo {
-        listener(Event::notice(demo::NOTICE));
         variants.iter_mut().for_each(|options| options.sources.push(demo.path().into()));
     }
     if dry_run {
