@@ -60,6 +60,11 @@ impl Model {
         self.engine.weights().name()
     }
 
+    /// What to tell users in place of the real model's licence, if this is the built-in toy or a package made from it.
+    pub fn toy_notice(&self) -> Option<&'static str> {
+        m3_model::toy::notice(m3_model::Family::Music3, &self.engine.weights().configs().language_model)
+    }
+
     /// `cpu`, `cuda` or `wgpu`.
     pub fn backend(&self) -> &'static str {
         self.engine.devices().compose.backend().name()

@@ -94,6 +94,11 @@ impl Speaker {
         self.engine.weights().name()
     }
 
+    /// Does for speech what [`Model::toy_notice`](crate::Model::toy_notice) does for songs.
+    pub fn toy_notice(&self) -> Option<&'static str> {
+        m3_model::toy::notice(Family::Higgs, &self.engine.weights().configs().language_model)
+    }
+
     /// `cpu`, `cuda` or `wgpu`.
     pub fn backend(&self) -> &'static str {
         self.engine.device().backend().name()

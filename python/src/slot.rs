@@ -223,6 +223,13 @@ impl Slot {
                 Loaded::Songs(it) => json!([it.variant(), it.backend(), it.device(), it.sample_rate()]),
                 Loaded::Speech(it) => json!([it.variant(), it.backend(), it.device(), it.sample_rate()]),
             };
+            let toy = match state.model(outbox)? {
+                Loaded::Songs(it) => it.toy_notice(),
+                Loaded::Speech(it) => it.toy_notice(),
+            };
+            if let Some(notice) = toy {
+                outbox.notice(&Message::from(notice));
+            }
             // The same again after `unload`, whatever has been converted since.
             state.options.variant = about[0].as_str().map(Into::into);
             Ok(about)

@@ -119,8 +119,21 @@ def test_a_fork_refuses_rather_than_hangs(model, is_its_own):
 
 def test_python_ends_cleanly_with_a_song_under_way():
     code = f"import m3; song = m3.Model(demo=True, backend='cpu').stream('slow', **{ENDLESS}); next(song)"
-    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300, check=False)
+    ended = subprocess.run(
+        [sys.executable, "-W", "ignore:The demo model is a toy", "-c", code],
+        capture_output=True,
+        timeout=300,
+        check=False,
+    )
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_a_toy_says_so_however_it_is_opened():
+    subprocess.run(command("convert", "--demo", "--out", "package"), check=True)
+    with pytest.warns(m3.NoticeWarning, match="music box"):
+        m3.Model("package", backend="cpu")
+    with pytest.warns(m3.NoticeWarning, match="not speech"):
+        m3.Speaker(demo=True, backend="cpu")
 
 
 def command(name, *words):

@@ -1,18 +1,12 @@
 //! The demo models. That for songs is an ordinary checkpoint, trained by `tools/demo/train.py` and built into the programs.
-//! That for speech is wired by hand.
+//! That for speech is wired by hand. [`m3_model::toy`] knows both by their sizes.
 
 use std::fs;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-pub const NOTICE: &str = "The demo model is a toy: a music box that knows the caption words slow, fast, major and \
-    minor, and does not sing. For MiniMax-Music3 itself, run `m3-convert --type q4_0 --slim-head`.";
-
-pub const SPEECH_NOTICE: &str = "The demo model is a toy, and this is not speech: it hums at random for as long as the \
-    text would take, over one low note for each voice. For Higgs Audio itself, run `m3-convert bosonai/higgs-tts-3-4b`.";
-
-/// The name of that toy's variant, by which its recipes are known.
+/// The name of the variant of the toy for speech, by which its recipes are known.
 pub const SPEECH_VARIANT: &str = "demo";
 
 macro_rules! files {

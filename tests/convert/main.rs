@@ -16,5 +16,6 @@ mod published;
 mod publishing;
 mod specs;
 mod support;
+mod toys;
 mod variants;
 mod verify;

@@ -10,7 +10,6 @@ use super::args::{Hardware, Model};
 use super::destinations::check_folder;
 use super::interrupt::{catch_interrupts, stop_if_interrupted};
 use crate::batch::{self, Settings};
-use crate::internal::demo;
 use crate::internal::terminal::inform;
 use crate::serve::{CONSENT, SONG_LICENCE, SPEECH_LICENCE};
 use crate::speech::Voices;
@@ -55,12 +54,10 @@ pub fn run(args: &Args) -> Result<()> {
     let voices = args.voices.as_ref().map(Voices::open).transpose()?.unwrap_or_default();
     let mut options = args.hardware.options(&args.model.variant);
     let (package, demo) = args.model.locate_either(args.speech || args.voices.is_some(), &mut options)?;
+    let toy = m3_model::package::toy_notice(&package, options.variant.as_deref());
     match m3_model::package::family(&package) {
-        Family::Music3 => inform(if demo.is_some() { demo::NOTICE } else { SONG_LICENCE }),
-        Family::Higgs => {
-            demo.iter().for_each(|_| inform(demo::SPEECH_NOTICE));
-            inform(format_args!("{SPEECH_LICENCE} {CONSENT}"));
-        }
+        Family::Music3 => inform(toy.unwrap_or(SONG_LICENCE)),
+        Family::Higgs => inform(format_args!("{} {CONSENT}", toy.unwrap_or(SPEECH_LICENCE))),
     }
     catch_interrupts();
     let settings = Settings {

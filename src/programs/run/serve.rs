@@ -9,9 +9,8 @@ use clap::builder::RangedU64ValueParser;
 
 use super::args::{Hardware, Model};
 use super::{print, usage};
-use crate::internal::demo;
 use crate::internal::terminal::say;
-use crate::serve::{CONSENT, SPEECH_LICENCE, Server, Settings, Sources};
+use crate::serve::{CONSENT, Server, Settings, Sources};
 
 #[derive(clap::Args)]
 #[command(
@@ -74,12 +73,18 @@ pub fn run(args: &Args) -> Result<()> {
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
     let mut options = args.hardware.options(&args.model.variant);
     let speaks = args.speech || args.voices.is_some();
-    let (package, demo) = args.model.locate_either(speaks, &mut options)?;
-    let toy = if speaks { format!("{} {SPEECH_LICENCE} {CONSENT}", demo::SPEECH_NOTICE).leak() } else { demo::NOTICE };
+    let (package, _demo) = args.model.locate_either(speaks, &mut options)?;
+    let notice =
+        m3_model::package::toy_notice(&package, options.variant.as_deref()).map(|toy| match m3_model::package::family(
+            &package,
+        ) {
+            m3_model::Family::Music3 => toy,
+            m3_model::Family::Higgs => format!("{toy} {CONSENT}").leak(),
+        });
     let settings = Settings {
         sources: Sources { package, adapters: args.adapters.clone(), voices: args.voices.clone() },
         options,
-        notice: demo.as_ref().map(|_| toy),
+        notice,
         folder: args.songs.clone(),
         key,
         hosts: args.allow_host.clone(),

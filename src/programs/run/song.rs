@@ -101,7 +101,7 @@ pub fn run(args: &Song) -> Result<()> {
     if let Some(tags) = &tags {
         files.iter_mut().try_for_each(|files| files.tag(tags, &request, recipe.as_ref()))?;
     }
-    inform(if args.model.demo { demo::NOTICE } else { crate::serve::SONG_LICENCE });
+    inform(model.toy_notice().unwrap_or(crate::serve::SONG_LICENCE));
     match request.takes as u64 {
         _ if args.editing.replace.is_some() => inform(format_args!("seeds from {}", request.seed)),
         1 => inform(format_args!("seed {}", request.seed)),

@@ -152,7 +152,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut request = recipe.as_ref().map_or_else(|| args.new_request(), |recipe| args.request_of(recipe))?;
     let tags = args.finishing.tags()?.map(|given| request.tags(&given, format)).transpose()?.flatten();
 
-    let (mut speaker, demo) = args.speaker(&request, recipe.as_ref())?;
+    let (mut speaker, _demo) = args.speaker(&request, recipe.as_ref())?;
     let pieces = speaker.prompter().pieces(&request).map_err(misuse)?;
     if pieces.is_empty() {
         return Err(usage("the text has no words; give something to say"));
@@ -168,8 +168,10 @@ pub fn run(args: &Args) -> Result<()> {
         )));
     }
     inform(format_args!("variant {} on {}", speaker.variant(), speaker.device()));
-    demo.iter().for_each(|_| say(demo::SPEECH_NOTICE));
-    inform(SPEECH_LICENCE);
+    match speaker.toy_notice() {
+        Some(notice) => say(notice),
+        None => inform(SPEECH_LICENCE),
+    }
     if args.voice.voice_ref.is_some() || args.voice.voices.is_some() {
         inform(CONSENT);
     }
