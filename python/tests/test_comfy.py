@@ -79,6 +79,16 @@ def has_to_load(comfy, model):
     return "Loading" in comfy.texts
 
 
+def test_a_song_of_open_length_is_bounded_by_memory_and_starts(comfy, monkeypatch):
+    load = m3.Model.__init__
+    monkeypatch.setattr(m3.Model, "__init__", lambda *given, **named: load(*given, **named, memory_limit="100MiB"))
+    (model,) = comfy.run("M3LoadModel", model="(demo)", backend="cpu")
+    comfy.cancel_at = "Composing"
+    with pytest.raises(Interrupted):
+        comfy.run("M3Song", model=model, caption="slow", takes=16)
+    assert "memory holds" in str(comfy.notices)
+
+
 def test_the_installer_writes_a_folder_that_comfy_loads(tmp_path, monkeypatch):
     command = [sys.executable, "-m", "m3.comfy", tmp_path]
     refused = subprocess.run(command, cwd=PACK.parents[2], capture_output=True, text=True, check=False)

@@ -13,7 +13,7 @@ use crate::support::*;
 
 const MARKER: &str = r#"{"format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 256}"#;
 
-fn in_repository(name: &str) -> PathBuf {
+pub fn in_repository(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
 }
 
@@ -27,12 +27,12 @@ fn inventory(list: &str) -> Vec<(String, String, Vec<usize>)> {
     text.lines().filter(|line| !line.starts_with('#')).map(entry).collect()
 }
 
-fn lists(prefix: &str) -> Vec<String> {
+pub fn lists(prefix: &str) -> Vec<String> {
     let names = fs::read_dir(in_repository("tests/convert/inventory")).unwrap().map(|entry| entry.unwrap().file_name());
     names.map(|name| name.to_str().unwrap().replace(".tsv", "")).filter(|name| name.starts_with(prefix)).collect()
 }
 
-fn sidecar(component: Component) -> String {
+pub fn sidecar(component: Component) -> String {
     fs::read_to_string(in_repository(&format!("model/sidecars/{component}.json"))).unwrap()
 }
 
@@ -81,6 +81,23 @@ fn write_safetensors(scratch: &Scratch, list: &str, name: &str) {
     let len = header.len() + end;
     pieces.push((0, header));
     write_sparse(scratch, name, len, pieces);
+}
+
+/// Returns its component, and how many tensors it has.
+pub fn write_gguf(scratch: &Scratch, list: &str, path: &str, tokens: &[String]) -> (Component, usize) {
+    let (project, name) = list.split_once('-').unwrap();
+    let component = Component::ALL.into_iter().find(|component| name.starts_with(component.name())).unwrap();
+    let tensors = inventory(&list.replace("mmcpp-condition", "audiocpp-condition"));
+    let mut header = match project {
+        "audiocpp" => audiocpp_header(tensors.iter().map(|(name, _, shape)| (name.as_str(), &shape[..]))),
+        _ => minimaxmusic_header(component, &sidecar(component), tokens),
+    };
+    for (name, dtype, shape) in &tensors {
+        header.tensor(name, dtype.parse().unwrap(), ggml_shape(shape)).unwrap();
+    }
+    let bytes = header.to_bytes().unwrap();
+    write_sparse(scratch, path, bytes.len() + header.data_len(), vec![(0, bytes)]);
+    (component, tensors.len())
 }
 
 /// The source must be the released model, with only `unused` tensors left over, and must plan as it does.
@@ -161,20 +178,11 @@ fn every_gguf_of_audiocpp_and_minimaxmusic() {
     // minimaxmusic.cpp's condition encoder has audio.cpp's tensors.
     for list in [lists("audiocpp"), lists("mmcpp"), vec!["mmcpp-condition_encoder".into()]].concat() {
         let (project, name) = list.split_once('-').unwrap();
-        let component = Component::ALL.into_iter().find(|component| name.starts_with(component.name())).unwrap();
-        let tensors = inventory(&list.replace("mmcpp-condition", "audiocpp-condition"));
-        let mut header = match project {
-            "audiocpp" => audiocpp_header(tensors.iter().map(|(name, _, shape)| (name.as_str(), &shape[..]))),
-            _ => minimaxmusic_header(component, &sidecar(component), &tokens),
-        };
-        for (name, dtype, shape) in &tensors {
-            header.tensor(name, dtype.parse().unwrap(), ggml_shape(shape)).unwrap();
-        }
-        let (bytes, path) = (header.to_bytes().unwrap(), format!("{project}/{name}.gguf"));
-        write_sparse(&scratch, &path, bytes.len() + header.data_len(), vec![(0, bytes)]);
+        let path = format!("{project}/{name}.gguf");
+        let (component, tensors) = write_gguf(&scratch, &list, &path, &tokens);
         assert_mentions(
             &scratch.run(&format!("inspect {path}")),
-            &[&format!("layout: {component}"), &format!("; {} tensors", tensors.len())],
+            &[&format!("layout: {component}"), &format!("; {tensors} tensors")],
         );
         scratch.write(&format!("audiocpp/config/{component}.json"), sidecar(component));
     }

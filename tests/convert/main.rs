@@ -1,6 +1,8 @@
 //! Drives `m3-convert` as a user would, in scratch folders.
 
 mod bad_files;
+#[cfg(target_os = "linux")]
+mod first_run;
 mod foreign;
 mod fp8;
 mod hot_step;

@@ -52,6 +52,8 @@ pub struct State {
     pub has_sha256_ids: bool,
     /// Added to each listed size.
     pub exaggeration: u64,
+    /// Listed in place of their true sizes, for files that are never fetched.
+    pub sizes: BTreeMap<String, u64>,
     pub requests: Vec<Request>,
     endpoint: String,
 }
@@ -175,8 +177,12 @@ impl State {
         format!("{}{more}{:02x}", &COMMIT[..38], self.commits)
     }
 
+    fn size(&self, name: &str) -> u64 {
+        self.sizes.get(name).copied().unwrap_or(self.files[name].len() as u64 + self.exaggeration)
+    }
+
     fn entries(&self) -> Vec<Value> {
-        let entry = |(name, bytes): (&String, &Vec<u8>)| match bytes.len() as u64 + self.exaggeration {
+        let entry = |(name, bytes): (&String, &Vec<u8>)| match self.size(name) {
             size if self.has_sha256_ids && !name.contains("language_model_") => {
                 json!({"type": "file", "path": name, "size": size, "oid": sha256_git_id(bytes)})
             }

@@ -18,7 +18,7 @@ pub fn publish(scratch: &mut Scratch, folder: &str) -> MockHub {
 }
 
 /// Our own `package`, with f32, q8_0, and a q4_0 that its spec alone would not give.
-fn ours() -> (Scratch, MockHub) {
+pub fn ours() -> (Scratch, MockHub) {
     let mut scratch = Scratch::with(&runnable_configs());
     scratch.write("ckpt/LICENSE", "The terms.\n");
     for options in ["--type f32", "--type q8_0", "--type q4_0 --slim-head --keep-type *.v_proj.weight=q5_0"] {
@@ -60,7 +60,10 @@ fn one_command_runs_a_variant_from_a_hub_that_pages_limits_and_rejects() {
 fn with_no_variant_the_best_that_fits_is_taken() {
     let (scratch, hub) = ours();
     let taken = |limit: u64| {
-        let said = scratch.sings(1, &format!("me/repo --dry-run --memory-limit {limit}"));
+        let said = String::from_utf8(
+            scratch.song_command(&format!("me/repo --dry-run --memory-limit {limit}")).output().unwrap().stderr,
+        )
+        .unwrap();
         said.split_once("taking the variant ").unwrap().1.split(" (of").next().unwrap().to_owned()
     };
     let (mut too_little, mut enough) = (1 << 20, 1 << 28);

@@ -174,13 +174,19 @@ impl Scratch {
         assert!(!self.path("out").exists(), "m3-convert {arguments} left output behind");
     }
 
-    /// Has `m3-run` make a short song from a model, in exact arithmetic. Returns what it said.
-    #[track_caller]
-    pub fn sings(&self, status: i32, model: &str) -> String {
+    /// Has `m3-run` make a short song from a model, in exact arithmetic.
+    pub fn song_command(&self, model: &str) -> Command {
         let options = "--backend cpu --precision exact --caption folk --lyrics la --seed 1 --min-duration 0.2 \
                        --duration 0.2 --steps 2 --sample-format f32 --out song.wav --model";
-        let words = options.split_whitespace().chain(model.split_whitespace());
-        let output = self.command(env!("CARGO_BIN_EXE_m3-run")).args(words).output().unwrap();
+        let mut command = self.command(env!("CARGO_BIN_EXE_m3-run"));
+        command.args(options.split_whitespace().chain(model.split_whitespace()));
+        command
+    }
+
+    /// Runs that, and returns what it said.
+    #[track_caller]
+    pub fn sings(&self, status: i32, model: &str) -> String {
+        let output = self.song_command(model).output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(status), "m3-run --model {model}\n{said}");
         said

@@ -39,8 +39,7 @@ fn wrong_results_are_tried_without_overlap_then_without_graphs_and_the_pass_is_r
     }
     let machine = Machine::new(Defect::Graphs);
     let said = machine.song(0);
-    let order = ["trying again without overlapped launches", "trying again without graphs", "checking the kernels: "];
-    assert!(order.map(|words| said.rfind(words).expect(&said)).is_sorted(), "{said}");
+    assert!(said.contains("checking the kernels: ") && said.contains("only without graphs"), "{said}");
 
     let said = machine.song(0);
     assert!(said.contains("passes its self-test only without graphs") && !said.contains(FIRST_RUN), "{said}");
@@ -48,14 +47,31 @@ fn wrong_results_are_tried_without_overlap_then_without_graphs_and_the_pass_is_r
 }
 
 #[test]
-fn after_a_fault_the_next_process_goes_on_without_overlap_and_keeps_graphs() {
+fn after_a_fault_or_a_crash_the_same_run_goes_on_without_overlap_and_keeps_graphs() {
     if skips_on_a_card() {
         return;
     }
-    let machine = Machine::new(Defect::OverlapFaults);
-    contains(&machine.song(1), "start m3 again, and it will try without overlapped launches");
-    contains(&machine.song(0), "passes its self-test only without overlapped launches");
-    assert_eq!(machine.used(), [true, false]);
+    for (defect, why) in [(Defect::OverlapFaults, "launch failure"), (Defect::OverlapCrashes, "the driver crashed")] {
+        let machine = Machine::new(defect);
+        let said = machine.song(0);
+        let notices =
+            Vec::from_iter(said.lines().filter(|line| line.contains("self-test") || line.contains("cuda-sim")));
+        assert!(matches!(notices[..], [it] if it.contains("only without overlapped") && it.contains(why)), "{said}");
+        assert_eq!(machine.used(), [true, false]);
+    }
+}
+
+#[test]
+fn a_driver_that_crashes_as_it_starts_is_an_error_with_its_last_words() {
+    if skips_on_a_card() {
+        return;
+    }
+    let machine = Machine::new(Defect::StartCrashes);
+    let devices = on(&machine.folder.path(""), &machine.config, machine.folder.bare("devices"));
+    for said in [machine.song(1), says(0, devices)] {
+        contains(&said, "the driver crashed");
+        contains(&said, "an assertion failed");
+    }
 }
 
 #[test]
@@ -67,6 +83,6 @@ fn a_card_that_fails_in_every_way_is_tested_from_the_top_next_time() {
     machine.config.dry = true;
     for _ in 0..2 {
         let said = machine.song(1);
-        assert!(said.matches(FIRST_RUN).count() == 3 && said.contains("bug ticket"), "{said}");
+        assert!(said.contains(FIRST_RUN) && said.contains("bug ticket"), "{said}");
     }
 }

@@ -6,10 +6,11 @@ use m3::internal::bench::{Part, configs, synthetic_weights};
 use m3::{DitArithmetic, KvType, Request, Residency};
 use m3_cuda_sim::Config;
 use m3_kernels::cuda;
+use m3_kernels::profile::{Profile, Tally};
 use m3_model::Family;
 use m3_model::design::Design;
 use m3_runtime::estimate;
-use m3_runtime::music3::{Devices, Engine};
+use m3_runtime::music3::{Devices, Engine, Forecast};
 use m3_test_support::common::{generate, request};
 
 use crate::counts::composing;
@@ -114,4 +115,31 @@ fn every_product_attention_convolution_and_embedding_fills_132_multiprocessors()
     assert_eq!(small, [8, 2, 1, 2, 2]);
     // Five for each layer; then embeddings, projections, heads, inputs that no kernel can hand over, and those.
     assert_eq!(each(frames.launches), 5 * (1 + 7 * 4) + 8 + 7 + 8 + 3 + 15);
+}
+
+#[test]
+fn the_forecast_counts_the_work_that_a_song_is_seen_to_take() {
+    let weights = synthetic_weights(&configs(None, Some(2)), "q4_0").unwrap();
+    let Some((engine, _)) = simulated(weights.clone(), &dry()) else { return };
+    let profile = Profile::counting();
+    let mut engine = Engine::new(weights, engine.devices().clone().profiled(&profile)).unwrap();
+    let mut request = song(9);
+    (request.takes, request.settings.steps, request.settings.uncond_interval) = (2, 5, 2);
+    request.dit_arithmetic = Some(DitArithmetic::Stored);
+    let Forecast { composing, rendering, .. } = engine.forecast(&request).unwrap();
+    generate(&mut engine, &request);
+    let tallies = profile.take();
+    let seen = |sections: &[&str], amount: fn(&Tally) -> u64| {
+        tallies.iter().filter(|(kind, _)| sections.contains(&kind.section)).map(|it| amount(it.1)).sum::<u64>() as f64
+    };
+    for (name, ratio) in [
+        ("prompt", composing.bulk_flops / seen(&["prompt"], |it| it.flops)),
+        ("bytes", composing.step_bytes / seen(&["LM", "depth"], |it| it.bytes)),
+        ("steps", composing.step_flops / seen(&["LM", "depth"], |it| it.flops)),
+        ("DiT", rendering.bulk_flops / seen(&["DiT"], |it| it.flops)),
+        ("vocoder", rendering.convolution_flops / seen(&["vocoder"], |it| it.flops)),
+    ] {
+        // It leaves out the heads and the other layers that come once, which count for more beside two layers than 36.
+        assert!((0.9..1.05).contains(&ratio), "{name}: {ratio}");
+    }
 }

@@ -12,6 +12,7 @@ mod input;
 mod length;
 mod library;
 mod lyrics;
+mod memory;
 mod progress;
 mod recipes;
 mod results;

@@ -1,5 +1,6 @@
 //! `m3-run` in a process of its own, with the machine's adapters and with none.
 
+use std::fs;
 use std::process::Command;
 
 use m3_kernels::cuda;
@@ -41,6 +42,7 @@ fn a_song_is_tested_for_once_and_is_the_same_replayed_profiled_and_served() {
     assert!(!said.contains("passes its self-test only") && !said.contains("rounding depends"), "{said}");
     assert!(folder.json("metrics.json")["backend"] == "wgpu" && folder.json("song.json")["backend"] == "wgpu");
 
+    let tested = tested_shaders(&folder);
     assert!(!run("--replay song.json --out again.wav").contains(FIRST_RUN));
     contains(&folder.run("--replay song.json --out cpu.wav"), "the recipe was made with --backend wgpu");
     contains(&says(1, with_adapters(folder.command("--backend wgpu --memory-limit 100kB"))), "not enough memory");
@@ -50,8 +52,55 @@ fn a_song_is_tested_for_once_and_is_the_same_replayed_profiled_and_served() {
     let mut serve = with_adapters(folder.bare("serve --port 0 --backend wgpu --songs songs"));
     serve.arg("--model").arg(&*PACKAGE).env_remove("M3_API_KEY");
     let server = Server::spawn(&folder, serve);
+    let before = tested_shaders(&folder);
     let jobs = [song(json!({"seed": 6, "takes": 2})), song(json!({"format": "wav"}))].map(|job| server.submit(&job));
     assert!(server.audio(&jobs[1], 1) == folder.read("song.wav"));
+    // Those for several takes were not known when the server started.
+    assert!(tested > 20 && tested_shaders(&folder) > before, "{tested}, {before}");
+}
+
+/// How many of the model's own have been run in a child.
+fn tested_shaders(folder: &Folder) -> usize {
+    let verdicts =
+        folder.path("cache/m3/selftest").read_dir().unwrap().map(|file| fs::read(file.unwrap().path()).unwrap());
+    verdicts.filter_map(|bytes| Some(serde_json::from_slice::<Value>(&bytes).ok()?["shaders"].as_array()?.len())).sum()
+}
+
+#[test]
+fn a_compiler_that_crashes_costs_one_notice_and_not_the_song() {
+    let Some(adapter) = adapter() else { return };
+    if adapter.kind != Kind::Software || adapter.form(m3::Precision::Fast).unwrap().matrices.is_none() {
+        return m3_cuda_sim::skip("only a recent lavapipe is known to crash");
+    }
+    let folder = Folder::new();
+    let mut command = with_adapters(folder.command("--backend wgpu"));
+    command.env("LP_NATIVE_VECTOR_WIDTH", "512");
+    let said = says(0, command);
+    let notices = Vec::from_iter(said.lines().filter(|line| line.contains("self-test")));
+    assert!(
+        matches!(notices[..], [it] if it.contains("without cooperative matrices") && it.contains("crashed")),
+        "{said}"
+    );
+    assert_eq!(folder.json("song.json")["backend"], "wgpu");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn what_a_driver_prints_is_shown_only_if_no_device_works() {
+    if adapter().is_none() {
+        return;
+    }
+    let folder = Folder::new();
+    let said = |status, words: &str, drivers: Option<&str>| {
+        let mut command = with_adapters(folder.bare(words));
+        command.env("VK_LOADER_DEBUG", "error,driver").env_remove("XDG_RUNTIME_DIR");
+        for name in ["VK_DRIVER_FILES", "VK_ICD_FILENAMES"] {
+            command.envs(drivers.map(|file| (name, file)));
+        }
+        String::from_utf8(ends_with(status, &mut command).stderr).unwrap()
+    };
+    assert_eq!(said(0, "devices --backend wgpu", None), "");
+    contains(&said(1, "--demo --backend wgpu", Some("absent.json")), "absent.json");
 }
 
 #[test]
@@ -80,9 +129,10 @@ fn what_cannot_run_is_explained_and_leaves_no_file() {
     for (words, without, expected) in
         [("--device 99", "", "there is no wgpu device 99"), ("", "f17", "M3_WGPU_WITHOUT has \"f17\"")]
     {
-        let folder = Folder::new();
+        // Drivers keep their compiled shaders in the cache folder.
+        let (folder, cache) = (Folder::new(), Folder::new());
         let mut command = with_adapters(folder.command(&format!("--backend wgpu {words}")));
-        command.env("M3_WGPU_WITHOUT", without);
+        command.env("M3_WGPU_WITHOUT", without).env("XDG_CACHE_HOME", cache.path(""));
         contains(&says(1, command), expected);
         assert_eq!(folder.names(), [""; 0], "{expected}");
     }

@@ -13,8 +13,8 @@ use super::preview::Preview;
 use super::progress::Progress;
 use super::{destinations, inspect, metrics, misuse, print, text, usage};
 use crate::audio::Tags;
+use crate::internal::locate;
 use crate::internal::terminal::{inform, note, say, show_loading};
-use crate::internal::{demo, locate};
 use crate::{
     Backend, DitArithmetic, Event, Field, Kind, Model, Options, Overrides, Recipe, Report, Request, SongFiles, Start,
     StopReason, order,
