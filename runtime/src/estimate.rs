@@ -63,8 +63,8 @@ pub fn hollow_music3(name: &str, design: &Music3, types: &Types) -> Result<Weigh
 
 /// A request for [`hollow_music3`]'s weights that takes about as much memory and time as `request` would on the real ones.
 pub fn stand_in(request: &music3::Request) -> music3::Request {
-    // The real tokenizer has a token for about every three or four bytes, in English and in Chinese.
-    let tokens = ((request.caption.len() + request.lyrics.len()) / 3).clamp(1, 4900);
+    // The real tokenizer has a token for about every four bytes, in English and in Chinese.
+    let tokens = ((request.caption.len() + request.lyrics.len()) / 4).clamp(1, 4900);
     music3::Request {
         caption: "a".repeat(tokens),
         lyrics: "a".into(),

@@ -35,7 +35,9 @@ fn open() -> Request {
 
 /// With just enough memory for so many seconds.
 fn engine_for(seconds: usize) -> Engine {
-    let plan = engine_within(Some(0)).plan(&request(25 * seconds)).unwrap();
+    let mut request = open();
+    request.settings.duration = Some(seconds as f64);
+    let plan = engine_within(Some(0)).plan(&request).unwrap();
     assert!(plan.compose_bytes > plan.render_bytes, "{plan}");
     engine_within(Some(plan.compose_bytes))
 }

@@ -15,7 +15,7 @@ from m3.comfy._status import reporting
 
 _DEMO = "(demo)"
 _DEFAULT = "(last converted by m3-convert)"
-_PUBLISHED = ("audio-cpp/MiniMax-Music3-GGUF", "Serveurperso/MiniMax-Music3-GGUF")
+_PUBLISHED = ("audio-cpp/MiniMax-Music3-GGUF", "Serveurperso/MiniMax-Music3-GGUF", "scragnog/MiniMax-Music3-GGUF")
 
 _HARDWARE = {
     "backend": choice(("auto", "cuda", "wgpu", "cpu"), "auto takes CUDA, then another GPU through wgpu, then the CPU."),

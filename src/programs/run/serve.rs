@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
+use m3_model::Family;
+use m3_model::package::{family, toy_notice};
 
 use super::args::{Hardware, Model};
 use super::{print, usage};
@@ -74,13 +76,10 @@ pub fn run(args: &Args) -> Result<()> {
     let mut options = args.hardware.options(&args.model.variant);
     let speaks = args.speech || args.voices.is_some();
     let (package, _demo) = args.model.locate_either(speaks, &mut options)?;
-    let notice =
-        m3_model::package::toy_notice(&package, options.variant.as_deref()).map(|toy| match m3_model::package::family(
-            &package,
-        ) {
-            m3_model::Family::Music3 => toy,
-            m3_model::Family::Higgs => format!("{toy} {CONSENT}").leak(),
-        });
+    let notice = toy_notice(&package, options.variant.as_deref()).map(|toy| match family(&package) {
+        Family::Music3 => toy,
+        Family::Higgs => format!("{toy} {CONSENT}").leak(),
+    });
     let settings = Settings {
         sources: Sources { package, adapters: args.adapters.clone(), voices: args.voices.clone() },
         options,

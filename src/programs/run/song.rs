@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use m3_model::Family;
+use m3_runtime::time::Clock;
 use serde_json::json;
 
 use super::args::Song;
@@ -68,6 +69,9 @@ pub fn run(args: &Song) -> Result<()> {
             return preview.print().and_then(|()| engine.ensure_fits(&request));
         }
         engine.ensure_fits(&request)?;
+        if let Some(seconds) = engine.plan(&request)?.bound {
+            say(format_args!("note: memory will hold about {} of song", Clock(seconds)));
+        }
         preview.confirm(args.inspect.yes)?;
     }
     let is_confirmed = download.is_some();

@@ -135,9 +135,14 @@ impl Folder {
         hound::WavReader::open(self.path(name)).unwrap().samples().map(Result::unwrap).collect()
     }
 
+    /// Without the cache, if all that it holds is what was found out about the hardware.
     pub fn names(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.0.path()).unwrap();
-        let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+        let list = |folder: &str| {
+            let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
+            Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()))
+        };
+        let mut names = list("");
+        names.retain(|name| name != "cache" || list("cache") != ["m3"] || list("cache/m3") != ["selftest"]);
         names.sort();
         names
     }
