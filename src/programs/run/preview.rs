@@ -6,24 +6,52 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use indicatif::HumanDuration;
 use m3_kernels::{Device, Pace};
-use m3_runtime::music3::{Devices, Engine, Forecast};
+use m3_model::hub::Found;
+use m3_runtime::music3::{Devices, Engine, Forecast, Plan};
 use m3_runtime::time::Clock;
 
+use super::args::Inspect;
 use super::print;
-use crate::internal::terminal::say;
-use crate::{Cancelled, Request, hardware};
+use crate::internal::locate;
+use crate::internal::terminal::{inform, note, say, show_loading};
+use crate::{Cancelled, Model, Options, Request, hardware};
 
 const LONG_S: f64 = 3600.0;
 
-pub struct Preview<'a> {
-    pub engine: &'a Engine,
-    pub request: &'a Request,
+/// Does for a model that has not been fetched what [`before_song`] does. Returns whether it is such a one.
+pub fn before_download(found: &Found, options: &Options, request: &Request, args: &Inspect) -> Result<bool> {
+    let Some(download) = found.download(&mut show_loading())? else { return Ok(false) };
+    let Some((engine, request)) = &locate::rehearsal(&download, options, request, note)? else { return Ok(false) };
+    let preview = Preview { engine, request, download: Some(download.bytes) };
+    if args.dry_run {
+        inform(format_args!("variant {} on {}", download.variant.name, engine.devices().description()));
+    } else if let Plan { residency: Some(_), bound: Some(seconds), .. } = engine.plan(request)? {
+        say(format_args!("note: memory will hold about {} of song", Clock(seconds)));
+    }
+    preview.tell(args, || engine.ensure_fits(request)).map(|()| true)
+}
+
+/// Fails if the song does not fit, or if the user will not wait for it.
+pub fn before_song(model: &Model, request: &Request, args: &Inspect) -> Result<()> {
+    Preview { engine: &model.engine, request, download: None }.tell(args, || model.ensure_fits(request))
+}
+
+struct Preview<'a> {
+    engine: &'a Engine,
+    request: &'a Request,
     /// The bytes to fetch first. With any, the engine's weights only stand for the real ones.
-    pub download: Option<u64>,
+    download: Option<u64>,
 }
 
 impl Preview<'_> {
-    pub fn print(&self) -> Result<()> {
+    fn tell(&self, args: &Inspect, ensure_fits: impl FnOnce() -> Result<()>) -> Result<()> {
+        if args.dry_run {
+            return self.print().and_then(|()| ensure_fits());
+        }
+        ensure_fits().and_then(|()| self.confirm(args.yes))
+    }
+
+    fn print(&self) -> Result<()> {
         let Self { engine, request, download } = *self;
         let plan = engine.plan(request)?;
         print(&plan)?;
@@ -45,7 +73,7 @@ impl Preview<'_> {
     }
 
     /// Says so if the song would take over an hour, and fails unless a user at a terminal agrees, or `has_agreed`.
-    pub fn confirm(&self, has_agreed: bool) -> Result<()> {
+    fn confirm(&self, has_agreed: bool) -> Result<()> {
         let forecast = self.engine.forecast(self.request)?;
         if self.seconds(&forecast, |_| Ok(Pace::SLOWEST))? <= LONG_S {
             return Ok(());

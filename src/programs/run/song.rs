@@ -5,14 +5,12 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use m3_model::Family;
-use m3_runtime::time::Clock;
 use serde_json::json;
 
 use super::args::Song;
 use super::interrupt::{catch_interrupts, stop_if_interrupted};
-use super::preview::Preview;
 use super::progress::Progress;
-use super::{destinations, inspect, metrics, misuse, print, text, usage};
+use super::{destinations, inspect, metrics, misuse, preview, print, text, usage};
 use crate::audio::Tags;
 use crate::internal::locate;
 use crate::internal::terminal::{inform, note, say, show_loading};
@@ -59,22 +57,11 @@ pub fn run(args: &Song) -> Result<()> {
         catch_interrupts();
     }
     let found = locate::find(&name, Some(Family::Music3), &options, show_loading())?;
-    let download = found.download(&mut show_loading())?.filter(|_| !args.inspect.print_prompt);
-    if let Some(download) = &download
-        && let Some((engine, request)) = locate::rehearsal(download, &options, &request, note)?
-    {
-        let preview = Preview { engine: &engine, request: &request, download: Some(download.bytes) };
-        if args.inspect.dry_run {
-            inform(format_args!("variant {} on {}", download.variant.name, engine.devices().description()));
-            return preview.print().and_then(|()| engine.ensure_fits(&request));
-        }
-        engine.ensure_fits(&request)?;
-        if let Some(seconds) = engine.plan(&request)?.bound {
-            say(format_args!("note: memory will hold about {} of song", Clock(seconds)));
-        }
-        preview.confirm(args.inspect.yes)?;
+    let is_previewed =
+        !args.inspect.print_prompt && preview::before_download(&found, &options, &request, &args.inspect)?;
+    if is_previewed && args.inspect.dry_run {
+        return Ok(());
     }
-    let is_confirmed = download.is_some();
     let dir = locate::fetch(found, &mut options, show_loading())?;
     if args.inspect.print_prompt {
         let prompt = Model::load(dir, &options)?.prompt(&request)?;
@@ -88,13 +75,11 @@ pub fn run(args: &Song) -> Result<()> {
         say("note: the DiT multiplies in int8, as the recipe says; --dit-arithmetic stored is more accurate");
     }
     inform(format_args!("variant {} on {}", model.variant(), model.device()));
-    let preview = Preview { engine: &model.engine, request: &request, download: None };
-    if args.inspect.dry_run {
-        return preview.print().and_then(|()| model.ensure_fits(&request));
+    if !is_previewed && (args.inspect.dry_run || !probes.is_forced()) {
+        preview::before_song(&model, &request, &args.inspect)?;
     }
-    if !is_confirmed && !probes.is_forced() {
-        model.ensure_fits(&request)?;
-        preview.confirm(args.inspect.yes)?;
+    if args.inspect.dry_run {
+        return Ok(());
     }
 
     catch_interrupts();
