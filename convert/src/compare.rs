@@ -1,4 +1,4 @@
-//! Whether two packages, or two files, hold the same tensors, whatever their headers say.
+//! Whether two packages hold the same tensors, whatever their headers say.
 
 use std::path::Path;
 
@@ -6,8 +6,6 @@ use anyhow::{Context, Result, ensure};
 use m3_model::hub;
 use m3_model::package::open::{open_model, variants};
 use m3_model::rows::{Rows, Run};
-use m3_quant::Bytes;
-use m3_quant::gguf::{Gguf, Record};
 
 /// Fails unless each variant of `earlier`, or just `variant`, is in `package` with the same tensors, byte for byte. It
 /// returns their names.
@@ -27,20 +25,6 @@ pub fn same_tensors(package: &Path, earlier: &Path, variant: Option<&str>) -> Re
         }
     }
     Ok(names)
-}
-
-/// Whether the GGUF `old` is `new`, from before files named their source.
-pub(crate) fn lacks_only_origin(old: &Path, new: &Path) -> Result<bool> {
-    let (old, new) = (Gguf::parse(&Bytes::map(old)?)?, Gguf::parse(&Bytes::map(new)?)?);
-    let is_same = |(a, b): (&Record, &Record)| {
-        let is_same = (&a.name, a.dtype, &a.shape, &*a.bytes) == (&b.name, b.dtype, &b.shape, &*b.bytes);
-        [a, b].iter().for_each(|record| record.bytes.release());
-        is_same
-    };
-    Ok(!old.has("general.source.url")
-        && ["m3.config", "m3.tokenizer"].iter().all(|key| old.text(key) == new.text(key))
-        && old.records.len() == new.records.len()
-        && old.records.iter().zip(&new.records).all(is_same))
 }
 
 fn is_same(a: &Rows, b: &Rows) -> bool {

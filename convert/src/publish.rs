@@ -10,7 +10,6 @@ use m3_model::source::Model;
 use m3_model::{Event, Listener, files};
 use m3_quant::atomic;
 
-use crate::compare;
 use crate::encode::Receipt;
 use crate::options::VariantName;
 use crate::plan::PlannedFile;
@@ -92,13 +91,8 @@ impl<'a> Publisher<'a> {
     ) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::new();
         for (file, path, receipt) in staged {
-            let outcome = match self.earlier_twin(&file.name, path) {
-                Some(outcome) => outcome,
-                None => {
-                    let (name, is_reused) = self.place(&file.name, &receipt.sha256)?;
-                    Outcome { name, is_reused, sha256: receipt.sha256.clone(), bytes: file.len }
-                }
-            };
+            let (name, is_reused) = self.place(&file.name, &receipt.sha256)?;
+            let outcome = Outcome { name, is_reused, sha256: receipt.sha256.clone(), bytes: file.len };
             if outcome.name != file.name {
                 listener(Event::notice(format!(
                     "{} is taken by other contents, so this one is {}",
@@ -135,15 +129,6 @@ impl<'a> Publisher<'a> {
 
     fn is_replaceable(&self, name: &str) -> bool {
         self.sums.0.contains_key(name) && !self.used_by_others.contains(name)
-    }
-
-    /// A file of another variant that an earlier release wrote, if it lacks only the keys that tell its origin.
-    fn earlier_twin(&self, name: &str, staged: &Path) -> Option<Outcome> {
-        let listed = self.sums.0.get(name).filter(|_| self.used_by_others.contains(name))?;
-        let held = self.out.join(name);
-        let is_twin = compare::lacks_only_origin(&held, staged).ok()? && files::sha256_of_file(&held).ok()? == *listed;
-        let bytes = held.metadata().ok()?.len();
-        is_twin.then(|| Outcome { name: name.into(), is_reused: true, sha256: listed.clone(), bytes })
     }
 
     /// The usual name if it is free or holds the same bytes; otherwise one with part of the hash in it. It also says

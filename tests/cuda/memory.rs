@@ -14,7 +14,9 @@ fn run(engine: &mut Engine, request: &Request) -> (Vec<f32>, Option<usize>) {
     let listener = &mut |event: Event| {
         match event {
             Event::Audio { samples, .. } => audio.extend_from_slice(samples),
-            Event::Notice(notice) if notice.contains("one half of the model") => turned = Some(audio.len()),
+            Event::Message(notice) if notice.to_string().contains("one half of the model") => {
+                turned = Some(audio.len())
+            }
             _ => {}
         }
         Ok(())
@@ -116,7 +118,7 @@ fn a_run_turns_to_staging_rather_than_spill_to_the_host() {
     let (mut taken, mut has_turned) = (None, false);
     let listener = &mut |event: Event| {
         taken.get_or_insert_with(|| crowd(&other, plan.compose_bytes.max(plan.render_bytes)));
-        has_turned |= matches!(event, Event::Notice(notice) if notice.contains("one half of the model"));
+        has_turned |= matches!(event, Event::Message(notice) if notice.to_string().contains("one half of the model"));
         Ok(())
     };
     engine.generate(&request(3), Probe::default(), listener).unwrap();
@@ -138,7 +140,9 @@ fn slow_composing_on_a_full_card_is_told_once_with_its_cause() {
                 Event::Progress { stage: Stage::Compose, .. } => {
                     taken.get_or_insert_with(|| crowd(&other, left));
                 }
-                Event::Notice(notice) if notice.contains("moved part of the model to the host") => told += 1,
+                Event::Message(notice) if notice.to_string().contains("moved part of the model to the host") => {
+                    told += 1
+                }
                 _ => {}
             }
             Ok(())

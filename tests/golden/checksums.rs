@@ -8,15 +8,6 @@ use std::process::Command;
 
 use m3_convert::synthetic;
 
-/// All that has changed since the lists in `checksums/cf71757/`, which are never written anew.
-const ADDED_KEYS: [&str; 5] = [
-    "general.license",
-    "general.license.name",
-    "general.license.link",
-    "general.source.url",
-    "general.source.repo_url",
-];
-
 #[test]
 fn every_spec_gives_its_pinned_bytes_on_any_cpu_and_thread_count() {
     let scratch = tempfile::tempdir().unwrap();
@@ -46,12 +37,6 @@ fn every_spec_gives_its_pinned_bytes_on_any_cpu_and_thread_count() {
             if let Err(error) = m3_convert::verify(&out, Some(&pinned), |_| {}) {
                 panic!("{spec} on {isa} with {threads} threads: {error:#}");
             }
-        }
-        let earlier = pinned.with_file_name(format!("cf71757/{spec}.sha256"));
-        if earlier.exists() {
-            let out = scratch.path().join(format!("{spec}-portable"));
-            m3_test_support::earlier::restore(&out, &ADDED_KEYS, &earlier);
-            m3_convert::verify(&out, Some(&earlier), |_| {}).unwrap();
         }
     }
 }

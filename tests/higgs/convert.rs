@@ -74,12 +74,6 @@ fn higgs_packages_have_their_pinned_bytes() {
         fs::copy(package.join("SHA256SUMS"), &pinned).unwrap();
     }
     m3_convert::verify(&package, Some(&pinned), |_| {}).unwrap();
-
-    let (folder, earlier) = (Folder::new(), pinned.with_file_name("cf71757/higgs.sha256"));
-    m3_test_support::common::convert(&ROOT.join("checkpoint"), &folder.path("old"), &[("f32", false), ("q8_0", false)]);
-    let added = ["general.license", "general.license.link", "general.source.url", "general.source.repo_url"];
-    m3_test_support::earlier::restore(&folder.path("old"), &added, &earlier);
-    m3_convert::verify(&folder.path("old"), Some(&earlier), |_| {}).unwrap();
 }
 
 #[test]

@@ -127,7 +127,7 @@ fn continuing_adds_something_or_says_why_not() {
     let ended = generate(&mut engine, &request(900)).1.songs.remove(0).recipe;
     assert_eq!(ended.stop_reason, Some(StopReason::End));
     // The song's own seed would draw its ending again.
-    let more = generate(&mut engine, &ended.continue_from(ended.frames(), ended.seed).unwrap()).1.songs.remove(0);
+    let more = generate(&mut engine, &continued(&ended, ended.frames(), ended.seed)).1.songs.remove(0);
     assert!(more.recipe.frames() >= ended.frames() + 250 && more.recipe.codes.starts_with(&ended.codes));
 
     let folder = Folder::new();

@@ -96,13 +96,13 @@ fn the_process_keeps_no_audio() {
 fn silence_and_loops_are_warned_of() {
     let mut silent = weights("q4_0-slim");
     edit(&mut silent, Component::Vocoder, "conv_out.weight_g", |gain| gain[0] = 1e-5);
-    assert!(generate(&mut engine(silent), &request(5)).1.songs[0].warnings[0].contains("silent"));
+    assert!(generate(&mut engine(silent), &request(5)).1.songs[0].messages[0].to_string().contains("silent"));
 
     let mut engine = engine(weights("q4_0-slim"));
     let mut recipe = generate(&mut engine, &request(260)).1.songs.remove(0);
-    assert_eq!(recipe.warnings, [""; 0]);
+    assert_eq!(recipe.messages, []);
     recipe.recipe.codes.iter_mut().for_each(|codes| codes[0] = 7);
-    assert!(generate(&mut engine, &recipe.recipe.replay()).1.songs[0].warnings[0].contains("stuck"));
+    assert!(generate(&mut engine, &recipe.recipe.replay()).1.songs[0].messages[0].to_string().contains("stuck"));
 }
 
 fn on_cpu(change: impl FnOnce(&mut Options)) -> Options {
@@ -155,21 +155,16 @@ fn errors_and_notices_have_a_kind_and_a_field_and_name_no_flag() {
     let limit = plan.render_bytes.max(plan.compose_bytes);
     assert_eq!(failure(on_cpu(|it| it.memory_limit = Some(limit)), |_| ()), (Kind::DoesNotFit, Field::Duration));
 
-    let (mut request, mut texts, mut messages) = (request(1), Vec::new(), Vec::new());
+    let (mut request, mut messages) = (request(1), Vec::new());
     request.lyrics = "[verse] la".into();
     let listener = |event: Event| {
-        match event {
-            Event::Notice(text) => texts.push(text.to_owned()),
-            Event::Message(message) => messages.push(message.clone()),
-            _ => {}
+        if let Event::Message(message) = event {
+            messages.push(message.clone());
         }
         Ok(())
     };
     Model::load(&*PACKAGE, &on_cpu(|_| ())).unwrap().generate(&request, listener).unwrap();
-    assert_eq!(
-        (messages[0].kind(), messages[0].field(), texts),
-        (Kind::Text, Some(Field::Lyrics), vec![messages[0].to_string()])
-    );
+    assert_eq!(Vec::from_iter(messages.iter().map(|it| (it.kind(), it.field()))), [(Kind::Text, Some(Field::Lyrics))]);
 }
 
 #[cfg(unix)]

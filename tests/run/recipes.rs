@@ -86,7 +86,7 @@ fn an_interruption_while_rendering_loses_no_song() {
 fn an_interruption_inside_a_kept_opening_loses_none_of_it() {
     let mut engine = engine(weights("q4_0-slim"));
     let first = generate(&mut engine, &request(230)).1.songs.remove(0).recipe;
-    let mut continued = first.continue_from(220, 77).unwrap();
+    let mut continued = continued(&first, 220, 77);
     continued.takes = 2;
     for (request, frames, ending) in [(continued, 220, None), (first.replay(), 230, first.stop_reason)] {
         let stopped = engine.generate(&request, Probe::default(), &mut |event| match event {

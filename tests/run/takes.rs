@@ -36,7 +36,7 @@ fn takes_share_an_opening_and_the_first_continues_it_exactly() {
     for (take, song) in report.songs.iter().enumerate().skip(1) {
         assert!(song.recipe.codes[..9] == first.codes[..9] && song.recipe.codes[9] != first.codes[9]);
         // A fork is the same as continuing from the first take's recipe.
-        let mut continued = first.continue_from(8, song.recipe.seed).unwrap();
+        let mut continued = continued(first, 8, song.recipe.seed);
         (continued.settings, continued.noise_seed) = (request.settings.clone(), None);
         assert!(generate(&mut engine, &continued).0[0] == audio[take]);
     }

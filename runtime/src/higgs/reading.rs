@@ -47,7 +47,6 @@ impl Ear<'_> {
     }
 
     pub fn notify(&mut self, message: &Message) -> Result<()> {
-        self.tell(Event::Notice(&message.to_string()))?;
         self.tell(Event::Message(message))
     }
 

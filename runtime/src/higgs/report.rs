@@ -9,8 +9,6 @@ use serde::{Deserialize, Serialize};
 #[non_exhaustive]
 pub enum Event<'a> {
     /// Something that the user should know.
-    Notice(&'a str),
-    /// Each notice comes a second time as this, with its kind and its field. Listen to one or the other.
     Message(&'a Message),
     /// The pieces of the text that are done, their number, and the rows drawn for the next one.
     Progress { piece: usize, pieces: usize, rows: usize },

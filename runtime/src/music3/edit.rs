@@ -48,14 +48,8 @@ impl Recipe {
         Ok(((seconds * FRAME_RATE).round() as usize).min(self.frames()))
     }
 
-    /// A request that keeps this song's first `frames` and goes on with another seed, to the stop code. It adds at least
-    /// a frame, and at least 10 s after an ending. It keeps the noise seed, so that with the same text the kept part
-    /// sounds the same up to its last windows.
-    pub fn continue_from(&self, frames: usize, seed: u64) -> Result<Request> {
-        let mut request = self.opening(frames, seed)?;
-        self.make_room(&mut request, None).map(|()| request)
-    }
-
+    /// A request that keeps this song's first `frames` and goes on with another seed, to the stop code. It keeps the noise
+    /// seed, so that with the same text the kept part sounds the same up to its last windows.
     pub(super) fn opening(&self, frames: usize, seed: u64) -> Result<Request> {
         let too_many = || format!(" is {frames}, but the recipe has only {}", self.frames());
         ensure!(frames <= self.frames(), message!(Invalid, Field::PrefixFrames, too_many()));

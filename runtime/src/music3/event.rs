@@ -49,8 +49,6 @@ impl Stage {
 #[non_exhaustive]
 pub enum Event<'a> {
     /// Something that the user should know.
-    Notice(&'a str),
-    /// Each notice comes a second time as this, with its kind and its field. Listen to one or the other.
     Message(&'a Message),
     Progress {
         stage: Stage,
@@ -94,8 +92,6 @@ pub struct Song {
     /// The samples of each channel.
     pub samples: usize,
     /// Signs that it is not music: silence, clipping, a loop.
-    pub warnings: Vec<String>,
-    /// The same, each with its kind and its field.
     pub messages: Vec<Message>,
     /// If the request asked for [`lrc`](super::Request::lrc).
     pub lyrics: Option<SyncedLyrics>,

@@ -20,8 +20,8 @@ pub enum Start<'a> {
     Afresh,
     /// All of a recipe's codes. See [`Recipe::replay`].
     Replay(&'a Recipe),
-    /// A recipe's codes up to `from`, or its first `prefix_frames`, or all of them, and then a new seed. See
-    /// [`Recipe::continue_from`].
+    /// A recipe's codes up to `from`, or its first `prefix_frames`, or all of them, and then a new seed. It adds at least
+    /// a frame, and at least 10 s after an ending.
     Continue(&'a Recipe),
     /// A recipe's codes, but for those between `from` and `to`. See [`Recipe::replace`].
     Replace(&'a Recipe),

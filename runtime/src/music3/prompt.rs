@@ -21,8 +21,6 @@ pub struct Prompt {
     /// The conditional row of token ids, then the unconditional one, which is as long.
     pub ids: [Vec<u32>; 2],
     /// What the user should know about the cleaning.
-    pub notices: Vec<String>,
-    /// The same, each with its kind and its field.
     pub messages: Vec<Message>,
     /// The cleaned lyrics, and their tokens' positions.
     pub(super) lyrics: (String, Range<usize>),
@@ -86,8 +84,6 @@ impl Tokenizer {
         ensure!(ids.len() <= MAX_TOKENS, message!(Invalid, too_long(), "; shorten them").about(Field::Lyrics));
         let mut unconditional = ids.clone();
         unconditional[1..ids.len() - 2].fill(self.unconditional);
-
-        let notices = messages.iter().map(Message::to_string).collect();
-        Ok(Prompt { text, ids: [ids, unconditional], notices, messages, lyrics: (lyrics, spans.swap_remove(1)) })
+        Ok(Prompt { text, ids: [ids, unconditional], messages, lyrics: (lyrics, spans.swap_remove(1)) })
     }
 }

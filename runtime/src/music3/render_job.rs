@@ -115,7 +115,6 @@ impl<'a> RenderJob<'a> {
     }
 
     pub fn notify(&mut self, message: &Message) -> Result<()> {
-        self.tell(Event::Notice(&message.to_string()))?;
         self.tell(Event::Message(message))
     }
 
@@ -313,11 +312,10 @@ impl<'a> RenderJob<'a> {
             if take.recipe.stop_reason == Some(StopReason::Duration) {
                 messages.extend(self.job.about_bound("it was cut there"));
             }
-            let warnings = messages.iter().map(Message::to_string).collect();
             let samples = take.master.samples();
             let (lyrics, log_likelihood) = (take.lyrics.take(), take.chosen.as_ref().and_then(|it| it.log_likelihood));
             let recipe = take.recipe.clone();
-            let song = take.song.insert(Song { recipe, samples, warnings, messages, lyrics, log_likelihood });
+            let song = take.song.insert(Song { recipe, samples, messages, lyrics, log_likelihood });
             self.listener.event(Event::Finished { take: index, song })?;
         }
         Ok(())

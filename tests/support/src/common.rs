@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::LazyLock;
 
-use m3::{Backend, Event, Options, Report, Request};
+use m3::{Backend, Event, Options, Overrides, Recipe, Report, Request, Start};
 use m3_convert::synthetic;
 use m3_model::{Component, Configs, Weights};
 use m3_quant::Tensor;
@@ -75,6 +75,13 @@ pub fn request(frames: usize) -> Request {
     let mut request = Request::new("folk", "[verse]\nla");
     (request.settings.duration, request.settings.steps) = (Some((frames as f64 + 0.5) / 25.0), 1);
     request
+}
+
+/// A request that keeps a song's first `frames`, and goes on with another seed.
+pub fn continued(recipe: &Recipe, frames: usize, seed: u64) -> Request {
+    let mut overrides = Overrides::default();
+    (overrides.prefix_frames, overrides.seed) = (Some(frames), Some(seed));
+    overrides.request(Start::Continue(recipe)).unwrap()
 }
 
 /// The highest memory limit at which a request is not resident.

@@ -2,7 +2,6 @@
 
 pub mod adapters;
 pub mod common;
-pub mod earlier;
 pub mod editing;
 pub mod gpu;
 pub mod listener;

@@ -46,7 +46,7 @@ pub fn equals_a_run_alone(engine: &mut Engine, (request, heard): (Request, Heard
 pub fn a_batch_equals_runs_alone(engine: &mut Engine, frames: usize) {
     let recipe = generate(engine, &request(frames)).1.songs.remove(0).recipe;
     let (mut sampler, mut takes, mut continued) =
-        (request(frames + 3), request(frames), recipe.continue_from(1, 9).unwrap());
+        (request(frames + 3), request(frames), crate::common::continued(&recipe, 1, 9));
     (sampler.caption, sampler.seed) = ("loud jazz".into(), 3);
     (sampler.settings.top_k, sampler.settings.ar_guidance, sampler.settings.guidance) = (5, 4.0, 1.0);
     (takes.lyrics, takes.takes, takes.prefix_frames) = ("oh".into(), 2, 1);

@@ -48,7 +48,7 @@ pub struct Text {
     #[arg(long, value_name = "FILE")]
     pub text_file: Option<PathBuf>,
     /// Finish a recipe, or write its audio again; other options override the recipe's
-    #[arg(long, value_name = "RECIPE", alias = "resume")]
+    #[arg(long, value_name = "RECIPE")]
     #[arg(conflicts_with_all = ["text", "text_file", "voice", "voices", "voice_ref", "piece_size"])]
     pub replay: Option<PathBuf>,
     /// Draw these pieces of the recipe anew, such as 18 or 3,20-22, and keep all others
@@ -109,7 +109,7 @@ pub struct Drawing {
     #[arg(long, value_name = "X")]
     pub top_p: Option<f32>,
     /// The most rows of codes, 25 a second, for each piece of the text [default: 2048]
-    #[arg(long, value_name = "N", alias = "max-tokens")]
+    #[arg(long, value_name = "N")]
     pub max_rows: Option<usize>,
     /// The most characters in a piece; a Chinese, Japanese or Korean one counts as three [default: 600]
     #[arg(long, value_name = "N")]
