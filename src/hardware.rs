@@ -11,6 +11,8 @@ pub(crate) mod child;
 mod choice;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod first_run;
+#[cfg(feature = "wgpu")]
+mod guard;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod probe;
 mod race;
@@ -141,6 +143,15 @@ impl Options {
     #[doc(hidden)]
     pub fn open_device_with(&self, mut notify: impl FnMut(&Message)) -> Result<Device> {
         self.choose(&mut notify, |place, _| self.open_at(place))
+    }
+
+    /// Fails if some work would not fit on the processor that it comes to. It runs no self-test.
+    #[cfg(feature = "hub")]
+    pub(crate) fn ensure_room(&self, ensure_fits: impl Fn(Devices) -> Result<()>) -> Result<()> {
+        let fits = |place, _: Notify| {
+            ensure_fits(Devices { memory_limit: self.memory_limit, ..Devices::on(self.open_at(place)?)? })
+        };
+        self.choose(&mut |_| (), fits)
     }
 
     /// Both queues, on GPUs that have passed their self-test.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, TryLockError};
 use std::thread;
 
 use anyhow::{Result, bail, ensure};
-use m3::internal::{demo, terminal};
+use m3::internal::{Family, demo, locate_to_run, terminal};
 use m3::order::fields::{self, Fault, Object};
 use m3::order::{self, Arithmetic, SongOrder, SpeechOrder, events};
 use m3::speech::{self, Speaker, Voice, Voices};
@@ -97,7 +97,10 @@ impl State {
             true => {
                 Speaker::locate(name.unwrap_or_else(speech::default_model_dir), &mut self.options, outbox.loading())
             }
-            false => Model::locate(name.unwrap_or_else(m3::default_model_dir), &mut self.options, outbox.loading()),
+            false => {
+                let name = name.unwrap_or_else(m3::default_model_dir);
+                locate_to_run(&name, Some(Family::Music3), &mut self.options, outbox.loading())
+            }
         }?)?;
         Ok(())
     }

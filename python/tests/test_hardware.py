@@ -11,6 +11,13 @@ import m3
 
 pytestmark = pytest.mark.filterwarnings("ignore:The demo model is a toy")
 
+UNTIL_THE_CRASH = """
+import m3, os, pathlib
+def look(_):
+    if any("crashed" in verdict.read_text() for verdict in pathlib.Path("cache/m3/selftest").glob("[!.]*")):
+        os._exit(7)
+m3.Model(demo=True, backend="wgpu", progress=look)
+"""
 SONG = """
 import m3
 model = m3.Model(demo=True, backend="wgpu")
@@ -29,9 +36,20 @@ def test_a_song_of_open_length_is_bounded_by_memory_and_starts():
         model.generate("slow", instrumental=True, takes=16, duration=360)
 
 
-@pytest.mark.skipif("M3_REQUIRE_WGPU" not in os.environ, reason="it needs tools/with-lavapipe")
-def test_a_compiler_that_crashes_does_not_end_python():
+def on_a_crashing_driver(code):
+    if "M3_REQUIRE_WGPU" not in os.environ:
+        pytest.skip("it needs tools/with-lavapipe")
     environment = os.environ | {"LP_NATIVE_VECTOR_WIDTH": "512", "WGPU_BACKEND": "vulkan"}
-    ended = subprocess.run([sys.executable, "-c", SONG], env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False)
+
+
+def test_python_outlives_a_compiler_that_crashes():
+    ended = on_a_crashing_driver(UNTIL_THE_CRASH)
+    assert ended.returncode == 7, ended.stderr
+
+
+@pytest.mark.skipif("M3_SLOW" not in os.environ, reason="it takes minutes; tools/check-wgpu runs it")
+def test_a_compiler_that_crashes_costs_one_notice_and_not_the_song():
+    ended = on_a_crashing_driver(SONG)
     assert (ended.returncode, ended.stdout) == (0, "wgpu\n"), ended.stderr
     assert ended.stderr.count("the driver crashed") == 1 and Path("song.wav").stat().st_size > 10_000

@@ -9,6 +9,7 @@ use m3_model::{Weights, tokenizer};
 use m3_quant::{Bytes, Tensor};
 
 use crate::arithmetic::{DitArithmetic, KvType};
+use crate::music3::MAX_TOKENS;
 use crate::{higgs, music3};
 
 /// A long caption with a song's worth of lyrics. The stand-in tokenizer has a token for each byte.
@@ -62,17 +63,20 @@ pub fn hollow_music3(name: &str, design: &Music3, types: &Types) -> Result<Weigh
 }
 
 /// A request for [`hollow_music3`]'s weights that takes about as much memory and time as `request` would on the real ones.
-pub fn stand_in(request: &music3::Request) -> music3::Request {
-    // The real tokenizer has a token for about every four bytes, in English and in Chinese.
-    let tokens = ((request.caption.len() + request.lyrics.len()) / 4).clamp(1, 4900);
-    music3::Request {
+pub fn stand_in(request: &music3::Request) -> Result<music3::Request> {
+    let (lyrics, _) = music3::text::lyrics(&request.lyrics, request.literal_lyrics)?;
+    // The real tokenizer has a token for about every four bytes, in English and in Chinese. Only a text that is twice too long
+    // by that count is sure to be refused.
+    let tokens = (music3::text::caption(&request.caption)?.len() + lyrics.len()).div_ceil(4);
+    let tokens = if tokens > 2 * MAX_TOKENS { tokens } else { tokens.min(MAX_TOKENS - 100) };
+    Ok(music3::Request {
         caption: "a".repeat(tokens),
         lyrics: "a".into(),
         adapters: Vec::new(),
         earlier_text: Vec::new(),
         lrc: false,
         ..request.clone()
-    }
+    })
 }
 
 /// All tensors view the same zeros, of which a dry run reads so few that the system provides hardly any.

@@ -40,8 +40,8 @@ pub mod adapters {
         Vec::new()
     }
 
-    pub fn hardware(_: Notify) -> Vec<usize> {
-        Vec::new()
+    pub fn hardware(_: Notify) -> Result<Vec<usize>> {
+        Ok(Vec::new())
     }
 
     pub fn open(_: &Options, _: usize) -> Result<Device> {

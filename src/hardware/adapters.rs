@@ -6,13 +6,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 use m3_kernels::wgpu::{self, Adapter, Api, Form, Kind, Wgpu, paper};
-use m3_kernels::{Device, Pace, Precision, Program};
+use m3_kernels::{Device, Pace, Precision};
 use m3_message::{Field, Message, message};
 
 use super::child::{self, Answer};
-use super::first_run::{Attempt, Trial, Verdict, perform};
+use super::first_run::{Attempt, Trial, perform};
+use super::guard::Guard;
 use super::task::{Cause, Failure, Setup, Task};
 use super::{Notify, Options, Rehearsal, probe, race, record};
+
+/// Matrices that make a song this many times sooner have units of their own.
+const REAL_GAIN: f64 = 1.25;
 
 /// An adapter, as a child found it.
 #[derive(Clone)]
@@ -33,14 +37,13 @@ struct Listing {
 }
 
 /// Each API has a child of its own, so that a crash of Vulkan's drivers still leaves DX12.
-fn listing() -> Arc<Listing> {
+fn listing() -> Result<Arc<Listing>> {
     static WHOLE: Mutex<Option<Arc<Listing>>> = Mutex::new(None);
     let mut whole = WHOLE.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(listing) = &*whole {
-        return listing.clone();
+        return Ok(listing.clone());
     }
     let mut listing = Listing::default();
-    let mut was_stopped = false;
     for api in Api::all() {
         let found = match child::ask(&Task::List(api), &mut |_| ()) {
             None => api.adapters().iter().map(|adapter| (adapter.to_string(), adapter.kind)).collect(),
@@ -48,10 +51,10 @@ fn listing() -> Arc<Listing> {
                 listing.printed += &printed;
                 serde_json::from_value(found).unwrap_or_default()
             }
-            Some(Answer { outcome: Err(Failure { cause, error }), printed }) => {
+            Some(Answer { outcome: Err(Failure { cause: Cause::Stopped, error, .. }), .. }) => return Err(error),
+            Some(Answer { outcome: Err(Failure { error, .. }), printed }) => {
                 let error = probe::with_printed(error, &printed);
                 listing.trouble.push(message!(Backend, format!("{api:?} cannot be used")).because(&error));
-                was_stopped |= cause == Cause::Stopped;
                 Vec::new()
             }
         };
@@ -59,9 +62,7 @@ fn listing() -> Arc<Listing> {
         listing.adapters.extend(found.into_iter().enumerate().map(listed));
     }
     listing.adapters.sort_by_key(|adapter| Reverse(adapter.kind));
-    let listing = Arc::new(listing);
-    *whole = (!was_stopped).then(|| listing.clone());
-    listing
+    Ok(whole.insert(listing.into()).clone())
 }
 
 /// Each adapter's name, and what kind of processor it is.
@@ -71,17 +72,21 @@ pub fn list() -> Vec<(String, &'static str)> {
         Kind::Integrated => "integrated",
         Kind::Discrete => "discrete",
     };
-    listing().adapters.iter().map(|adapter| (adapter.name.clone(), kind(adapter))).collect()
+    listing()
+        .iter()
+        .flat_map(|listing| &listing.adapters)
+        .map(|adapter| (adapter.name.clone(), kind(adapter)))
+        .collect()
 }
 
-pub fn hardware(notify: Notify) -> Vec<usize> {
-    let listing = listing();
+pub fn hardware(notify: Notify) -> Result<Vec<usize>> {
+    let listing = listing()?;
     listing.trouble.iter().for_each(notify);
-    (0..listing.adapters.len()).filter(|&number| listing.adapters[number].kind != Kind::Software).collect()
+    Ok((0..listing.adapters.len()).filter(|&number| listing.adapters[number].kind != Kind::Software).collect())
 }
 
 fn find(number: usize) -> Result<Listed> {
-    let listing = listing();
+    let listing = listing()?;
     let count = listing.adapters.len();
     let refusal = match (listing.adapters.get(number), listing.trouble.first()) {
         (Some(adapter), _) => return Ok(adapter.clone()),
@@ -149,18 +154,20 @@ fn tried(options: &Options, number: usize, gives_up: bool, work: Rehearsal, noti
         perform,
     };
     let attempt = |(form, without)| Attempt { setup: listed.setup(form), key: format!("{form:?}"), without };
+    let attempts = |form: Form| Vec::from_iter(form.fallbacks().into_iter().map(attempt));
+    trial.announce(&attempts(form), notify);
     // A software adapter is for checking shaders, and so keeps all that it has.
     if listed.kind != Kind::Software {
         form = without_emulated_matrices(form, |form| trial.pace(&attempt((form, ""))));
     }
-    let attempts = Vec::from_iter(form.fallbacks().into_iter().map(attempt));
+    let attempts = attempts(form);
     let excerpts = |attempt: &Attempt, seen: &mut BTreeSet<u64>| {
         let form = form_of(attempt);
         let (device, ledger) = paper::on_paper(form);
         work(device);
         wgpu::excerpts(&form, ledger.take().iter().map(|(program, _)| program), seen)
     };
-    let (passed, verdict) = trial.first_to_pass(&attempts, excerpts, notify)?;
+    let passed = trial.first_to_pass(&attempts, excerpts, notify)?;
     if memory.is_none() && options.memory_limit.is_none() {
         let unknown =
             format!("{} does not say how much memory it has, so any song counts as fitting; give ", trial.gpu);
@@ -168,7 +175,9 @@ fn tried(options: &Options, number: usize, gives_up: bool, work: Rehearsal, noti
     }
     let pace = trial.pace(passed);
     let gpu = listed.with(|adapter| Wgpu::open(adapter, form_of(passed)))?;
-    let guard = Guard { trial, attempt: passed.clone(), verdict: Verdict { pace, ..verdict }.into() };
+    let has_fallback = attempts.last().is_some_and(|last| last.key != passed.key);
+    let seen = trial.verdict(passed).shaders.into();
+    let guard = Guard { trial, attempt: passed.clone(), form: form_of(passed), has_fallback, seen };
     Ok(gpu.guarded(move |program| guard.check(program)).device().with_pace(pace))
 }
 
@@ -180,50 +189,17 @@ fn form_of(attempt: &Attempt) -> Form {
     }
 }
 
-/// AMD's driver for Windows lists cooperative matrices on cards that have no units for them, and only timing tells.
+/// AMD's driver for Windows lists cooperative matrices on cards that have no units for them, and only timing tells. A form
+/// with matrices has no int8 for the DiT, so where that is faster still, they must gain much to be kept.
 fn without_emulated_matrices(form: Form, pace: impl Fn(Form) -> Option<Pace>) -> Form {
     let without = Form { matrices: None, ..form };
-    let seconds = |form: Form| Some(race::song_seconds(pace(form)?, form.capabilities().arithmetic.int8_is_faster));
-    let is_emulated = || Some(seconds(form)? > seconds(without)?);
+    let is_emulated = || {
+        let with = race::song_seconds(pace(form)?, false);
+        let other = pace(without)?;
+        let prefers_int8 = without.capabilities().arithmetic.int8_is_faster && race::song_seconds(other, true) < with;
+        Some(race::song_seconds(other, false) < with * if prefers_int8 { REAL_GAIN } else { 1.0 })
+    };
     if form != without && is_emulated() == Some(true) { without } else { form }
-}
-
-/// Has a child try any shader that turns up after the self-test, as one for a later request's number of takes does.
-struct Guard {
-    trial: Trial,
-    attempt: Attempt,
-    verdict: Mutex<Verdict>,
-}
-
-impl Guard {
-    fn check(&self, program: &Program) -> Result<()> {
-        let mut verdict = self.verdict.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut shaders = verdict.shaders.clone();
-        let excerpts = wgpu::excerpts(&form_of(&self.attempt), [program], &mut shaders);
-        if excerpts.is_empty() {
-            return Ok(());
-        }
-        let task = Task::Test { setup: self.attempt.setup.clone(), suite: false, excerpts, tolerates_rounding: true };
-        match child::ask(&task, &mut |_| ()).map(|answer| answer.outcome) {
-            Some(Err(failure @ Failure { cause: Cause::Fault, .. })) => {
-                record::write(&self.trial.file(&self.attempt), &Verdict::of(&failure));
-                let Trial { gpu, .. } = &self.trial;
-                let again = "; start m3 again, and it will go on with any simpler shaders that it has";
-                bail!(message!(Backend, format!("a shader does not work on {gpu}")).because(&failure.error).then(again))
-            }
-            Some(Ok(_)) => {
-                verdict.shaders = shaders;
-                let file = self.trial.file(&self.attempt);
-                // Another program, or another process, may have found it out meanwhile.
-                if record::read::<Verdict>(&file).is_none_or(|kept| kept.failure.is_none()) {
-                    record::write(&file, &*verdict);
-                }
-            }
-            // With no child, or no room for one beside the model, the suite's word must do.
-            _ => verdict.shaders = shaders,
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
@@ -240,13 +216,19 @@ mod tests {
             let form = Form { matrices, packed_dots, ..Form::plain(Precision::Fast) };
             let pace = |form: Form| {
                 let bulk_flops = if form.matrices.is_some() { flops_with? } else { 1e13 };
-                Some(Pace(Work { bulk_flops, int8_flops: 3e13, ..Pace::SLOWEST.0 }))
+                Some(Pace(Work {
+                    bulk_flops,
+                    int8_flops: 3e13,
+                    step_bytes: 5e11,
+                    step_flops: 1e13,
+                    convolution_flops: 1e13,
+                }))
             };
             without_emulated_matrices(form, pace) == form
         };
         assert!(keeps(false, Some(2e13)) && !keeps(false, Some(5e12)));
         // Without them, the DiT would be in int8.
-        assert!(keeps(true, Some(4e13)) && !keeps(true, Some(2e13)));
+        assert!(keeps(true, Some(2e13)) && !keeps(true, Some(1.1e13)) && keeps(false, Some(1.1e13)));
         // The self-test finds out why they could not be timed.
         assert!(keeps(false, None));
     }

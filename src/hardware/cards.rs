@@ -49,12 +49,13 @@ pub fn open_checked(options: &Options, card: usize, notify: Notify) -> Result<De
         tolerates_rounding: false,
         perform,
     };
+    trial.announce(&attempts, notify);
     let passed = trial.first_to_pass(&attempts, |_, _| Vec::new(), notify);
     if passed.as_ref().is_err_and(|error| error.is::<Lost>()) {
         // Dropping it would wait for the card.
         std::mem::forget(held.clone());
     }
-    let (passed, _) = passed?;
+    let passed = passed?;
     if held.backend().capabilities().arithmetic.emulates_matrix_units {
         let card = &trial.gpu;
         notify(&message!(Backend, format!("{card} has no tensor cores, so it will be much slower than an RTX card")));

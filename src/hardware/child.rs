@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use serde_json::Value;
 
+use super::choice::Stopped;
 use super::task::{Cause, Failure, Reply, Task};
 use super::watch::{BEAT, follow};
 use super::{Notify, record};
@@ -62,10 +63,7 @@ pub fn ask(task: &Task, notify: Notify) -> Option<Answer> {
     let outcome = follow(&child.replies, BEAT, || death(end(&mut child.process)), notify);
     let _ = child.replies.recv_timeout(GRACE);
     let printed = child.printed.lock().unwrap_or_else(PoisonError::into_inner).join("; ");
-    // What is lost to the child is not lost to us.
-    let survived =
-        |failure: Failure| if failure.cause == Cause::Lost { Cause::Fault.of(failure.error) } else { failure };
-    Some(Answer { outcome: outcome.map_err(survived), printed })
+    Some(Answer { outcome, printed })
 }
 
 struct Running {
@@ -138,7 +136,7 @@ fn listen(output: io::PipeReader, greeter: &Sender<String>, replies: &Sender<Rep
 fn death(status: Option<ExitStatus>) -> Failure {
     let how = status.map_or("with no status".into(), |status| status.to_string());
     match status.is_some_and(is_from_outside) {
-        true => Cause::Stopped.of(anyhow!("the process that tried the driver was stopped ({how})")),
+        true => Cause::Stopped.of(Stopped(how).into()),
         false => Cause::Fault.of(anyhow!("the driver crashed ({how})")),
     }
 }

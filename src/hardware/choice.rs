@@ -1,5 +1,7 @@
 //! Which processor the options come to on a machine.
 
+use std::fmt;
+
 use anyhow::{Result, bail, ensure};
 use m3_message::{Field, Kind, Message, message};
 
@@ -15,10 +17,22 @@ pub enum Place {
     Candidate(usize),
 }
 
+/// The error of a child that was ended from outside, with its status. It is no reason to turn to another processor.
+#[derive(Debug)]
+pub struct Stopped(pub String);
+
+impl fmt::Display for Stopped {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "the process that was trying the GPU's driver was stopped ({})", self.0)
+    }
+}
+
+impl std::error::Error for Stopped {}
+
 pub struct Machine {
     pub has_cuda_driver: fn() -> bool,
     /// The numbers of the adapters that are not the CPU in disguise. Looking for them takes a moment.
-    pub hardware_adapters: fn(Notify) -> Vec<usize>,
+    pub hardware_adapters: fn(Notify) -> Result<Vec<usize>>,
 }
 
 /// What `open` gives for the first place that will do.
@@ -39,7 +53,7 @@ pub fn choose<T>(
         Backend::Cuda => return open(Place::Card(number), notify),
         Backend::Wgpu => return open(Place::Adapter(number), notify),
         Backend::Auto if is_named => {
-            let adapters = if (machine.has_cuda_driver)() { Vec::new() } else { (machine.hardware_adapters)(notify) };
+            let adapters = if (machine.has_cuda_driver)() { Vec::new() } else { (machine.hardware_adapters)(notify)? };
             if adapters.is_empty() {
                 return open(Place::Card(number), notify);
             }
@@ -56,13 +70,14 @@ pub fn choose<T>(
         Some(outcome) => return outcome,
         None => None,
     };
-    let candidates = (machine.hardware_adapters)(notify);
+    let candidates = (machine.hardware_adapters)(notify)?;
     if let Some(error) = broken_cuda.as_ref().filter(|_| !candidates.is_empty()) {
         notify(&message!(Backend, "CUDA cannot be used, so this tries wgpu").because(error));
     }
     for &number in &candidates {
         match open(Place::Candidate(number), notify) {
             Ok(opened) => return Ok(opened),
+            Err(error) if error.is::<Stopped>() => return Err(error),
             Err(error) => notify(&message!(Backend, format!("wgpu device {number} is passed over")).because(&error)),
         }
     }
@@ -85,9 +100,9 @@ mod tests {
     use super::Place::*;
     use super::*;
 
-    const AMD: Machine = Machine { has_cuda_driver: || false, hardware_adapters: |_| vec![0, 1] };
+    const AMD: Machine = Machine { has_cuda_driver: || false, hardware_adapters: |_| Ok(vec![0, 1]) };
     const NVIDIA: Machine = Machine { has_cuda_driver: || true, ..AMD };
-    const BARE: Machine = Machine { hardware_adapters: |_| Vec::new, ..AMD };
+    const BARE: Machine = Machine { hardware_adapters: |_| Ok(Vec::new()), ..AMD };
 
     /// The place that is taken if those in `failing` are not to be had, and all that is said on the way.
     fn taken(options: &Options, machine: &Machine, failing: &[Place]) -> (Result<Place>, String) {
@@ -121,6 +136,12 @@ mod tests {
     fn a_broken_cuda_driver_never_leads_to_the_cpu() {
         let (place, _) = taken(&Options::default(), &NVIDIA, &[Card(0), Candidate(0), Candidate(1)]);
         assert_eq!(place.unwrap_err().to_string(), "Card(0) is broken");
+    }
+
+    #[test]
+    fn a_self_test_that_was_stopped_does_not_lead_to_the_cpu() {
+        let open = |place, _: Notify| if place == Cpu { Ok(()) } else { Err(Stopped("by Ctrl-C".into()).into()) };
+        assert!(choose(&Options::default(), &AMD, &mut |_| (), open).is_err());
     }
 
     #[test]

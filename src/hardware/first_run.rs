@@ -1,7 +1,7 @@
 //! The self-test, the first time that this build meets a GPU, a driver or a shader, so that a wrong kernel gives an error
 //! and never noise. If it fails, it is tried with fewer features, and what passed is remembered.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
@@ -31,9 +31,11 @@ pub struct Attempt {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Verdict {
     pub has_passed_suite: bool,
-    /// Those of models that have passed too.
-    pub shaders: BTreeSet<u64>,
+    /// Why it can be used for nothing.
     pub failure: Option<String>,
+    /// Those of models that have passed, and those that rule it out only for work that needs them.
+    pub shaders: BTreeSet<u64>,
+    pub failed_shaders: BTreeMap<u64, String>,
     pub pace: Option<Pace>,
 }
 
@@ -73,7 +75,11 @@ pub fn perform(task: Task, notify: Notify) -> Result<Value, Failure> {
             watch::on_a_thread(task, notify)
         }
         Some(Answer { outcome, printed }) => {
-            outcome.map_err(|failure| Failure { error: with_printed(failure.error, &printed), ..failure })
+            outcome.map_err(|Failure { cause, error, cases_left }| {
+                // What is lost to the child is not lost to us.
+                let cause = if cause == Cause::Lost { Cause::Fault } else { cause };
+                Failure { cause, error: with_printed(error, &printed), cases_left }
+            })
         }
     }
 }
@@ -83,16 +89,29 @@ impl Trial {
         record::path(&self.folder, [&self.gpu, &attempt.key])
     }
 
-    fn verdict(&self, attempt: &Attempt) -> Verdict {
+    pub fn verdict(&self, attempt: &Attempt) -> Verdict {
         record::read(&self.file(attempt)).unwrap_or_default()
+    }
+
+    /// Says that the wait is for a first run, unless something of the GPU's is known already.
+    pub fn announce(&self, attempts: &[Attempt], notify: Notify) {
+        if !attempts.iter().any(|attempt| self.file(attempt).exists()) {
+            notify(&message!(Backend, format!("first run on {}: compiling and checking the kernels", self.gpu)));
+        }
     }
 
     /// It is measured once, so that what rests on it stays as it is. None if that fails.
     pub fn pace(&self, attempt: &Attempt) -> Option<Pace> {
         let mut verdict = self.verdict(attempt);
         if verdict.pace.is_none() && verdict.failure.is_none() {
-            let measured = (self.perform)(Task::Time(attempt.setup.clone()), &mut |_| ());
-            verdict.pace = serde_json::from_value(measured.ok()?).ok();
+            match (self.perform)(Task::Time(attempt.setup.clone()), &mut |_| ()) {
+                Ok(pace) => verdict.pace = serde_json::from_value(pace).ok(),
+                // The suite would only meet the same crash, or wait out the same hang.
+                Err(Failure { cause: Cause::Fault, error, .. }) if !verdict.has_passed_suite => {
+                    verdict.failure = Some(format!("timing it failed: {error:#}"));
+                }
+                Err(_) => return None,
+            }
             record::write(&self.file(attempt), &verdict);
         }
         verdict.pace
@@ -104,75 +123,87 @@ impl Trial {
         attempts: &'a [Attempt],
         excerpts: impl Fn(&Attempt, &mut BTreeSet<u64>) -> Vec<Excerpt>,
         notify: Notify,
-    ) -> Result<(&'a Attempt, Verdict)> {
+    ) -> Result<&'a Attempt> {
         let Self { gpu, cost, folder, .. } = self;
         let folder = folder.display();
-        let mut failures = Vec::new();
+        let mut last_failure = None;
         let mut has_tested = false;
         for (index, attempt) in attempts.iter().enumerate() {
             let next = attempts.get(index + 1);
-            let mut verdict = self.verdict(attempt);
-            if let Some(failure) = verdict.failure.take().filter(|_| self.gives_up || next.is_some()) {
-                failures.push(failure);
+            let heeds_failures = self.gives_up || next.is_some();
+            let verdict = self.verdict(attempt);
+            if heeds_failures && verdict.failure.is_some() {
+                last_failure = verdict.failure;
                 continue;
             }
-            let excerpts = excerpts(attempt, &mut verdict.shaders);
+            let excerpts = excerpts(attempt, &mut verdict.shaders.clone());
+            let mut needed = excerpts.iter().flat_map(|excerpt| &excerpt.shaders);
+            if let Some(failure) = needed.find_map(|it| verdict.failed_shaders.get(it)).filter(|_| heeds_failures) {
+                last_failure = Some(failure.clone());
+                continue;
+            }
             if !verdict.has_passed_suite || !excerpts.is_empty() {
-                let has_begun = std::mem::replace(&mut has_tested, true);
-                if !has_begun && !verdict.has_passed_suite {
-                    notify(&message!(Backend, format!("first run on {gpu}: compiling and checking the kernels")));
-                }
-                match (self.test(attempt, &mut verdict, excerpts, notify), next) {
+                has_tested = true;
+                match (self.test(attempt, verdict, excerpts, notify), next) {
                     (Ok(()), _) => {}
-                    (Err(Failure { cause: Cause::Shortage | Cause::Stopped, error }), _) => return Err(error),
-                    (Err(Failure { cause: Cause::Lost, error }), Some(Attempt { without, .. })) => {
-                        bail!(error.context(Lost(format!(
-                            "{gpu} stopped answering; start m3 again, and it will try{without}"
-                        ))))
+                    (Err(Failure { cause: Cause::Shortage | Cause::Stopped, error, .. }), _) => return Err(error),
+                    (Err(Failure { cause: Cause::Lost, error, .. }), Some(Attempt { without, .. })) => {
+                        let again = format!("{gpu} stopped answering; start m3 again, and it will try{without}");
+                        bail!(error.context(Lost(again)))
                     }
                     (Err(Failure { error, .. }), _) => {
-                        failures.push(format!("{error:#}"));
+                        last_failure = Some(format!("{error:#}"));
                         continue;
                     }
                 }
             }
-            if let Some(why) = failures.last() {
+            if let Some(why) = last_failure {
                 let only = format!("{gpu} passes its self-test only{}, which {cost}", attempt.without);
                 notify(&message!(Backend, only, format!(": otherwise {why}; delete {folder} to test it again")));
             }
-            return Ok((attempt, verdict));
+            return Ok(attempt);
         }
         if !has_tested {
             bail!(message!(Backend, format!("{gpu} has failed its self-test (delete {folder} to test it again)")));
         }
-        if !self.gives_up {
+        if !self.gives_up && attempts.iter().all(|attempt| self.verdict(attempt).failure.is_some()) {
             // No feature was to blame, so the next run starts from the top.
             for attempt in attempts {
                 let _ = std::fs::remove_file(self.file(attempt));
             }
         }
-        Err(self.refusal(&failures.pop().unwrap_or_default()).into())
+        Err(self.refusal(&last_failure.unwrap_or_default()).into())
     }
 
-    /// Keeps the verdict, if there is one.
+    /// Keeps what it shows.
     fn test(
         &self,
         attempt: &Attempt,
-        verdict: &mut Verdict,
+        mut verdict: Verdict,
         excerpts: Vec<Excerpt>,
         notify: Notify,
     ) -> Result<(), Failure> {
+        let mut shaders = Vec::from_iter(excerpts.iter().map(|excerpt| excerpt.shaders.clone()));
+        let setup = attempt.setup.clone();
         let Self { tolerates_rounding, .. } = *self;
-        let task =
-            Task::Test { setup: attempt.setup.clone(), suite: !verdict.has_passed_suite, excerpts, tolerates_rounding };
-        let rounds_differently = (self.perform)(task, notify).inspect_err(|failure| {
-            if !matches!(failure.cause, Cause::Shortage | Cause::Stopped) {
-                record::write(&self.file(attempt), &Verdict::of(failure));
+        let task = Task::Test { setup, suite: !verdict.has_passed_suite, excerpts, tolerates_rounding };
+        let outcome = (self.perform)(task, notify);
+        verdict.failure = None;
+        match &outcome {
+            Ok(_) => {}
+            Err(Failure { cause: Cause::Shortage | Cause::Stopped, .. }) => return outcome.map(drop),
+            Err(Failure { error, cases_left: Some(left), .. }) if *left <= shaders.len() => {
+                let failed = shaders.split_off(shaders.len() - left).swap_remove(0);
+                verdict.failed_shaders.extend(failed.into_iter().map(|shader| (shader, format!("{error:#}"))));
             }
-        })?;
-        verdict.has_passed_suite = true;
-        record::write(&self.file(attempt), verdict);
-        if rounds_differently == true {
+            Err(Failure { error, .. }) => verdict.failure = Some(format!("{error:#}")),
+        }
+        if verdict.failure.is_none() {
+            verdict.has_passed_suite = true;
+            verdict.shaders.extend(shaders.concat());
+        }
+        record::write(&self.file(attempt), &verdict);
+        if outcome?.as_bool() == Some(true) {
             let varies =
                 "this driver's rounding depends on the size of a batch, so a seed may give another song among takes";
             notify(&message!(Backend, varies));
@@ -187,16 +218,11 @@ impl Trial {
     }
 }
 
-impl Verdict {
-    pub fn of(failure: &Failure) -> Self {
-        Self { failure: Some(format!("{:#}", failure.error)), ..Self::default() }
-    }
-}
-
 #[cfg(all(test, feature = "cuda"))]
 mod tests {
     use anyhow::anyhow;
-    use m3_kernels::{Precision, cuda};
+    use m3_kernels::ops::Increment;
+    use m3_kernels::{Precision, Program, Workload, cuda};
 
     use super::*;
 
@@ -207,8 +233,12 @@ mod tests {
         })
     }
 
-    /// What two runs in a row end with.
-    fn twice(gives_up: bool, perform: fn(Task, Notify) -> Result<Value, Failure>) -> [String; 2] {
+    /// What some runs in a row end with, each of which needs one shader.
+    fn runs<const N: usize>(
+        gives_up: bool,
+        shaders: [u64; N],
+        perform: fn(Task, Notify) -> Result<Value, Failure>,
+    ) -> [String; N] {
         let folder = tempfile::tempdir().unwrap();
         let trial = Trial {
             gpu: "a GPU".into(),
@@ -220,28 +250,52 @@ mod tests {
             tolerates_rounding: false,
             perform,
         };
-        [(); 2].map(|()| match trial.first_to_pass(&attempts(), |_, _| Vec::new(), &mut |_| ()) {
-            Ok((attempt, _)) => format!("passes{}", attempt.without),
-            Err(error) => error.to_string(),
+        let mut program = Program::new(Workload::Step);
+        program.push(Increment { counters: cuda::on_paper().buffer(1, 1).unwrap() });
+        shaders.map(|shader| {
+            let excerpts = |_: &Attempt, seen: &mut BTreeSet<u64>| {
+                Vec::from_iter(seen.insert(shader).then(|| Excerpt::of(&program, 0, vec![shader])))
+            };
+            match trial.first_to_pass(&attempts(), excerpts, &mut |_| ()) {
+                Ok(attempt) => format!("passes{}", attempt.without),
+                Err(error) => error.to_string(),
+            }
         })
+    }
+
+    #[test]
+    fn a_shader_that_fails_rules_out_only_the_work_that_needs_it() {
+        // Shader 2 fails with graphs, and shader 3 in every way.
+        let said = runs(true, [2, 1, 2, 3, 3, 1], |task, _| {
+            let Task::Test { excerpts, .. } = &task else { unreachable!() };
+            match (excerpts[0].shaders[0], task.subject().contains("graphs: true")) {
+                (2, true) | (3, _) => Err(Failure { cases_left: Some(1), ..Cause::Fault.of(anyhow!("wrong")) }),
+                _ => Ok(false.into()),
+            }
+        });
+        assert_eq!(
+            [0, 1, 2, 5].map(|run| &said[run]),
+            ["passes without graphs", "passes", "passes without graphs", "passes"]
+        );
+        assert!(said[3].contains("do not work") && said[4].contains("has failed its self-test"), "{said:?}");
     }
 
     #[test]
     fn a_gpu_that_was_not_asked_for_is_tested_only_once() {
         for (gives_up, second_time) in [(false, "do not work"), (true, "has failed its self-test")] {
-            let said = twice(gives_up, |_, _| Err(Cause::Fault.of(anyhow!("broken"))));
+            let said = runs(gives_up, [1, 1], |_, _| Err(Cause::Fault.of(anyhow!("broken"))));
             assert!(said[0].contains("do not work") && said[1].contains(second_time), "{said:?}");
         }
     }
 
     #[test]
     fn a_test_that_was_stopped_counts_for_nothing() {
-        assert_eq!(twice(true, |_, _| Err(Cause::Stopped.of(anyhow!("stopped")))), ["stopped"; 2]);
+        assert_eq!(runs(true, [1, 1], |_, _| Err(Cause::Stopped.of(anyhow!("stopped")))), ["stopped"; 2]);
     }
 
     #[test]
     fn if_this_process_loses_the_gpu_the_next_goes_on() {
-        let said = twice(false, |task, _| match task.subject().contains("graphs: true") {
+        let said = runs(false, [1, 1], |task, _| match task.subject().contains("graphs: true") {
             true => Err(Cause::Lost.of(anyhow!("lost"))),
             false => Ok(false.into()),
         });

@@ -7,6 +7,7 @@ use anyhow::{Error, Result};
 use m3_message::{Field, Message, message};
 
 use super::child::{self, Answer};
+use super::choice::Stopped;
 use super::task::{Cause, Failure, Setup, Task};
 
 /// Makes a `call` to the driver of `setup`, unless that crashes as it opens.
@@ -28,17 +29,20 @@ pub fn guarded<T>(setup: &Setup, call: impl FnOnce() -> Result<T>) -> Result<T> 
 /// A plain refusal passes, since this process then gets one of its own, with its kind and its fields.
 fn survives(task: &Task) -> Result<String> {
     match child::ask(task, &mut |_| ()) {
-        Some(Answer { outcome: Err(Failure { cause: Cause::Fault, error }), printed }) => {
+        Some(Answer { outcome: Err(Failure { cause: Cause::Fault | Cause::Lost, error, .. }), printed }) => {
             let crash = message!(Backend, "cannot open the GPU").because(&error);
             Err(with_printed(crash.then("; update its driver, or use ").then((Field::Backend, "cpu")).into(), &printed))
         }
+        Some(Answer { outcome: Err(Failure { cause: Cause::Stopped, error, .. }), .. }) => Err(error),
         answer => Ok(answer.map(|answer| answer.printed).unwrap_or_default()),
     }
 }
 
 pub fn with_printed(error: Error, printed: &str) -> Error {
     match Message::copy_of(&error).downcast::<Message>() {
-        Ok(message) if !printed.is_empty() => message.then(format!(" (the driver printed: {printed})")).into(),
+        Ok(message) if !printed.is_empty() && !error.is::<Stopped>() => {
+            message.then(format!(" (the driver printed: {printed})")).into()
+        }
         _ => error,
     }
 }

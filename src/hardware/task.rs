@@ -1,5 +1,7 @@
 //! What is asked of a GPU's driver before it is trusted. A [child process](super::child) does it wherever there is one.
 
+use std::panic::{self, AssertUnwindSafe};
+
 use anyhow::{Error, Result, anyhow};
 #[cfg(feature = "cuda")]
 use m3_kernels::cuda;
@@ -64,6 +66,8 @@ pub struct Failure {
     pub cause: Cause,
     #[serde(serialize_with = "as_text", deserialize_with = "from_text")]
     pub error: Error,
+    /// The cases of a test that had not passed, the first of which is at fault.
+    pub cases_left: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,14 +80,14 @@ pub enum Cause {
     Stopped,
     /// A wrong result, an error or a crash.
     Fault,
-    /// A fault after which the process cannot use the device any more.
+    /// A hang, or a fault after which its process could not use the device any more.
     Lost,
 }
 
 impl Cause {
     pub fn of(self, error: Error) -> Failure {
         let is_short = Message::kind_of(&error) == Some(Kind::OutOfMemory);
-        Failure { cause: if is_short { Self::Shortage } else { self }, error }
+        Failure { cause: if is_short { Self::Shortage } else { self }, error, cases_left: None }
     }
 }
 
@@ -107,7 +111,8 @@ impl Task {
 
     /// Its last reply is `Ended`.
     pub fn perform(self, reply: &dyn Fn(Reply)) {
-        reply(Reply::Ended(self.outcome(reply)));
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.outcome(reply)));
+        reply(Reply::Ended(outcome.unwrap_or_else(|_| Err(Cause::Fault.of(anyhow!("it panicked"))))));
     }
 
     fn outcome(self, reply: &dyn Fn(Reply)) -> Result<Value, Failure> {

@@ -53,9 +53,12 @@ pub fn follow(
             }
         }
     };
-    let Some((case, _, total)) = under_way else { return outcome };
-    let name = |error: Error| error.context(format!("the self-test \"{case}\" failed"));
-    outcome.inspect(|_| tell(total, total)).map_err(|failure| Failure { error: name(failure.error), ..failure })
+    let Some((case, done, total)) = under_way else { return outcome };
+    outcome.inspect(|_| tell(total, total)).map_err(|Failure { cause, error, .. }| Failure {
+        cause,
+        error: error.context(format!("the self-test \"{case}\" failed")),
+        cases_left: Some(total - done),
+    })
 }
 
 /// For want of a child. A crash then ends this process, and so is found out by a later one.
@@ -87,7 +90,7 @@ mod tests {
         sender.send(Reply::Began { case: "second".into(), done: 1, total: 2 }).unwrap();
         let mut lines = Vec::new();
         let outcome = follow(&replies, Duration::ZERO, || unreachable!(), &mut |line| lines.push(line.to_string()));
-        let Failure { cause, error } = outcome.unwrap_err();
+        let Failure { cause, error, .. } = outcome.unwrap_err();
         assert!(cause == Cause::Lost && error.to_string().contains("\"second\""), "{error:#}");
         assert_eq!(lines, vec!["checking the kernels: 1/2 cases"; 1 + PATIENCE as usize]);
     }

@@ -4,12 +4,11 @@ use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use m3_model::Family;
 use m3_model::hub::{self, Download, Found, Missing, Wanted};
+use m3_model::{Family, Weights};
 use m3_runtime::music3::Engine;
 use m3_runtime::{estimate, memory};
 
-use crate::model::open_engine;
 use crate::{DitArithmetic, KvType, Loading, Message, Options, Request};
 
 /// The length of audio that a variant must hold in memory, all of it resident, to count as fitting. Longer songs
@@ -23,19 +22,26 @@ pub fn locate(
     options: &mut Options,
     mut listener: impl FnMut(Loading),
 ) -> Result<PathBuf> {
+    fetch(find(model, family, options, &mut listener)?, options, listener)
+}
+
+/// The same, for a front end that knows no request yet. It fetches no model with which the device could make no song at all.
+pub fn locate_to_run(
+    model: &Path,
+    family: Option<Family>,
+    options: &mut Options,
+    mut listener: impl FnMut(Loading),
+) -> Result<PathBuf> {
     let found = find(model, family, options, &mut listener)?;
     if !options.no_download
         && let Some(download) = found.download(&mut listener)?
+        && let Some(weights) = hollow(&download)?
     {
-        // No request is known yet, so only a model that could make no song at all is refused.
         let mut least = Request::new("a", "a");
         least.settings.duration = Some(1.0);
         least.dit_arithmetic = Some(DitArithmetic::Stored);
         least.kv_type = Some(KvType::Q8_0);
-        let notify = |notice: &Message| listener(Loading::Notice(notice.clone()));
-        if let Some((engine, least)) = rehearsal(&download, options, &least, notify)? {
-            engine.ensure_fits(&least)?;
-        }
+        options.ensure_room(|devices| Engine::new(weights.clone(), devices)?.ensure_fits(&least))?;
     }
     fetch(found, options, listener)
 }
@@ -67,16 +73,8 @@ pub fn fetch(found: Found, options: &mut Options, mut listener: impl FnMut(Loadi
     Ok(local.path)
 }
 
-/// An engine that can plan as that of a download would, and what to ask it in place of `request`. None for speech.
-pub fn rehearsal(
-    Download { variant, design, .. }: &Download,
-    options: &Options,
-    request: &Request,
-    notify: impl FnMut(&Message),
-) -> Result<Option<(Engine, Request)>> {
-    let Some(design) = design.music3() else { return Ok(None) };
+/// Weights that are planned for as those of a download would be. None for speech.
+pub fn hollow(Download { variant, design, .. }: &Download) -> Result<Option<Weights>> {
     let types = |component, name: &str, shape: &[usize]| variant.usual_type(component, name, shape);
-    let weights = estimate::hollow_music3(&variant.name, design, &types)?;
-    let request = estimate::stand_in(request);
-    Ok(Some((open_engine(weights, options, &request, notify)?, request)))
+    design.music3().map(|design| estimate::hollow_music3(&variant.name, design, &types)).transpose()
 }

@@ -13,8 +13,10 @@ pub mod prompts;
 #[cfg(feature = "cli")]
 pub mod terminal;
 
+pub use m3_model::Family;
+
 #[cfg(feature = "hub")]
-pub use self::locate::locate;
+pub use self::locate::{locate, locate_to_run};
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub use crate::hardware::child::{answer as try_driver, start_with as isolate_drivers_with};
 pub use crate::hardware::survey::{Found, survey};

@@ -121,6 +121,21 @@ fn a_terminal_is_asked_about_hours_of_work_before_any_download() {
 }
 
 #[test]
+fn far_too_much_text_is_refused_before_the_download_and_the_device_is_named_once() {
+    let (mut scratch, hub) = ours();
+    scratch.environment.insert("WGPU_BACKEND", "noop".into());
+    let run = |status, lines| {
+        scratch.write("lyrics.txt", "Paper boats along the gutter\n".repeat(lines));
+        let mut command = scratch.command(M3_RUN);
+        command.args("--model me/repo --caption folk --lyrics-file lyrics.txt --duration 0.2 --steps 1".split(' '));
+        says(status, command)
+    };
+    assert!(run(1, 2000).contains("the model takes 5000") && ggufs(&hub).is_empty());
+    let said = run(0, 1);
+    assert_eq!(said.matches("no GPU was found").count(), usize::from(!m3_kernels::cuda::driver_is_present()), "{said}");
+}
+
+#[test]
 fn a_server_or_a_batch_fetches_no_model_that_could_make_no_song() {
     let (scratch, hub) = ours();
     scratch.write("none.jsonl", "");

@@ -132,6 +132,10 @@ fn a_repository_of_bundles_is_fetched_listed_and_removed() {
     let mut scratch = Scratch::empty();
     install(&scratch, "theirs", &Q8_0);
     let hub = publish(&mut scratch, "theirs");
+    assert_mentions(
+        &m3_test_support::common::says(0, scratch.song_command("me/repo --dry-run")),
+        &["download: 143.8 kB"],
+    );
     assert!(scratch.song("me/repo") == scratch.song("theirs"));
     assert_eq!(ggufs(&hub), "mm3-lm-q8_0.gguf mm3-synth-q8_0.gguf");
     let listing: serde_json::Value = serde_json::from_str(&scratch.run("list --json")).unwrap();

@@ -1,7 +1,8 @@
 //! `m3-run` in a process of its own, with the machine's adapters and with none.
 
 use std::fs;
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 use m3_kernels::cuda;
 use m3_kernels::wgpu::Kind;
@@ -59,22 +60,47 @@ fn a_song_is_tested_for_once_and_is_the_same_replayed_profiled_and_served() {
     assert!(tested > 20 && tested_shaders(&folder) > before, "{tested}, {before}");
 }
 
+fn verdicts(folder: &Folder) -> Vec<Value> {
+    let files = folder.path("cache/m3/selftest").read_dir().into_iter().flatten();
+    files.filter_map(|file| serde_json::from_slice(&fs::read(file.ok()?.path()).ok()?).ok()).collect()
+}
+
 /// How many of the model's own have been run in a child.
 fn tested_shaders(folder: &Folder) -> usize {
-    let verdicts =
-        folder.path("cache/m3/selftest").read_dir().unwrap().map(|file| fs::read(file.unwrap().path()).unwrap());
-    verdicts.filter_map(|bytes| Some(serde_json::from_slice::<Value>(&bytes).ok()?["shaders"].as_array()?.len())).sum()
+    verdicts(folder).iter().filter_map(|verdict| Some(verdict["shaders"].as_array()?.len())).sum()
+}
+
+/// A first song, on a driver whose compiler crashes on any product of cooperative matrices.
+fn on_a_crashing_driver(folder: &Folder) -> Option<Command> {
+    let adapter = adapter()?;
+    if adapter.kind != Kind::Software || adapter.form(m3::Precision::Fast).unwrap().matrices.is_none() {
+        m3_cuda_sim::skip("only a recent lavapipe is known to crash");
+        return None;
+    }
+    let mut command = with_adapters(folder.command("--backend wgpu"));
+    command.env("LP_NATIVE_VECTOR_WIDTH", "512");
+    Some(command)
 }
 
 #[test]
-fn a_compiler_that_crashes_costs_one_notice_and_not_the_song() {
-    let Some(adapter) = adapter() else { return };
-    if adapter.kind != Kind::Software || adapter.form(m3::Precision::Fast).unwrap().matrices.is_none() {
-        return m3_cuda_sim::skip("only a recent lavapipe is known to crash");
-    }
+fn a_compiler_that_crashes_is_outlived_and_the_test_goes_on() {
     let folder = Folder::new();
-    let mut command = with_adapters(folder.command("--backend wgpu"));
-    command.env("LP_NATIVE_VECTOR_WIDTH", "512");
+    let Some(mut command) = on_a_crashing_driver(&folder) else { return };
+    let mut run = command.stderr(Stdio::piped()).spawn().unwrap();
+    let has_crashed =
+        || verdicts(&folder).iter().any(|it| it["failure"].as_str().is_some_and(|why| why.contains("crashed")));
+    let mut lines = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);
+    // The first line may be from before the crash.
+    let goes_on = lines.any(|_| has_crashed()) && lines.any(|line| line.contains("checking the kernels: "));
+    run.kill().and_then(|()| run.wait()).unwrap();
+    assert!(goes_on);
+}
+
+#[test]
+#[ignore = "takes minutes on lavapipe; tools/check-wgpu runs it"]
+fn a_compiler_that_crashes_costs_one_notice_and_not_the_song() {
+    let folder = Folder::new();
+    let Some(command) = on_a_crashing_driver(&folder) else { return };
     let said = says(0, command);
     let notices = Vec::from_iter(said.lines().filter(|line| line.contains("self-test")));
     assert!(

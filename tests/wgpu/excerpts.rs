@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use m3_kernels::Program;
 use m3_kernels::suite::Excerpt;
 use m3_kernels::wgpu::paper::{Count, on_paper};
 use m3_kernels::wgpu::{Variant, excerpts};
+use m3_kernels::{Precision, Program};
+use m3_model::Family;
+use m3_quant::DType;
 use m3_runtime::music3::{Devices, Engine};
 use m3_test_support::common::{engine, generate, request, weights};
 
-use crate::{APPLE, RADEON};
+use crate::{APPLE, RADEON, programs};
 
 fn variants(programs: &[(Program, Vec<Count>)]) -> HashSet<Variant> {
     programs.iter().flat_map(|(_, counts)| counts).map(|count| count.variant.clone()).collect()
@@ -37,5 +39,20 @@ fn sent_to_another_process_they_run_the_very_shaders_of_the_song_and_can_fail() 
             tested.extend(variants(&ran));
         }
         assert!(tested == variants(&song) && tested.len() > 30, "{} of {}", tested.len(), variants(&song).len());
+    }
+}
+
+/// A case that failed on right kernels would keep every user's GPU from the real models.
+#[test]
+#[ignore = "takes minutes on lavapipe; tools/check-wgpu runs it"]
+fn those_of_the_released_models_pass_at_their_full_size() {
+    let Some(adapter) = m3_test_support::wgpu::adapter() else { return };
+    let form = adapter.form(Precision::Fast).unwrap();
+    let device = m3_kernels::wgpu::open(&adapter, form).unwrap();
+    let planned = [Family::Music3, Family::Higgs].map(|family| programs(form, family, DType::Q4_0, 60.0));
+    for excerpt in excerpts(&form, planned.iter().flatten().map(|(program, _)| program), &mut BTreeSet::new()) {
+        let (case, start) = (excerpt.into_case(), std::time::Instant::now());
+        let db = case.run(&device).unwrap_or_else(|error| panic!("{}: {error:#}", case.name));
+        println!("{db:5.1} dB in {:.1?}: {}", start.elapsed(), case.name);
     }
 }

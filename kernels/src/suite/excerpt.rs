@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use m3_quant::DType;
 use serde::{Deserialize, Serialize};
 
@@ -21,15 +21,17 @@ const PASSES: usize = 3;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Excerpt {
     name: String,
+    /// Those that it is there to try, as its back end numbers them.
+    pub shaders: Vec<u64>,
     workload: Workload,
     op: Op,
 }
 
 impl Excerpt {
-    pub fn of(program: &Program, index: usize) -> Self {
+    pub fn of(program: &Program, index: usize, shaders: Vec<u64>) -> Self {
         let op = program.ops()[index].clone();
         let name = format!("the model's {} {}", program.section(index), crate::profile::describe(&op));
-        Self { name: Vec::from_iter(name.split_whitespace()).join(" "), workload: program.workload(), op }
+        Self { name: Vec::from_iter(name.split_whitespace()).join(" "), shaders, workload: program.workload(), op }
     }
 
     pub fn into_case(self) -> Case {
@@ -37,11 +39,16 @@ impl Excerpt {
             let values = self.run(bench)?;
             let cpu = cpu::open(InstructionSet::chosen()?, Precision::Exact, None)?;
             let reference = self.run(&Bench { device: &cpu, stream: 0.into(), ..*bench })?;
-            agree(&widen(&reference), &values, NEEDED_DB)
+            if !matches!(self.op, Op::Sample(_) | Op::Increment(_) | Op::Gather(_) | Op::Record(_)) {
+                return agree(&widen(&reference), &values, NEEDED_DB);
+            }
+            let [reference, values] = [&reference, &values].map(|words| bytemuck::cast_slice::<f32, u32>(words));
+            ensure!(reference == values, "its words are not the CPU's");
+            Ok(f64::INFINITY)
         })
     }
 
-    /// The op's output on a device.
+    /// The op's output on a device. A copy between caches has none that can be read, and so is only run.
     fn run(&self, bench: &Bench) -> Result<Vec<f32>> {
         let mut op = self.op.clone();
         relocate(bench, &mut op)?;

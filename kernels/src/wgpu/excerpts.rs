@@ -24,15 +24,17 @@ pub fn excerpts<'a>(
             let unseen = Vec::from_iter(plan.dispatches().map(shader).filter(|shader| !seen.contains(shader)));
             if !unseen.is_empty() {
                 let cost: u64 = plan.dispatches().map(|dispatch| dispatch.work + dispatch.read_bytes()).sum();
-                candidates.push((cost, unseen, Excerpt::of(program, index)));
+                candidates.push((cost, unseen, program, index));
             }
         }
     }
     candidates.sort_by_key(|(cost, ..)| *cost);
-    candidates.retain(|(_, shaders, _)| {
-        let before = seen.len();
-        seen.extend(shaders);
-        seen.len() > before
-    });
-    candidates.into_iter().map(|(.., excerpt)| excerpt).collect()
+    let mut excerpts = Vec::new();
+    for (_, mut shaders, program, index) in candidates {
+        shaders.retain(|&shader| seen.insert(shader));
+        if !shaders.is_empty() {
+            excerpts.push(Excerpt::of(program, index, shaders));
+        }
+    }
+    excerpts
 }

@@ -124,7 +124,7 @@ impl Gpu {
 
     /// Goes ahead of the next submission.
     pub fn write(&self, buffer: &Buffer, offset: usize, words: &[u32]) -> Result<()> {
-        self.checked(|| self.queue.write_buffer(buffer, 4 * offset as u64, bytemuck::cast_slice(words)))
+        self.checked(|| self.tally.write(&self.queue, buffer, 4 * offset as u64, bytemuck::cast_slice(words)))
     }
 
     /// Waits for the last piece's copy before it starts the next, so that weights are never held twice. It has its own
@@ -238,7 +238,7 @@ mod tests {
         };
         let gpu = Gpu::open(&adapter, Form::plain(Default::default())).unwrap();
         gpu.finish().unwrap();
-        *lock(&gpu.tally.expected) += 1;
+        lock(&gpu.tally.expected).count += 1;
         assert!(gpu.finish().unwrap_err().to_string().contains("dropped some work") && gpu.storage(1).is_err());
     }
 }

@@ -1,7 +1,8 @@
 //! Counts the submissions that a GPU has run to their end. wgpu does not report a command buffer that Metal has given
 //! up on, for lack of memory or of time, and what it was to compute would pass for a result.
 //!
-//! wgpu gives each pass a Metal command buffer of its own, and the copies before it another. Metal may drop one and run
+//! wgpu gives each pass a Metal command buffer of its own, the copies before it another, and the queue's
+//! writes a third. Metal may drop one and run
 //! the next, so each leaves its mark from inside.
 
 use std::sync::{Mutex, PoisonError};
@@ -9,9 +10,9 @@ use std::sync::{Mutex, PoisonError};
 use wgpu::{BindGroup, Buffer, BufferUsages, CommandEncoder, ComputePass, ComputePipeline, Device, Queue};
 
 const SHADER: &str = "
-    struct Tally { count: u32, copied: u32 }
+    struct Tally { count: u32, copied: u32, written: u32 }
     @group(0) @binding(0) var<storage, read_write> tally: Tally;
-    @compute @workgroup_size(1) fn main() { tally.count += 1u + tally.copied; tally.copied = 0u; }";
+    @compute @workgroup_size(1) fn main() { tally = Tally(tally.count + 1u + tally.copied + tally.written, 0u, 0u); }";
 
 /// What one submission does.
 pub enum Work<'a> {
@@ -29,8 +30,14 @@ pub struct Tally {
     mark: Buffer,
     pipeline: ComputePipeline,
     bindings: BindGroup,
-    /// What the counter will come to.
-    pub(super) expected: Mutex<u32>,
+    pub(super) expected: Mutex<Expected>,
+}
+
+#[derive(Default)]
+pub struct Expected {
+    pub count: u32,
+    /// Whether there have been writes since the last submission.
+    is_written: bool,
 }
 
 impl Tally {
@@ -39,7 +46,7 @@ impl Tally {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffer =
             |size| device.create_buffer(&wgpu::BufferDescriptor { label, size, usage, mapped_at_creation: false });
-        let counter = buffer(8);
+        let counter = buffer(12);
         let mark = buffer(4);
         queue.write_buffer(&mark, 0, &1_u32.to_ne_bytes());
         let source = wgpu::ShaderSource::Wgsl(SHADER.into());
@@ -54,7 +61,16 @@ impl Tally {
         let entries = &[wgpu::BindGroupEntry { binding: 0, resource: counter.as_entire_binding() }];
         let layout = &pipeline.get_bind_group_layout(0);
         let bindings = device.create_bind_group(&wgpu::BindGroupDescriptor { label, layout, entries });
-        Self { counter, mark, pipeline, bindings, expected: Mutex::new(0) }
+        Self { counter, mark, pipeline, bindings, expected: Mutex::default() }
+    }
+
+    /// Goes ahead of the next submission, which counts it.
+    pub fn write(&self, queue: &Queue, buffer: &Buffer, offset: u64, bytes: &[u8]) {
+        let mut expected = self.expected.lock().unwrap_or_else(PoisonError::into_inner);
+        queue.write_buffer(buffer, offset, bytes);
+        if !std::mem::replace(&mut expected.is_written, true) {
+            queue.write_buffer(&self.counter, 8, &1_u32.to_ne_bytes());
+        }
     }
 
     /// Submits some work, and counts it. With a `report`, it copies the counter to that place, and returns what should
@@ -85,7 +101,8 @@ impl Tally {
         }
         let mut expected = self.expected.lock().unwrap_or_else(PoisonError::into_inner);
         queue.submit([encoder.finish()]);
-        *expected = expected.wrapping_add(marks);
-        *expected
+        marks += u32::from(std::mem::take(&mut expected.is_written));
+        expected.count = expected.count.wrapping_add(marks);
+        expected.count
     }
 }

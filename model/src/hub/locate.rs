@@ -60,7 +60,7 @@ impl Found {
     pub fn download(&self, listener: Listener) -> Result<Option<Download<'_>>> {
         let Place::Hub(snapshot, variant) = &self.0 else { return Ok(None) };
         let mut describe = || {
-            let bytes = snapshot.missing_bytes(variant.files.values())?;
+            let bytes = snapshot.missing_bytes(variant.distinct_files())?;
             if bytes == 0 {
                 return anyhow::Ok(None);
             }

@@ -39,6 +39,7 @@ pub use lrc::SyncedLyrics;
 pub use outlook::Outlook;
 pub use overrides::{Overrides, Start};
 pub use plan::{Plan, Residency};
+pub(crate) use prompt::MAX_TOKENS;
 pub use prompt::{Prompt, Tokenizer};
 pub use recipe::{Recipe, StopReason};
 pub use request::{MAX_TAKES, Preset, Request, Settings};

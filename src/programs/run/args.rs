@@ -10,8 +10,8 @@ use tempfile::TempDir;
 
 use crate::audio::{Container, SampleFormat};
 use crate::internal::bench::Part;
-use crate::internal::locate;
 use crate::internal::terminal::show_loading;
+use crate::internal::{locate, locate_to_run};
 use crate::{Adapter, Backend, DitArithmetic, KvType, Options, Precision, Preset, parse_time};
 
 pub const PRESETS: [(&str, Preset); 3] =
@@ -350,7 +350,7 @@ impl Model {
     pub fn locate_either(&self, speaks: bool, options: &mut Options) -> Result<(PathBuf, Option<TempDir>)> {
         if !speaks {
             let (name, demo) = self.name()?;
-            return Ok((locate(&name, None, options, show_loading())?, demo));
+            return Ok((locate_to_run(&name, None, options, show_loading())?, demo));
         }
         let demo = self.demo.then(crate::internal::demo::speech_package).transpose()?;
         let name = demo.as_ref().map(|folder| folder.path().to_owned()).or(self.model.clone());

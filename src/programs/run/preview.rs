@@ -7,21 +7,31 @@ use anyhow::{Result, ensure};
 use indicatif::HumanDuration;
 use m3_kernels::{Device, Pace};
 use m3_model::hub::Found;
+use m3_runtime::estimate;
 use m3_runtime::music3::{Devices, Engine, Forecast, Plan};
 use m3_runtime::time::Clock;
 
 use super::args::Inspect;
 use super::print;
 use crate::internal::locate;
-use crate::internal::terminal::{inform, note, say, show_loading};
-use crate::{Cancelled, Model, Options, Request, hardware};
+use crate::internal::terminal::{inform, say, show_loading};
+use crate::model::open_engine;
+use crate::{Cancelled, Message, Model, Options, Request, hardware};
 
 const LONG_S: f64 = 3600.0;
 
 /// Does for a model that has not been fetched what [`before_song`] does. Returns whether it is such a one.
-pub fn before_download(found: &Found, options: &Options, request: &Request, args: &Inspect) -> Result<bool> {
+pub fn before_download(
+    found: &Found,
+    options: &Options,
+    request: &Request,
+    args: &Inspect,
+    notify: impl FnMut(&Message),
+) -> Result<bool> {
     let Some(download) = found.download(&mut show_loading())? else { return Ok(false) };
-    let Some((engine, request)) = &locate::rehearsal(&download, options, request, note)? else { return Ok(false) };
+    let Some(weights) = locate::hollow(&download)? else { return Ok(false) };
+    let request = &estimate::stand_in(request)?;
+    let engine = &open_engine(weights, options, request, notify)?;
     let preview = Preview { engine, request, download: Some(download.bytes) };
     if args.dry_run {
         inform(format_args!("variant {} on {}", download.variant.name, engine.devices().description()));

@@ -15,8 +15,8 @@ use crate::audio::Tags;
 use crate::internal::locate;
 use crate::internal::terminal::{inform, note, say, show_loading};
 use crate::{
-    Backend, DitArithmetic, Event, Field, Kind, Model, Options, Overrides, Recipe, Report, Request, SongFiles, Start,
-    StopReason, order,
+    Backend, DitArithmetic, Event, Field, Kind, Message, Model, Options, Overrides, Recipe, Report, Request, SongFiles,
+    Start, StopReason, order,
 };
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
@@ -57,8 +57,16 @@ pub fn run(args: &Song) -> Result<()> {
         catch_interrupts();
     }
     let found = locate::find(&name, Some(Family::Music3), &options, show_loading())?;
-    let is_previewed =
-        !args.inspect.print_prompt && preview::before_download(&found, &options, &request, &args.inspect)?;
+    // A device is opened before a download and again after it, and says the same each time.
+    let mut said = Vec::new();
+    let mut note_once = |notice: &Message| {
+        if notice.count().is_some() || !said.contains(notice) {
+            note(notice);
+            said.push(notice.clone());
+        }
+    };
+    let is_previewed = !args.inspect.print_prompt
+        && preview::before_download(&found, &options, &request, &args.inspect, &mut note_once)?;
     if is_previewed && args.inspect.dry_run {
         return Ok(());
     }
@@ -68,7 +76,7 @@ pub fn run(args: &Song) -> Result<()> {
         prompt.messages.iter().for_each(note);
         return print(format_args!("{}\n\n{} tokens", prompt.text, prompt.ids[0].len()));
     }
-    let mut model = Model::load_for(dir, &options, &request, note)?;
+    let mut model = Model::load_for(dir, &options, &request, note_once)?;
     recipe.iter().filter_map(|recipe| order::difference(&model, recipe)).for_each(|notice| note(&notice));
     let keeps_int8 = args.hardware.dit_arithmetic.is_none() && request.dit_arithmetic == Some(DitArithmetic::Int8);
     if keeps_int8 && recipe.as_ref().is_some_and(|it| it.arithmetic() != options.precision || !model.made(it)) {
