@@ -120,7 +120,8 @@ fn serialize(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
     Ok(safetensors::serialize(views, Some([("format".into(), "pt".into())].into()))?)
 }
 
-fn draw(seed: u64, component: Component, name: &str, shape: &[usize]) -> Vec<f32> {
+/// One tensor's values, by the formula above.
+pub fn draw(seed: u64, component: Component, name: &str, shape: &[usize]) -> Vec<f32> {
     let fnv = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3);
     let mut state = format!("{seed}/{component}/{name}").bytes().fold(0xCBF2_9CE4_8422_2325, fnv);
     let (centre, width) = range(name, shape);

@@ -6,6 +6,7 @@ pub mod editing;
 pub mod gpu;
 pub mod listener;
 pub mod server;
+pub mod watch;
 pub mod wgpu;
 
 use std::path::PathBuf;

@@ -1,0 +1,124 @@
+//! Where the CPU's `fast` departs from `exact`: in each half of the model, and in each kind of matrix product.
+//!
+//! `cargo run --release --example rounding -- --help`
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use m3::DitArithmetic::{self, Int8, Stored};
+use m3::Precision::{self, Exact, Fast};
+use m3::Request;
+use m3::internal::bench;
+use m3_convert::{PlannedTensor, synthetic};
+use m3_kernels::cpu::{self, InstructionSet};
+use m3_kernels::ops::Linear;
+use m3_kernels::suite::snr_db;
+use m3_kernels::{Device, Workload};
+use m3_model::inventory::group_of;
+use m3_model::{Weights, package};
+use m3_quant::{Bytes, Tensor};
+use m3_runtime::music3::{Devices, Engine, Probe, Trace};
+use m3_test_support::watch::{run_alone, watched};
+
+const SEAMS: [&str; 5] = ["semantic_logits", "depth_logits", "frame_hiddens", "latents.0", "audio"];
+
+/// The precision of composing, that of rendering, and the DiT's arithmetic.
+const CASES: [(Precision, Precision, DitArithmetic); 5] =
+    [(Fast, Fast, Int8), (Fast, Fast, Stored), (Fast, Exact, Stored), (Exact, Fast, Int8), (Exact, Fast, Stored)];
+
+#[derive(Parser)]
+struct Args {
+    /// A package. Without one, seeded weights of the released model's size are written to the temporary folder
+    #[arg(long)]
+    model: Option<PathBuf>,
+    /// The package's variant, or the seeded weights' spec
+    #[arg(long, default_value = "q4_0")]
+    variant: String,
+    /// The song's seconds
+    #[arg(long, default_value_t = 0.2)]
+    duration: f64,
+    /// The DiT's steps
+    #[arg(long, default_value_t = 2)]
+    steps: usize,
+}
+
+/// For each kind of product, the ratio of every one that ran.
+type Ratios = Mutex<BTreeMap<String, Vec<f64>>>;
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let scratch = tempfile::tempdir()?;
+    let weights = match &args.model {
+        Some(folder) => package::open(folder, Some(&args.variant))?,
+        None => seeded(&args.variant, scratch.path())?,
+    };
+    let song = |compose: Device, render: Device, arithmetic, force: Option<&Trace>| {
+        let mut request = Request::new("folk", "[verse]\nla");
+        request.seed = 0;
+        request.settings.duration = Some(args.duration);
+        request.settings.steps = args.steps;
+        request.dit_arithmetic = Some(arithmetic);
+        let mut engine = Engine::new(weights.clone(), Devices { render, ..Devices::on(compose)? })?;
+        engine.generate(&request, Probe { force, trace: true }, &mut |_| Ok(()))?.trace.context("no trace")
+    };
+
+    let ratios = Arc::new(Ratios::default());
+    let exact = measuring(ratios.clone())?;
+    let reference = song(exact.clone(), exact, Stored, None)?;
+    println!("| One product on exact inputs | Median, dB | Worst, dB |\n|---|---|---|");
+    for (kind, ratios) in ratios.lock().expect("no watcher has panicked").iter_mut() {
+        ratios.sort_by(f64::total_cmp);
+        println!("| {kind} | {:.1} | {:.1} |", ratios[ratios.len() / 2], ratios[0]);
+    }
+
+    println!("\n| Composing | Rendering | DiT | {} |\n|{}", SEAMS.join(" | "), "---|".repeat(3 + SEAMS.len()));
+    for (compose, render, arithmetic) in CASES {
+        let ours = song(open(compose)?, open(render)?, arithmetic, Some(&reference))?;
+        let ratio = |seam| format!("{:.1}", snr_db(reference.seams[seam].floats(), ours.seams[seam].floats()));
+        println!("| {compose:?} | {render:?} | {arithmetic} | {} |", SEAMS.map(ratio).join(" | "));
+    }
+    Ok(())
+}
+
+fn open(precision: Precision) -> Result<Device> {
+    cpu::open(InstructionSet::chosen()?, precision, None)
+}
+
+/// An exact device that also tries each product with quantized weights in `fast`.
+fn measuring(ratios: Arc<Ratios>) -> Result<Device> {
+    let exact = open(Exact)?;
+    let fast = open(Fast)?;
+    Ok(watched(&exact.clone(), move |product, workload| {
+        let matrix = &product.projections[0].matrix;
+        if let Some(name) = &matrix.name
+            && matrix.dtype.is_quantized()
+        {
+            let ratio = snr_db(&result(&exact, product, workload)?, &result(&fast, product, workload)?);
+            ratios.lock().expect("no watcher has panicked").entry(group_of(name)).or_default().push(ratio);
+        }
+        Ok(())
+    }))
+}
+
+/// Without the residual, which would hide the error.
+fn result(device: &Device, product: &Linear, workload: Workload) -> Result<Vec<f32>> {
+    let output = device.buffer(product.output.rows, product.output.cols)?;
+    run_alone(device, Linear { residual: None, output: output.clone(), ..product.clone() }, workload)?;
+    device.read(&output)
+}
+
+/// They are mapped from files, as a package's are, so that packing them does not hold them in memory twice.
+fn seeded(spec: &str, folder: &Path) -> Result<Weights> {
+    let configs = bench::configs(None, None);
+    let mut weights = Weights::new(spec, configs.clone(), synthetic::tiny_tokenizer())?;
+    for PlannedTensor { component, name, shape, dtype, .. } in synthetic::tensors(&configs, spec, true)? {
+        let path = folder.join(format!("{component}.{name}"));
+        let tensor = Tensor::encode(dtype, &shape, &synthetic::draw(0, component, &name, &shape));
+        std::fs::write(&path, [tensor.bytes(), tensor.scale_bytes()].concat())?;
+        weights.insert(component, name, Tensor::from_bytes(dtype, &shape, Bytes::map(&path)?)?);
+    }
+    Ok(weights)
+}
