@@ -22,7 +22,7 @@ const F16_DB: f64 = 50.0;
 const HALVES: Bounds = [F16_DB; 5];
 
 // Rounding to 8 bits leaves 45 dB of even values, and less here. At the head, a quarter of the blocks have an outlier of
-// about 45, whose step of 45 / 127 leaves 24 dB of values of size 1. So these bounds are 3 to 5 dB under what the formats
+// about 50, whose step of 50 / 127 leaves 25 dB of values of size 1. So these bounds are 2 to 5 dB under what the formats
 // give on this model, and a kernel that wasted one of its bits would lose 6.
 const BYTES: Bounds = [18.0, 24.0, 24.0, 28.0, 30.0];
 const INT8_DIT: Bounds = [F16_DB, F16_DB, F16_DB, 28.0, 30.0];
@@ -121,17 +121,17 @@ fn cuda_with_each_option_and_kind_of_block() {
 }
 
 #[test]
-fn wgpu_in_the_adapters_own_form() {
+fn wgpu_with_each_option() {
     if let Some(device) = device(Precision::Fast) {
-        assert_keeps(&device, Path::of("q4_0"), HALVES);
+        assert_the_options_keep(&device, "q4_0");
     }
 }
 
 #[test]
 #[ignore = "compiles a song's shaders for each form; tools/check-wgpu runs it"]
-fn wgpu_with_each_option_in_each_form() {
+fn wgpu_in_the_forms_that_it_falls_back_to() {
     let Some(adapter) = adapter() else { return };
-    for (form, _) in adapter.form(Precision::Fast).unwrap().fallbacks() {
+    for (form, _) in adapter.form(Precision::Fast).unwrap().fallbacks().into_iter().skip(1) {
         assert_the_options_keep(&wgpu::open(&adapter, form).unwrap(), "q4_0");
     }
 }
