@@ -14,7 +14,7 @@ use m3::Request;
 use m3::internal::bench::{self, Part};
 use m3_convert::{PlannedTensor, synthetic};
 use m3_kernels::cpu::{self, InstructionSet};
-use m3_kernels::ops::Linear;
+use m3_kernels::ops::{Linear, Projection};
 use m3_kernels::suite::snr_db;
 use m3_kernels::{Device, Workload};
 use m3_model::Component::Transformer;
@@ -66,7 +66,7 @@ fn main() -> Result<()> {
         None => seeded(&bench::configs(None, None), &args.variant, scratch.path())?,
     };
     let ratios = Arc::new(Ratios::default());
-    let reference = song(&args, &weights, Devices::on(measuring(ratios.clone())?)?, None)?;
+    let reference = song(&args, &weights, Devices::on(measuring(weights.clone(), ratios.clone())?)?, None)?;
     println!("| One product on exact inputs | Median, dB | Worst, dB |\n|---|---|---|");
     for (kind, ratios) in ratios.lock().expect("no watcher has panicked").iter_mut() {
         ratios.sort_by(f64::total_cmp);
@@ -112,20 +112,37 @@ fn open(precision: Precision) -> Result<Device> {
     cpu::open(InstructionSet::chosen()?, precision, None)
 }
 
-/// An exact device that also tries each product with quantized weights in `fast`.
-fn measuring(ratios: Arc<Ratios>) -> Result<Device> {
+/// An exact device that also tries each product with quantized weights in `fast`, and those of the DiT in int8 too.
+fn measuring(weights: Weights, ratios: Arc<Ratios>) -> Result<Device> {
     let exact = open(Exact)?;
     let fast = open(Fast)?;
     Ok(watched(&exact.clone(), move |product, workload| {
         let matrix = &product.projections[0].matrix;
-        if let Some(name) = &matrix.name
-            && matrix.dtype.is_quantized()
-        {
-            let ratio = snr_db(&result(&exact, product, workload)?, &result(&fast, product, workload)?);
-            ratios.lock().expect("no watcher has panicked").entry(group_of(name)).or_default().push(ratio);
+        let Some(name) = matrix.name.as_ref().filter(|_| matrix.dtype.is_quantized()) else { return Ok(()) };
+        let mut trials = vec![(Stored, product.clone())];
+        if name.starts_with("transformer/transformer_blocks") {
+            trials.push((Int8, in_int8(&fast, &weights, product)?));
+        }
+        let expected = result(&exact, product, workload)?;
+        for (arithmetic, trial) in trials {
+            let ratio = snr_db(&expected, &result(&fast, &trial, workload)?);
+            let kind = format!("{}, {arithmetic}", group_of(name));
+            ratios.lock().expect("no watcher has panicked").entry(kind).or_default().push(ratio);
         }
         Ok(())
     }))
+}
+
+fn in_int8(device: &Device, weights: &Weights, product: &Linear) -> Result<Linear> {
+    let mut product = product.clone();
+    for (index, Projection { matrix, .. }) in product.projections.iter_mut().enumerate() {
+        let name = matrix.name.as_ref().and_then(|name| name.strip_prefix("transformer/")).context("not the DiT's")?;
+        let tensor = weights.tensor(Transformer, name)?;
+        // The gate comes first in the product, and second in the tensor that it shares.
+        let first = if index == 0 { tensor.shape()[0] - matrix.outputs } else { 0 };
+        *matrix = device.int8_matrix(tensor.slice_rows(first..first + matrix.outputs))?;
+    }
+    Ok(product)
 }
 
 /// Without the residual, which would hide the error.
