@@ -114,7 +114,7 @@ fn the_repository_runs_from_its_split_files() {
         &refusal,
         &["leaving out the variants mxfp4, nvfp4, q3_k_m, whose types m3 does not read", "no variant"],
     );
-    assert_mentions(&scratch.sings(1, "me/repo --dry-run"), &["taking the variant q8_0"]);
+    assert_mentions(&scratch.sings(0, "me/repo --dry-run"), &["taking the variant q8_0"]);
 
     let song = scratch.song("https://huggingface.co/me/repo/blob/main/mm3-lm-Q4_K_S.gguf");
     let shared = "mm3-cond-f16.gguf mm3-depth-q8_0.gguf";

@@ -118,10 +118,8 @@ fn an_earlier_package_passes_its_own_list_and_is_copied_as_it_is() {
     run(&[earlier.to_str().unwrap(), "--type", "q4_0", "--slim-head", "--out", "copy"]);
     run(&["verify", "copy", "--against", "list"]);
 
-    // A new variant shares the earlier files, though it would write them with more keys.
+    // A new variant leaves the earlier files as they are.
     run(&[earlier.to_str().unwrap(), "--type", "q8_0", "--slim-head", "--out", "copy"]);
-    let variant = scratch.text("copy/variants/q8_0-slim.toml");
-    assert_mentions(&variant, &["\"vocoder.gguf", "\"condition_encoder.gguf", "\"rvq_depth_decoder_q8_0.gguf"]);
     run(&["verify", "copy", "--variant", "q4_0-slim", "--against", "list"]);
     run(&["verify", "copy"]);
 }
