@@ -1,5 +1,5 @@
 //! Estimates a song's time on some NVIDIA cards, from what the simulator counts at the released model's widths and from
-//! the cards' data sheets. `docs/cuda.md` describes the method.
+//! the cards' data sheets. `docs/dev/performance.md` describes the method.
 //!
 //! ```sh
 //! cargo run --example estimate -- [--spec SPEC] [--stored] [--kv-q8] [--no-tables] [--kernels]

@@ -1,4 +1,4 @@
-# Tests, builds and checks a release on each system. A tag also gets a draft on the releases page; docs/releasing.md.
+# Tests, builds and checks a release on each system. A tag also gets a draft on the releases page; docs/dev/contributing.md.
 name: Release
 
 on:

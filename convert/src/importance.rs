@@ -2,7 +2,7 @@
 //!
 //! An error in a weight reaches the layer's output multiplied by its input. Version 1 has the inputs' mean squares, which
 //! weigh a quantizer's errors. Version 2 has their [second moments](m3_quant::moments), which also let one error make up
-//! for another. `docs/quantization.md` describes both.
+//! for another. `docs/dev/formats.md` describes both.
 
 use std::collections::BTreeMap;
 use std::path::Path;

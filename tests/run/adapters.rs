@@ -23,7 +23,7 @@ fn effect(before: &Trace, after: &Trace, seam: &str) -> Vec<f32> {
     after.seams[seam].floats().iter().zip(before.seams[seam].floats()).map(|(after, before)| after - before).collect()
 }
 
-/// The figures in docs/editing.md.
+/// The figures in docs/dev/accuracy.md.
 #[test]
 fn quantized_weights_keep_a_small_delta_that_quantizing_again_would_swallow() {
     let (folder, plain, base) = (Folder::new(), request(8), weights("q4_0"));

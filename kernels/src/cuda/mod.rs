@@ -1,7 +1,7 @@
 //! The CUDA back end: it plans a program as a list of launches of our own kernels, and replays them as one graph.
 //!
 //! Each `.cu` file lies beside the module that launches it, and its PTX is checked in under `kernels/ptx/`, so
-//! building needs no toolkit and running needs only a CUDA 12 driver. `docs/cuda.md` describes the kernels.
+//! building needs no toolkit and running needs only a CUDA 12 driver. `docs/dev/kernels.md` describes the kernels.
 
 mod allocation;
 mod api;

@@ -1,5 +1,5 @@
 //! The wgpu back end, for Metal, Vulkan and DX12: it plans a program as a list of dispatches of our own shaders, binds
-//! them once, and encodes them for each run. `docs/wgpu.md` describes the shaders.
+//! them once, and encodes them for each run. `docs/dev/kernels.md` describes the shaders.
 
 mod adapter;
 mod attention;

@@ -127,7 +127,7 @@ fn main() -> Result<()> {
         }
     }
     println!("\n{} passed, {} failed", table.passed, table.failed);
-    ensure!(table.failed == 0, "a figure is outside its bound; docs/trained-weights.md has the usual ones");
+    ensure!(table.failed == 0, "a figure is outside its bound; docs/dev/accuracy.md has the usual ones");
     Ok(())
 }
 

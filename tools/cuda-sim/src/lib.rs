@@ -1,7 +1,7 @@
 //! A stand-in CUDA driver with a PTX interpreter behind it, for development only.
 //!
 //! Loaded as `libcuda.so.1`, it runs unmodified host code and the very PTX that ships, refuses what a real card would
-//! get wrong in silence, and counts what a profiler would. `docs/simulator.md` lists the checks and their limits.
+//! get wrong in silence, and counts what a profiler would. `docs/dev/kernels.md` lists the checks and their limits.
 //!
 //! A test calls [`Gpu::new`] for a device in its own process, or [`environment`] for a child process.
 
