@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Builds this system's archive and wheel from the current commit.
 
-It needs Rust, and a Python with the packages in tools/release-requirements.txt. docs/dev/contributing.md has the whole procedure.
+It needs Rust, and a Python with the packages in tools/release-requirements.txt.
+docs/dev/contributing.md has the whole procedure.
 """
 
 import argparse

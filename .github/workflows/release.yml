@@ -1,4 +1,5 @@
-# Tests, builds and checks a release on each system. A tag also gets a draft on the releases page; docs/dev/contributing.md.
+# Tests, builds and checks a release on each system. A tag also gets a draft on the releases page.
+# See docs/dev/contributing.md.
 name: Release
 
 on:
