@@ -159,7 +159,7 @@ fn seeded(configs: &Configs, spec: &str, scratch: &Path) -> Result<Weights> {
     for PlannedTensor { component, name, shape, dtype, .. } in synthetic::tensors(configs, spec, true)? {
         let path = folder.join(format!("{component}.{name}"));
         let tensor = Tensor::encode(dtype, &shape, &synthetic::draw(0, component, &name, &shape));
-        std::fs::write(&path, &[tensor.bytes(), tensor.scale_bytes()].concat())?;
+        std::fs::write(&path, [tensor.bytes(), tensor.scale_bytes()].concat())?;
         weights.insert(component, name, Tensor::from_bytes(dtype, &shape, Bytes::map(&path)?)?);
     }
     Ok(weights)
