@@ -27,7 +27,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use m3_kernels::cpu::{self, InstructionSet};
-use m3_kernels::{Device, Pace, Precision};
+use m3_kernels::{Device, Precision};
 use m3_message::{Kind, Message};
 use m3_runtime::arithmetic::{DitArithmetic, KvType};
 use m3_runtime::music3::Devices;
@@ -61,7 +61,8 @@ pub fn isolate_drivers() {
 }
 
 /// How fast a device is. That of the CPU takes a second or two to measure, the first time.
-pub fn pace(device: &Device) -> Result<Pace> {
+#[cfg(feature = "cli")]
+pub fn pace(device: &Device) -> Result<m3_kernels::Pace> {
     race::pace(device, &record::folder())
 }
 
