@@ -222,7 +222,7 @@ impl Trial {
 mod tests {
     use anyhow::anyhow;
     use m3_kernels::ops::Increment;
-    use m3_kernels::{Precision, Program, Workload, cuda};
+    use m3_kernels::{Precision, Workload, cuda};
 
     use super::*;
 
@@ -250,11 +250,12 @@ mod tests {
             tolerates_rounding: false,
             perform,
         };
-        let mut program = Program::new(Workload::Step);
-        program.push(Increment { counters: cuda::on_paper().buffer(1, 1).unwrap() });
+        let op = Increment { counters: cuda::on_paper().buffer(1, 1).unwrap() };
         shaders.map(|shader| {
             let excerpts = |_: &Attempt, seen: &mut BTreeSet<u64>| {
-                Vec::from_iter(seen.insert(shader).then(|| Excerpt::of(&program, 0, vec![shader])))
+                Vec::from_iter(
+                    seen.insert(shader).then(|| Excerpt::new("", Workload::Step, op.clone().into(), vec![shader])),
+                )
             };
             match trial.first_to_pass(&attempts(), excerpts, &mut |_| ()) {
                 Ok(attempt) => format!("passes{}", attempt.without),

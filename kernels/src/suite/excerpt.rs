@@ -11,7 +11,7 @@ use super::{Bench, Case, agree, widen};
 use crate::cpu::{self, InstructionSet};
 use crate::ops::*;
 use crate::resource::{Handle, Outline, Resource};
-use crate::{Precision, Program, View, Workload, random};
+use crate::{Precision, View, Workload, random};
 
 /// It tells a wrong kernel from a right one. The other cases hold a back end to its accuracy.
 const NEEDED_DB: f64 = 25.0;
@@ -28,10 +28,10 @@ pub struct Excerpt {
 }
 
 impl Excerpt {
-    pub fn of(program: &Program, index: usize, shaders: Vec<u64>) -> Self {
-        let op = program.ops()[index].clone();
-        let name = format!("the model's {} {}", program.section(index), crate::profile::describe(&op));
-        Self { name: Vec::from_iter(name.split_whitespace()).join(" "), shaders, workload: program.workload(), op }
+    /// `section` names the network that the op is of.
+    pub fn new(section: &str, workload: Workload, op: Op, shaders: Vec<u64>) -> Self {
+        let name = format!("the model's {section} {}", crate::profile::describe(&op));
+        Self { name: Vec::from_iter(name.split_whitespace()).join(" "), shaders, workload, op }
     }
 
     pub fn into_case(self) -> Case {
