@@ -116,7 +116,7 @@ fn a_terminal_is_asked_about_hours_of_work_before_any_download() {
     let (said, has_started) = run("", "Y\n");
     assert!(has_started && said.matches("Go on?").count() == 1 && !ggufs(&hub).is_empty(), "{said}");
     assert!(!run("", "n\n").1, "it is asked of a model that is here too");
-    let (said, has_started) = run("--yes", "");
+    let (said, has_started) = run("--yes", "n\n");
     assert!(has_started && said.contains("this would take") && !said.contains("Go on?"), "{said}");
 }
 
