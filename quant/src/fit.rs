@@ -3,6 +3,11 @@
 //! A *group* is a run of values that share a scale. Sixteen groups are searched at once, one to a lane. Each trial
 //! rounds the values on some grid, solves for the scale that suits those codes best, and is judged by the weighted
 //! squared error that is left.
+//!
+//! The obvious scale puts a group's largest value on the last code. Letting that value clip a little, or fall short of
+//! the last code, often suits the others better, so each trial puts it at another place. Each format lists its places.
+//! q6_k stores its scales in 8 bits, so it then tries the two on either side of the best one, and q4_k and q5_k try the
+//! four 6-bit pairs of a scale and a minimum around theirs.
 
 use crate::lanes::{LANES, Lanes};
 
@@ -140,6 +145,7 @@ impl<const N: usize, W: Weighting> Groups<N, W> {
     ///
     /// A least-squares fit falls short of its data by the share of their energy that it misses: 0.7% at four bits.
     /// That shrinks every layer's output alike, so it adds up where noise averages out. The second scale undoes it.
+    /// In q4_0 that raises the RMSE by 0.4%, but lowers the KL divergence of SmolLM2's output by 4%.
     #[inline(always)]
     pub fn fit_unbiased_scale(&self, codes: (f32, f32), peaks: &[f32]) -> [Lanes; 2] {
         let [scale, captured] = self.search(codes, peaks);

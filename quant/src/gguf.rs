@@ -1,4 +1,7 @@
 //! GGUF files: reading their headers over mapped bytes, and building headers for new ones.
+//!
+//! Headers go through `gguf-rs-lib`, because `gguf-rs` 0.1.8 sizes BF16 tensors wrongly and accepts files that are cut
+//! off.
 
 use std::io::Cursor;
 

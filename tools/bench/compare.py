@@ -1,6 +1,10 @@
 """Run m3 and its CPU peers in turn, at the real shapes on the same threads, and print the ratios as Markdown.
 
 Each figure is the median of several paired runs. Run it through tools/bench/run, with nothing else running.
+
+llama.cpp runs a GGUF of Qwen3-8B's shape whose head is as short as m3's, and a step's time is the mean of 5 to 11 after
+a warm-up. PyTorch runs diffusers' modules once after a warm-up, and ONNX Runtime runs their export. In int8 they take
+one scale for a whole tensor of activations, where m3 takes one for each row.
 """
 
 import argparse

@@ -1,4 +1,6 @@
 //! [`Linear`]: stage the normalised input once, then compute tiles of the output in parallel.
+//!
+//! The norm, the bias, SwiGLU and the residual are part of the product, and not passes of their own.
 
 use std::ops::Range;
 

@@ -153,6 +153,9 @@ fn divide(planner: &Planner, op: &Linear, bands_per_block: usize) -> ([Projectio
 
 /// A large product takes the shape that is fastest on this card, timed once. A small one takes the least padded shape
 /// of those that fill a card.
+///
+/// The timing takes up to 16 launches, with the other stream idle. An int8 shape that would leave over a fifth of the
+/// multiprocessors empty is not tried, unless all would.
 fn gemm(planner: &Planner, op: &Linear, arguments: Arguments) -> Result<Call> {
     let rows = op.input.rows;
     let divided = |shape| divide(planner, op, gemm_warps(shape) << usize::from(op.activation != Activation::SwiGlu));

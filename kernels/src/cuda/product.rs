@@ -1,4 +1,7 @@
 //! Which kernel computes a [`Linear`], and the input that it expects. The op before may write that input.
+//!
+//! The exact precision is for checking. It uses f32 forms of decoding's kernels for any number of rows, and no tensor
+//! cores but for int8.
 
 use super::planner::Planner;
 use super::ptx::{GEMM, GEMV, INT8, Kernel};

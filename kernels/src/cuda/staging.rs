@@ -1,5 +1,8 @@
 //! How a product's input gets into the form that its kernel reads: from the op before, which hands it over as it
 //! stores its own output, or else by a pass of its own.
+//!
+//! Handing over a GEMV's input with its share of the norm saves two launches a layer, at the price of a longer main
+//! loop. The int8 pass stays a launch of its own, because a row's scale depends on the whole row.
 
 use bytemuck::{Pod, Zeroable};
 use m3_quant::rotated;

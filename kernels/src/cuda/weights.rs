@@ -14,6 +14,9 @@
 //!
 //! q8_r lies as an f16 matrix of half its width would, followed by its rows' scales. Each 256 codes of a row are
 //! transposed as a square, which is the order in which `quantize` in `int8.cu` has a row of activations.
+//!
+//! Nothing is quantized again. q4_k grows by 2.8% and q5_k by 2.3%, because their 6-bit scales take a byte each. In the
+//! fast precision, f32 and bf16 are held as f16.
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};

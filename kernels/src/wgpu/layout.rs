@@ -1,4 +1,7 @@
 //! The buffers that each resource takes, worked out with no adapter.
+//!
+//! Matrices, tables and filters that are too large for a binding are split between rows, and a KV cache between heads.
+//! Ops on large buffers run in pieces.
 
 use super::form::{Form, runs};
 use super::{attention, conv, weights};

@@ -1,4 +1,7 @@
 //! A program as dispatches, in submissions that are short enough for a GPU's watchdog. It needs no adapter.
+//!
+//! A submission holds at most 100 GFLOP, or 300 on a discrete GPU and on Apple silicon. A byte that is read counts as
+//! six operations.
 
 use super::dispatch::{Dispatch, Scratch};
 use super::form::{BINDING_ALIGNMENT, Form};

@@ -13,6 +13,8 @@
 //! Neighbouring columns lie 16 bits apart in a word, so one mask yields a pair of halves. Padding is zeros.
 //!
 //! A strip of q8_r is simpler: a word of each row for each four columns, and then the rows' scales.
+//!
+//! Weights are uploaded in pieces of 32 MiB and their pages released, so unified memory holds them once.
 
 use std::ops::Range;
 

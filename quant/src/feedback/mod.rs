@@ -5,6 +5,12 @@
 //! That is the method of GPTQ (Frantar and others, 2022), here within runs of [`RUN`] columns.
 //!
 //! [`ROWS`] rows are rounded at once, one to a lane, so a row's bytes depend neither on its neighbours nor on the CPU.
+//!
+//! 1. The moments are damped and factored, in `factor.rs`.
+//! 2. The usual search chooses the scales, with each column weighed by what its error costs after feedback.
+//! 3. The columns are rounded from the most important to the least, and each passes its error on to the rest.
+//! 4. That moves the values, so steps 2 and 3 are repeated on the moved ones. Each row keeps its best pass.
+//! 5. Each block's scale is fitted to its codes, and each column is rounded once more.
 
 mod factor;
 #[cfg(test)]

@@ -101,6 +101,11 @@ fn sampling_a_few_blocks_counts_what_running_them_all_does() {
 }
 
 /// The launches with fewer blocks than an H100 has multiprocessors.
+///
+/// For Music 3 in `fast`, with a prompt of 1,024 tokens, guidance and windows of full length, no product, attention,
+/// convolution or embedding is one. Fewer blocks are at work in a frame's draws, copies and lookups, whose time should
+/// be mostly launch latency, in attention up to position 512, in launches with few rows, and in parts of Higgs Audio,
+/// whose networks are narrower.
 fn underfilled(report: &Report) -> Vec<&str> {
     report.grids.iter().filter(|launch| launch.blocks < 132).map(|launch| launch.kernel.as_str()).collect()
 }
