@@ -160,6 +160,7 @@ def shows_refusals_and_keeps_the_notices_in_view(page: Page) -> None:
     page.one("#speak:enabled").click()
     assert "no control tag <|emotion:glee|>" in page.one("#problem").text and len(page.all(".result")) == cards
     page.browser.set_window_size(390, 700)
+    page.until(lambda: page.run("return innerHeight <= 700"), "the new size")
     page.run("scrollTo(0, document.body.scrollHeight)")
     assert all(words in page.one("#terms").text for words in ["not speech", "non-commercial", "explicit consent"])
     assert page.run("return scrollY > 0 && document.querySelector('#terms').getBoundingClientRect().top >= 0")
@@ -176,7 +177,7 @@ def main() -> None:
         (folder / "voices").mkdir()
         shutil.copy(Path(__file__).parents[2] / "tests/higgs/clips/aac.m4a", folder / "voices/Ann.m4a")
         options = ["--demo", "--voices", str(folder / "voices"), "--songs", scratch]
-        with demo_server(args.programs, options) as url, chromium(folder) as browser:
+        with demo_server(args.programs, options) as url, chromium(folder, bidi=True) as browser:
             page = Page(browser, url, folder)
             errors: list[object] = []
             browser.script.add_javascript_error_handler(errors.append)

@@ -18,7 +18,8 @@ def program(name: str) -> str:
     return path
 
 
-def chromium(downloads: Path) -> WebDriver:
+def chromium(downloads: Path, bidi: bool = False) -> WebDriver:
+    """BiDi runs as a script in a tab that gets every event, which makes a check dearer."""
     options = ChromeOptions()
     options.binary_location = program("chromium")
     flags = "headless hide-scrollbars mute-audio disable-gpu disable-background-networking disable-component-update"
@@ -32,7 +33,7 @@ def chromium(downloads: Path) -> WebDriver:
         "profile.default_content_setting_values.automatic_downloads": 1,
     }
     options.add_experimental_option("prefs", preferences)
-    options.enable_bidi = True
+    options.enable_bidi = bidi
     return Chrome(options, ChromeService(program("chromedriver")))
 
 

@@ -45,17 +45,16 @@ def check_seven_tabs_all_work(page: Page) -> None:
 
 
 def check_a_browser_with_no_shared_workers_follows_too(page: Page) -> None:
-    script = page.browser.script.pin("() => delete window.SharedWorker")
-    try:
+    with page.preloading("delete window.SharedWorker"):
         page.open()
-    finally:
-        page.browser.script.unpin(script)
     assert not page.run("return 'SharedWorker' in window")
     job = page.server.song()
     page.one(f"{card(job)}[data-status=done]")
 
     # Music that an outage cuts off goes on after it.
     page.server.stop()
+    # The notice moves the page down, so it must not come during the click.
+    page.one("#outage")
     page.click(".play")
     page.sees(".take .trouble", "cannot be reached")
     page.server.start()
@@ -115,6 +114,7 @@ def check_a_missing_file_and_failed_fetches_show(page: Page) -> None:
     page.one("#search").send_keys("folk")
     page.sees("#library-problem", "cannot be reached")
     page.fail_fetches("")
+    page.gone("#library-problem")
 
     audio = page.server.songs / job / "take_01.wav"
     hidden = audio.rename(audio.with_suffix(".away"))
@@ -129,4 +129,3 @@ def check_a_missing_file_and_failed_fetches_show(page: Page) -> None:
     audio.unlink()
     page.click(".download")
     page.sees(".take .trouble", "audio file is missing")
-    page.gone("#library-problem")

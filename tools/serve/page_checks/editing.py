@@ -113,6 +113,7 @@ def check_adapters_files_and_all_settings_again(page: Page) -> None:
     page.click("#advanced summary")
     page.fill(guidance=1.3, top_k=20, steps=3)
     page.look("settings")
+    until(lambda: page.run("return sessionStorage['m3.cover']"), "the cover to be read")
     page.reload()
     job = page.make()
     [adapter] = page.server.recipe(job)["adapters"]
@@ -163,7 +164,7 @@ def check_lyrics_follow_playback(page: Page) -> None:
     assert len(times) == 3 and times == sorted(set(times)), lrc
     page.sees(".synced", "unverified")
     assert page.texts(".synced li") == ["one", "two", "three"]
-    until(lambda: page.player("ended"), "the song to end")
+    until(lambda: page.player("ended") and page.player("paused"), "the song to end")
     page.click(".synced li button")
     page.sees(".synced [aria-current]", "one")
     assert abs(page.player("currentTime") - times[0]) < 0.05
@@ -174,3 +175,22 @@ def check_lyrics_follow_playback(page: Page) -> None:
     # A song with no words is not refused for a box that is ticked by default.
     page.fill(lyrics="[solo]", duration=1)
     assert not page.all(f"{card(page.make())} .lrc")
+
+
+def check_lyrics_seek_in_a_song_that_was_paused_as_it_was_made(page: Page) -> None:
+    page.open()
+    # Of two windows, so that the player gets a stream, in which it cannot seek.
+    page.write_a_song(lyrics="one\ntwo\nthree", duration=9, seed=7)
+    page.click("#advanced summary")
+    page.fill(min_duration=9, steps=4)
+    # So that it still plays when it is whole.
+    page.run("document.querySelector('audio').defaultPlaybackRate = 0.25")
+    job = page.make()
+    page.click("#now-playing")
+    page.click(".synced li:nth-child(2) button")
+    page.sees(".synced [aria-current]", "two")
+    place = page.player("currentTime")
+    assert place > 0 and page.player("paused")
+    page.click(".play")
+    page.hear(job, past=place)
+    assert page.player("played.start(0)") > place - 0.05

@@ -35,7 +35,7 @@ def check_a_song_plays_seeks_and_downloads(page: Page) -> None:
         assert abs(song.getnframes() / song.getframerate() - 6) < 0.05
     assert page.download(f"{second} .recipe").read_bytes() == page.server.send("GET", f"jobs/{job}/takes/2/recipe")
     row = "const it = arguments[0]; return it.getContext('2d').getImageData(0, it.height / 4, it.width, 1).data"
-    assert page.run(f"{row}.some(Boolean)", page.one("canvas")), "the waveform is drawn"
+    until(lambda: page.run(f"{row}.some(Boolean)", page.one("canvas")), "the waveform to be drawn")
 
 
 def check_progress_is_one_honest_bar_and_a_stall_shows(page: Page) -> None:
@@ -51,6 +51,7 @@ def check_progress_is_one_honest_bar_and_a_stall_shows(page: Page) -> None:
     page.run("document.querySelector('audio').playbackRate = 4")
     until(lambda: page.player("currentTime") > 1 and page.texts(".stall") == ["Waiting for more music…"], "a stall")
     page.server.process.send_signal(signal.SIGCONT)
+    page.gone("#outage")
     page.click(f"{card(job)} .cancel")
     page.one(f"{card(job)}[data-status=cancelled]")
     assert page.player("paused")
@@ -145,6 +146,8 @@ def check_errors_are_plain_and_go_when_untrue(page: Page) -> None:
     page.fill(duration=1)
     page.server.occupy()
     waiting = page.server.submit()
+    # Late news that the line has moved would clear the error.
+    page.one(f"{card(waiting)}[data-status=queued]")
     page.submit()
     page.sees("#problem", "Too many songs are waiting")
     page.server.cancel(waiting)

@@ -21,6 +21,15 @@ addEventListener("error", (event) => note(`${event.message} in ${event.filename}
 addEventListener("unhandledrejection", (event) => note(`${event.reason} ${event.reason?.stack}`));
 addEventListener("securitypolicyviolation", (event) => note(`blocked ${event.blockedURI}`));
 """
+# Enough to tell a page that did not load from one that did not connect, or that waits for an answer.
+STATE = """return {
+  address: location.href,
+  connection: document.querySelector("#connection")?.textContent,
+  dialog: document.querySelector("dialog[open]")?.id,
+  unloaded: performance.getEntriesByType("resource")
+    .filter((it) => it.name.endsWith(".js") && !it.responseStatus).map((it) => it.name),
+  failures: sessionStorage.failures,
+}"""
 SHOWN = "[...document.querySelectorAll(arguments[0])].filter((it) => it.checkVisibility())"
 
 
@@ -72,7 +81,7 @@ class Page:
 
     def complaints(self) -> str:
         with contextlib.suppress(WebDriverException):
-            return f"The page says: {self.texts('.error, #outage')} {self.run('return sessionStorage.failures')}"
+            return f"The page says: {self.texts('.error, #outage')} {self.run(STATE)}"
         return ""
 
     def all(self, selector: str) -> list[WebElement]:
@@ -106,8 +115,11 @@ class Page:
         self.mouse().send_keys(*keys).perform()
 
     def answer(self, value: str) -> None:
+        # The page learns the answer from this event, which comes after the dialog has gone.
+        script = "window.answered = false; arguments[0].addEventListener('close', () => (window.answered = true))"
+        self.run(script, self.one("#question"))
         self.click(f"#question [value='{value}']")
-        self.gone("#question")
+        until(lambda: self.run("return window.answered"), "the question to close")
 
     def fill(self, form: str = "#song", **fields: object) -> None:
         for name, value in fields.items():
@@ -138,6 +150,12 @@ class Page:
         self.submit()
         job = self.new_job(known)
         self.one(f"{card(job)}[data-status={status}]")
+        # The job's events may overtake the answer to the form.
+        self.gone("#song[aria-busy=true]")
+        if status == "done":
+            # Lyrics come later, and would move what is below them from under the next click.
+            script, lines = "return document.querySelectorAll(arguments[0]).length", self.server.synced_lines(job)
+            until(lambda: self.run(script, f"{card(job)} .synced li") == lines, "the synced lyrics")
         return job
 
     def point(self, take: str, start: float, end: float | None = None) -> None:
@@ -181,14 +199,32 @@ class Page:
         self.run(script, part)
 
     @contextlib.contextmanager
+    def preloading(self, script: str) -> Iterator[None]:
+        """Runs a script ahead of the page's own."""
+        with contextlib.ExitStack() as undo:
+            if isinstance(self.browser, Chrome):
+                added = self.browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": script})
+                undo.callback(self.browser.execute_cdp_cmd, "Page.removeScriptToEvaluateOnNewDocument", added)
+            else:
+                undo.callback(self.browser.script.unpin, self.browser.script.pin(f"() => {script}"))
+            yield
+
+    def resize(self, width: int, height: int) -> None:
+        size = {"width": width, "height": height}
+        if isinstance(self.browser, Chrome):
+            metrics = size | {"deviceScaleFactor": 0, "mobile": False}
+            self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        else:
+            self.browser.browsing_context.set_viewport(context=self.browser.current_window_handle, viewport=size)
+        until(lambda: self.run("return [innerWidth, innerHeight]") == [width, height], "the new size")
+
+    @contextlib.contextmanager
     def sized(self, width: int, height: int) -> Iterator[None]:
-        tabs, tab = self.browser.browsing_context, self.browser.current_window_handle
-        tabs.set_viewport(context=tab, viewport={"width": width, "height": height})
+        self.resize(width, height)
         try:
-            until(lambda: self.run("return innerWidth") == width, "the new size")
             yield
         finally:
-            tabs.set_viewport(context=tab, viewport={"width": 1360, "height": 1000})
+            self.resize(1360, 1000)
 
     def photograph(self, name: str) -> None:
         if self.screenshots:

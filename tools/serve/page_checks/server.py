@@ -1,6 +1,10 @@
 """A server for one check, which the check may fill with songs, stop and start again."""
 
+import contextlib
 import json
+import random
+import re
+import socket
 import subprocess
 import time
 import urllib.request
@@ -18,6 +22,8 @@ T = TypeVar("T")
 SONG = {"caption": "Slow folk", "lyrics": "[verse]\nla la", "duration": 2, "preset": "draft", "seed": 7}
 # The demo ends a song when it likes, unless it is held to a length.
 ENDLESS = {"duration": 360, "min_duration": 360, "steps": 1000}
+# Below those that the system hands out, so that nothing takes a server's port while it is stopped.
+UNUSED_PORTS = random.sample(range(20_000, 32_000), 1000)
 
 
 def until(found: Callable[[], T | None], what: str) -> T:
@@ -26,6 +32,14 @@ def until(found: Callable[[], T | None], what: str) -> T:
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.05)
     return result
+
+
+def new_port() -> int:
+    """Never the same twice, as a browser would still have the key and the drafts of that origin."""
+    while True:
+        port = UNUSED_PORTS.pop()
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def make_package(programs: Path, package: Path) -> None:
@@ -44,7 +58,7 @@ class Server:
         self.adapters.mkdir(parents=True)
         self.model = ["--model", str(package)]
         self.log = folder / "log"
-        self.port = 0
+        self.port = new_port()
 
     def __enter__(self) -> Self:
         self.start()
@@ -57,7 +71,6 @@ class Server:
         own = ["--songs", str(self.songs), "--adapters", str(self.adapters), "--allow-host", HOST, "--threads", "1"]
         with self.log.open("a") as log:
             self.process, self.url = start(self.programs, [*self.model, *own, *options], self.port, log)
-        self.port = int(self.url.rstrip("/").rpartition(":")[2])
 
     def stop(self) -> None:
         with self.process:
@@ -79,6 +92,11 @@ class Server:
     def recipe(self, job: str, take: int = 1) -> Any:
         return self.get(f"jobs/{job}/takes/{take}/recipe")
 
+    def synced_lines(self, job: str) -> int:
+        """In all of a job's takes."""
+        takes = [number for number, take in enumerate(self.get(f"jobs/{job}")["takes"], 1) if take["lrc"]]
+        return sum(len(re.findall(rb"(?m)^\[\d", self.send("GET", f"jobs/{job}/takes/{it}/lrc"))) for it in takes)
+
     def submit(self, **fields: object) -> str:
         return json.loads(self.send("POST", "jobs", SONG | fields))["id"]
 
@@ -97,10 +115,10 @@ class Server:
         self.send("POST", f"jobs/{job}/cancel")
 
     def write_adapter(self, name: str) -> Path:
-        random = np.random.default_rng(1)
+        noise = np.random.default_rng(1)
         shapes = {"lora_A": (4, 256), "lora_B": (256, 4)}
         tensors = {
-            f"model.layers.0.mlp.up_proj.{half}.weight": random.normal(0, 0.05, shape).astype(np.float32)
+            f"model.layers.0.mlp.up_proj.{half}.weight": noise.normal(0, 0.05, shape).astype(np.float32)
             for half, shape in shapes.items()
         }
         path = self.adapters / f"{name}.safetensors"
