@@ -15,7 +15,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import sass
@@ -39,7 +39,10 @@ def targets(source: Path) -> list[int]:
     return [75, 80, 90] if "take_turn()" in source.read_text() else [75, 80]
 
 
-def compile_source(nvrtc: ctypes.CDLL, source: Path, target: int) -> str:
+def compile_source(libraries: Path, source: Path, target: int) -> str:
+    ctypes.CDLL(str(libraries / "libnvrtc-builtins.so.12.0"))
+    nvrtc = ctypes.CDLL(str(libraries / "libnvrtc.so.12"))
+
     def strings(values: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
         return (ctypes.c_char_p * len(values))(*values)
 
@@ -66,13 +69,14 @@ def compile_source(nvrtc: ctypes.CDLL, source: Path, target: int) -> str:
 def generate() -> dict[str, str]:
     """The contents of the PTX folder, by file name."""
     libraries = install(NVRTC) / "nvidia" / "cuda_nvrtc" / "lib"
-    ctypes.CDLL(str(libraries / "libnvrtc-builtins.so.12.0"))
-    nvrtc = ctypes.CDLL(str(libraries / "libnvrtc.so.12"))
-    files = {
-        f"{source.stem}.sm_{target}.ptx": compile_source(nvrtc, source, target)
-        for source in sorted(SOURCES.glob("*.cu"))
-        for target in targets(source)
-    }
+    # Threads gain little with this NVRTC.
+    with ProcessPoolExecutor() as pool:
+        jobs = {
+            f"{source.stem}.sm_{target}.ptx": pool.submit(compile_source, libraries, source, target)
+            for source in sorted(SOURCES.glob("*.cu"))
+            for target in targets(source)
+        }
+    files = {name: job.result() for name, job in jobs.items()}
     # Lets `cargo test` spot stale PTX without a compiler.
     sums = (f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in sorted(SOURCES.glob("*.cu*")))
     return files | {"sources.sha256": "".join(sums)}
