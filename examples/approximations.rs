@@ -28,7 +28,7 @@ const CHANGES: [(&str, Change); 9] = [
 fn main() -> m3::Result<()> {
     let package = std::env::args_os().nth(1).map_or_else(m3::default_model_dir, PathBuf::from);
     let profile = Profile::counting();
-    let devices = Options::default().open_devices(|notice| eprintln!("{notice}"))?.profiled(&profile);
+    let devices = m3_hardware::open_devices(&Options::default(), |notice| eprintln!("{notice}"))?.profiled(&profile);
     let mut engine = Engine::new(m3_model::package::open(&package, None)?, devices)?;
     // Another hop gives later windows other noise, so only the opening of the first can be compared.
     let opening = 2 * 4 * engine.weights().configs().vocoder.sampling_rate;

@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use m3::internal::bench::{Part, configs, synthetic_weights};
 use m3::{DitArithmetic, Event, KvType, Precision, Request, Stage};
 use m3_cuda_sim::{Config, Gpu, KernelCounters};
 use m3_kernels::cuda;
+use m3_measure::bench::{Part, configs, synthetic_weights};
 use m3_runtime::music3::{Devices, Engine, Probe};
 
 // The song: 60 s at 30 steps, after a prompt of 1,000 tokens.

@@ -27,7 +27,7 @@ fn main() -> m3::Result<()> {
             Event::Progress { stage, done, total } if done == total => eprintln!("{stage:?}: {done}"),
             Event::Recipe { recipe, .. } => files.save(recipe)?,
             Event::Audio { samples, .. } => files.write(samples)?,
-            Event::Finished { song, .. } => files.finish(&song.recipe)?.iter().for_each(|notice| eprintln!("{notice}")),
+            Event::Finished { song, .. } => files.finish_song(song)?.iter().for_each(|notice| eprintln!("{notice}")),
             _ => {}
         }
         Ok(())

@@ -21,72 +21,35 @@
 //! # Ok::<(), m3::Error>(())
 //! ```
 //!
-//! [`speech`] does the same for text to speech. An error that a program can act on holds a [`Message`], which has a
+//! A front end goes a level higher: an [`Order`] is what a user asked for, a [`Session`] runs the [`Job`] that comes of it, and
+//! [`TakeFiles`] writes the results. That is one path for songs and speech.
+//!
+//! [`speech`] does for text to speech what `Model` does for songs. An error that a program can act on holds a [`Message`], which has a
 //! [`Kind`] and names the [`Field`] at fault.
+//!
+//! ```no_run
+//! use m3::Options;
+//! use m3::speech::{Request, Speaker, SpeechFiles, Voice};
+//!
+//! m3::isolate_drivers();
+//! let mut speaker = Speaker::load(m3::speech::default_model_dir(), &Options::default())?;
+//! let mut request = Request::new("Good morning.");
+//! request.voice = Some(Voice::read("me.m4a")?);
+//! request.live = false;
+//!
+//! let mut files = SpeechFiles::create("morning.wav", Default::default(), speaker.signal(), &request)?;
+//! speaker.speak(&request, |event| files.write(&event))?;
+//! files.finish()?;
+//! # Ok::<(), m3::Error>(())
+//! ```
 //!
 //! What this page documents stays compatible in later releases. The crates behind it are internal.
 
 #![forbid(unsafe_code)]
-#![warn(missing_docs)]
 
-#[cfg(feature = "cli")]
-mod batch;
-mod hardware;
-#[doc(hidden)]
-pub mod internal;
-mod model;
+pub use m3_api::*;
 #[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod order;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod programs;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod serve;
-pub mod speech;
+pub use m3_server as server;
 
-use std::fmt;
-use std::path::{Path, PathBuf};
-
-pub use anyhow::{Error, Result};
-pub use hardware::{Backend, Options, isolate_drivers};
-pub use m3_kernels::Precision;
-pub use m3_message::{Field, Kind, Message};
-pub use m3_model::Event as Loading;
-pub use m3_runtime::arithmetic::{DitArithmetic, KvType};
-pub use m3_runtime::music3::text::INSTRUMENTAL;
-pub use m3_runtime::music3::{
-    Adapter, EarlierText, Event, Listener, Outlook, Overrides, Plan, Preset, Prompt, Recipe, RecipeTags, Report,
-    Request, Residency, Settings, Song, SongFiles, Stage, Start, StopReason, SyncedLyrics, Times,
-};
-pub use m3_runtime::time::parse_time;
-pub use model::{Model, Prompter};
-
-/// Writing audio to files and streams.
-pub mod audio {
-    pub use m3_runtime::audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags, export};
-}
-
-/// The package folder that `m3-convert` writes and `m3-run` reads unless told otherwise: `m3/music3` in the user's
-/// cache folder, which `XDG_CACHE_HOME` overrides on every system.
-pub fn default_model_dir() -> PathBuf {
-    m3_model::folders::package(m3_model::Family::Music3)
-}
-
-/// The names of the variants in a package of either model, sorted.
-pub fn variants(dir: impl AsRef<Path>) -> Result<Vec<String>> {
-    m3_model::package::variants(dir.as_ref())
-}
-
-/// An error for a listener to stop a request with. `error.is::<Cancelled>()` tells it from a failure.
-#[derive(Clone, Copy, Debug)]
-pub struct Cancelled;
-
-impl fmt::Display for Cancelled {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("cancelled")
-    }
-}
-
-impl std::error::Error for Cancelled {}
+/// The version and, where it is known, the commit: `0.1.0 (abc1234)`.
+pub const VERSION: &str = env!("M3_VERSION");

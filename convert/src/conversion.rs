@@ -7,13 +7,14 @@ use std::slice;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_files as files;
+use m3_files::atomic::AtomicFile;
 use m3_model::design::Design;
 use m3_model::hub::{self, Local, Missing};
-use m3_model::lora::{Adapter, Lora};
+use m3_model::lora::{Deltas, Lora};
 use m3_model::rows::{Rows, Run};
 use m3_model::source::{Found, Model};
-use m3_model::{Event, Family, Listener, files};
-use m3_quant::atomic::AtomicFile;
+use m3_model::{Event, Family, Listener};
 
 use crate::audiocpp;
 use crate::encode;
@@ -28,11 +29,11 @@ use crate::report::{Merged, Report, Written};
 use crate::spec::Spec;
 use crate::staging::Staging;
 
-/// The family that [`convert`] would find in `sources`, going by headers and hub
-/// ids. What is amiss is left for that to report.
-pub fn family_of(sources: &[PathBuf]) -> Family {
+/// The default package of the family that [`convert`] would find in `sources`, going by headers and hub ids. What is amiss
+/// is left for that to report.
+pub fn default_folder(sources: &[PathBuf]) -> PathBuf {
     let local = || Found::search(sources).map_or(Family::Music3, |found| found.family());
-    hub::first_address(sources).map_or_else(local, |address| address.likely_family())
+    m3_model::folders::package(hub::first_address(sources).map_or_else(local, |address| address.likely_family()))
 }
 
 /// Checks the sources and the options, and says what [`convert`] would write. Writes and downloads nothing.
@@ -141,7 +142,7 @@ struct Keys<'a> {
 struct Conversion<'a> {
     options: &'a Options,
     model: Model,
-    adapters: Vec<Adapter>,
+    adapters: Vec<Deltas>,
     importance: Importance,
     /// The spec that `--fit` chose.
     fitted_spec: Option<String>,
@@ -172,7 +173,7 @@ impl<'a> Conversion<'a> {
             ));
         }
         model.reform(slim_head)?;
-        let adapters = options.loras.iter().map(|lora| Adapter::load(lora, &model)).collect::<Result<Vec<_>>>()?;
+        let adapters = options.loras.iter().map(|lora| Deltas::load(lora, &model)).collect::<Result<Vec<_>>>()?;
         let mut fitted_spec = None;
         if let Some(budget @ Fit { spec_file, .. }) = &options.fit {
             let text = fitted_spec.insert(fit::choose(budget, options, &model, &importance)?);
@@ -228,7 +229,7 @@ impl<'a> Conversion<'a> {
             let modified = metadata.modified()?.duration_since(UNIX_EPOCH).ok();
             inputs += &format!(" {:?} {} {modified:?}", path.canonicalize()?, metadata.len());
         }
-        inputs.extend(self.adapters.iter().map(Adapter::settings));
+        inputs.extend(self.adapters.iter().map(Deltas::settings));
         inputs.extend(self.importance.sha256.as_deref());
         Ok(files::sha256(inputs))
     }
@@ -287,7 +288,7 @@ impl<'a> Conversion<'a> {
             true => Some("audio.cpp does not read q8_r, so this variant is for m3 alone".into()),
             false => audiocpp::advice(&Vec::from_iter(names)),
         };
-        let merged = |(index, adapter): (usize, &Adapter)| Merged {
+        let merged = |(index, adapter): (usize, &Deltas)| Merged {
             path: adapter.path.display().to_string(),
             tensors: adapter.tensors_changed(),
             delta_norm: staged.iter().map(|(.., receipt)| receipt.energy.deltas[index]).sum::<f64>().sqrt(),

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use m3_model::lora::Adapter;
+use m3_files::atomic::AtomicFile;
+use m3_model::lora::Deltas;
 use m3_model::rows::{Run, sum_of_squares};
 use m3_model::source::Tensors;
 use m3_model::{Event, Listener};
-use m3_quant::atomic::AtomicFile;
 use m3_quant::gguf::ALIGNMENT;
 use m3_quant::{DType, Tensor, feedback};
 use rayon::prelude::*;
@@ -78,7 +78,7 @@ pub fn write_file(
     path: &Path,
     plan: &PlannedFile,
     tensors: &Tensors,
-    adapters: &[Adapter],
+    adapters: &[Deltas],
     importance: &Importance,
     listener: Listener,
 ) -> Result<Receipt> {
@@ -141,7 +141,7 @@ fn pieces<'a>(tensor: &'a PlannedTensor, guide: Arc<Guide>, runs: &'a [Run]) -> 
 }
 
 impl Piece<'_> {
-    fn encode(&self, adapters: &[Adapter], Scratch { values, other }: &mut Scratch) -> Result<(Tensor, Energy)> {
+    fn encode(&self, adapters: &[Deltas], Scratch { values, other }: &mut Scratch) -> Result<(Tensor, Energy)> {
         let PlannedTensor { component, name, shape, dtype, .. } = self.tensor;
         let (rows, width) = (self.first_row..self.first_row + self.run.rows(), shape[1..].iter().product::<usize>());
         values.resize(rows.len() * width, 0.0);

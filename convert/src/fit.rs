@@ -9,10 +9,10 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use m3_files::size;
 use m3_kernels::cuda;
 use m3_kernels::resource::Resource;
 use m3_model::Component;
-use m3_model::files::size;
 use m3_model::rows::Run;
 use m3_model::source::Model;
 use m3_quant::DType;

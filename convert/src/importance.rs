@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_files as files;
 use m3_kernels::moments::{Names, Total};
 use m3_model::container::Container;
 use m3_model::source::Model;
-use m3_model::{Component, Event, Listener, Weights, files};
+use m3_model::{Component, Event, Listener, Weights};
 use m3_quant::feedback::Factor;
 use m3_quant::{Bytes, DType, Tensor, moments};
 use rayon::prelude::*;
@@ -36,7 +37,6 @@ pub fn importance_file(mean_squares: &BTreeMap<String, Vec<f32>>) -> Result<Vec<
 }
 
 /// The bytes of an importance file of version 2, from what was summed while `weights` ran.
-#[doc(hidden)]
 pub fn moments_file(totals: BTreeMap<Names, Total>, weights: &Weights) -> Result<Vec<u8>> {
     let mut vectors = BTreeMap::new();
     for (names, Total { samples, mut sums, .. }) in totals {

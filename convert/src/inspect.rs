@@ -5,9 +5,10 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
 use m3_model::package::Variant;
 use m3_model::source::{Found, Source};
-use m3_model::{Component, Event, files, hub};
+use m3_model::{Component, Event, hub};
 use serde::Serialize;
 use serde_json::Value;
 

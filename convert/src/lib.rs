@@ -40,13 +40,14 @@ pub mod synthetic;
 mod verify;
 
 pub use compare::same_tensors;
-pub use conversion::{convert, convert_all, dry_run, family_of};
+pub use conversion::{convert, convert_all, default_folder, dry_run};
 pub use fit::Fit;
 pub use importance::{importance_file, moments_file};
 pub use inspect::{Inspection, inspect};
 pub use list::{Listing, list};
 pub use m3_model::Event;
 pub use m3_model::lora::Lora;
+pub use m3_quant::DType;
 pub use options::{KeepType, Options, VariantName};
 pub use plan::{Plan, PlannedTensor};
 pub use remove::{Removed, remove};

@@ -5,9 +5,10 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::Result;
+use m3_files as files;
 use m3_model::hub::{self, Address, Cache, Snapshot};
 use m3_model::package::{AdapterRecord, Variant, open};
-use m3_model::{Family, files, folders};
+use m3_model::{Family, folders};
 use serde::Serialize;
 
 use crate::audiocpp;

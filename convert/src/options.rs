@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, ensure};
-use m3_model::files;
+use m3_files as files;
 use m3_model::lora::Lora;
 use m3_model::package::AdapterRecord;
 use m3_quant::DType;

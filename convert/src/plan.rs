@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
+use m3_files::size;
 use m3_kernels::cuda;
 use m3_model::design::Design;
-use m3_model::files::size;
 use m3_model::inventory::{Inventory, group_of};
 use m3_model::package::{AdapterRecord, loose};
 use m3_model::rows::Run;
 use m3_model::source::Model;
-use m3_model::{Component, Event, Family, Listener, files, package};
+use m3_model::{Component, Event, Family, Listener, package};
 use m3_quant::gguf::Header;
 use m3_quant::{DType, Tensor};
 use m3_runtime::estimate::{self, Usage};

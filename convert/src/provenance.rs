@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use m3_model::container::{Container, Format};
-use m3_model::lora::Adapter;
+use m3_model::lora::Deltas;
 use m3_model::package::AdapterRecord;
 use m3_model::source::Model;
 use m3_model::{Component, Family};
@@ -48,12 +48,12 @@ pub fn inherited(model: &Model, component: Component) -> Result<Option<Keys>> {
 pub fn of_conversion(
     model: &Model,
     tensors: &[PlannedTensor],
-    adapters: &[(&Adapter, AdapterRecord)],
+    adapters: &[(&Deltas, AdapterRecord)],
     importance: &Importance,
 ) -> Result<Keys> {
     let component = tensors[0].component;
     let (mut keys, inherited) = (general(model.design.family()), inherited(model, component)?.unwrap_or_default());
-    let changes = |adapter: &Adapter, tensor: &PlannedTensor| adapter.delta(component, &tensor.name).is_some();
+    let changes = |adapter: &Deltas, tensor: &PlannedTensor| adapter.delta(component, &tensor.name).is_some();
 
     let earlier = inherited.get(ADAPTERS).and_then(|json| serde_json::from_str(json).ok());
     let mut merged: Vec<AdapterRecord> = earlier.unwrap_or_default();

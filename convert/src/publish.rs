@@ -5,10 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
+use m3_files::atomic;
 use m3_model::package::{AdapterRecord, LATEST, SUMS, Sums, TOKENIZER, Variant};
 use m3_model::source::Model;
-use m3_model::{Event, Listener, files};
-use m3_quant::atomic;
+use m3_model::{Event, Listener};
 
 use crate::encode::Receipt;
 use crate::options::VariantName;

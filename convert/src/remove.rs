@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_files as files;
+use m3_files::atomic;
 use m3_model::hub::{Address, Cache, Snapshot};
 use m3_model::package::{self, LATEST, SUMS, Sums, Variant, open};
-use m3_model::{Family, files, folders};
-use m3_quant::atomic;
+use m3_model::{Family, folders};
 
 use crate::staging::Staging;
 

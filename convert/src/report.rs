@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use m3_model::files;
+use m3_files as files;
 use serde::{Serialize, Serializer};
 
 /// What a conversion wrote. Displays as the summary that `m3-convert` prints, and serializes as an entry of its JSON.

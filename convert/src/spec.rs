@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use m3_model::{Component, files};
+use m3_files as files;
+use m3_model::Component;
 use m3_quant::DType;
 use serde::Deserialize;
 

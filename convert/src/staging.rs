@@ -5,8 +5,8 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use m3_model::files;
-use m3_quant::atomic;
+use m3_files as files;
+use m3_files::atomic;
 
 use crate::encode::Receipt;
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_files as files;
 use m3_model::design::Design;
 use m3_model::hub::{self, Local};
 use m3_model::inventory::HEAD;
@@ -13,7 +14,7 @@ use m3_model::package::{LATEST, SUMS, Sums, TOKENIZER, Variant};
 use m3_model::rows::{Rows, Run, sum_of_squares};
 use m3_model::source::Model;
 use m3_model::tokenizer::Tokenizer;
-use m3_model::{Component, Event, Family, Listener, files, package};
+use m3_model::{Component, Event, Family, Listener, package};
 use m3_quant::DType;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};

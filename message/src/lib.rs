@@ -14,6 +14,7 @@
 #![warn(missing_docs)]
 
 use std::fmt::{self, Display};
+use std::ops::RangeInclusive;
 
 use anyhow::Error;
 
@@ -67,22 +68,15 @@ impl Kind {
     }
 }
 
+/// An option of a request, of an audio file, or of how a model is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Field(&'static str);
+
 macro_rules! fields {
     ($($field:ident $name:literal,)*) => {
-        /// An option of a request, of an audio file, or of how a model is loaded.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[non_exhaustive]
-        pub enum Field {
-            $(#[doc = concat!("`", $name, "`")] $field,)*
-        }
-
+        #[allow(non_upper_case_globals, reason = "they are used as an enum's variants are")]
         impl Field {
-            /// As JSON spells it, such as `top_k`.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$field => $name,)*
-                }
-            }
+            $(#[doc = concat!("`", $name, "`")] pub const $field: Self = Self($name);)*
         }
     };
 }
@@ -106,19 +100,13 @@ fields! {
     Seed "seed",
     Takes "takes",
     PrefixFrames "prefix_frames",
-    ArGuidance "ar_guidance",
     TopK "top_k",
     Steps "steps",
-    Shift "shift",
     Guidance "guidance",
-    UncondInterval "uncond_interval",
-    HopFrames "hop_frames",
     Text "text",
     ReferenceText "reference_text",
-    Temperature "temperature",
     TopP "top_p",
     MaxRows "max_rows",
-    PieceSize "piece_size",
     Voice "voice",
     Voices "voices",
     VoiceRef "voice_ref",
@@ -148,6 +136,23 @@ fields! {
 }
 
 impl Field {
+    /// Any option, by its [`name`](Self::name). Only those that other messages mention need a constant.
+    pub const fn named(name: &'static str) -> Self {
+        Self(name)
+    }
+
+    /// As JSON spells it, such as `top_k`.
+    pub fn name(self) -> &'static str {
+        self.0
+    }
+
+    /// Refuses a value of this field that is out of its range.
+    pub fn check<T: PartialOrd + Display>(self, value: T, range: RangeInclusive<T>) -> anyhow::Result<()> {
+        let outside = || format!(" is {value}; give a value from {} to {}", range.start(), range.end());
+        anyhow::ensure!(range.contains(&value), crate::message!(Invalid, self, outside()));
+        Ok(())
+    }
+
     /// Words a field, and any value for it, by its [`name`](Self::name): `top_k 50`.
     pub fn as_name(self, value: Option<&str>) -> String {
         value.map_or_else(|| self.name().into(), |value| format!("{} {value}", self.name()))
@@ -159,10 +164,12 @@ impl Field {
     }
 }
 
-#[doc(hidden)]
+/// A piece of a [`Message`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum Part {
+    /// Words that every front end shows as they are.
     Text(String),
+    /// An option, and any value that is proposed for it.
     Field(Field, Option<String>),
 }
 
@@ -210,13 +217,12 @@ pub struct Message {
 }
 
 impl Message {
-    #[doc(hidden)]
+    /// With no text yet. [`message!`] is shorter.
     pub fn new(kind: Kind) -> Self {
         Self { kind, field: None, parts: Vec::new(), count: None }
     }
 
     /// The first field that a message mentions is its own, unless [`about`](Self::about) says otherwise.
-    #[doc(hidden)]
     pub fn then(mut self, part: impl Into<Part>) -> Self {
         let part = part.into();
         if let Part::Field(field, _) = part {
@@ -227,7 +233,6 @@ impl Message {
     }
 
     /// Goes on with an error and its causes, whose fields stay fields.
-    #[doc(hidden)]
     pub fn because(self, error: &Error) -> Self {
         error.chain().fold(self, |message, cause| match cause.downcast_ref::<Self>() {
             Some(inner) => inner.parts.iter().cloned().fold(message.then(": "), Self::then),
@@ -235,18 +240,17 @@ impl Message {
         })
     }
 
-    #[doc(hidden)]
+    /// Names the option that is at fault.
     pub fn about(self, field: Field) -> Self {
         Self { field: Some(field), ..self }
     }
 
     /// Marks a notice that only tells how far the self-test has come, for front ends that have a progress bar.
-    #[doc(hidden)]
     pub fn counting(self, done: usize, total: usize) -> Self {
         Self { count: Some((done, total)), ..self }
     }
 
-    #[doc(hidden)]
+    /// What is done, and the total, if it is such a notice.
     pub fn count(&self) -> Option<(usize, usize)> {
         self.count
     }
@@ -276,7 +280,6 @@ impl Message {
     }
 
     /// An error again, for a second listener.
-    #[doc(hidden)]
     pub fn copy_of(error: &Error) -> Error {
         error.downcast_ref::<Self>().cloned().unwrap_or_else(|| format!("{error:#}").into()).into()
     }

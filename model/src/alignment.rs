@@ -7,7 +7,8 @@ use m3_message::{Field, message};
 use serde::Deserialize;
 
 use crate::config::LanguageModel;
-use crate::{files, sidecars};
+use crate::sidecars;
+use m3_files as files;
 
 /// Its place in a package. The released model's is built in, so that any package of that model has it.
 pub const FILE: &str = "config/alignment.json";

@@ -17,7 +17,7 @@ pub enum Event {
 }
 
 impl Event {
-    #[doc(hidden)]
+    /// A notice, from a message or from text.
     pub fn notice(message: impl Into<Message>) -> Self {
         Self::Notice(message.into())
     }

@@ -13,7 +13,6 @@ pub mod config;
 pub mod container;
 pub mod design;
 mod event;
-pub mod files;
 pub mod folders;
 pub mod higgs;
 #[cfg(feature = "hub")]

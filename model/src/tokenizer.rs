@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::files;
+use m3_files as files;
 
 const STOP: &str = "<|audio_end|>";
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from m3._errors import error
 from m3._events import Audio, Callback, Notice, Progress, Samples
-from m3._native import Slot, Task
+from m3._native import Session, Task
 from m3._options import LoadOptions, SongOptions, SpeechOptions, StrPath, as_list, as_word, check_keywords, to_json
 from m3._takes import Speech, Take
 from m3._tasks import finish, follow, result
@@ -25,7 +25,7 @@ Clip = tuple[bytes, int]
 
 class _Loaded:
     variant: str
-    """The name of the variant that was opened."""
+    """The variant that was opened. A recipe's takes its place for that call, unless this one was named."""
     backend: str
     """`cpu`, `cuda` or `wgpu`."""
     device: str
@@ -33,12 +33,10 @@ class _Loaded:
     sample_rate: int
 
     def __init__(self, model: StrPath | None, progress: Callback | None, options: Mapping[str, object]) -> None:
-        self._slot = Slot(isinstance(self, Speaker))
+        self._session = Session()
         self._tasks: WeakSet[Task] = WeakSet()
-        about = result(
-            self._slot.load(None if model is None else os.path.expanduser(model), to_json(options)), progress
-        )
-        self.variant, self.backend, self.device, self.sample_rate = about
+        where = None if model is None else os.path.expanduser(model)
+        vars(self).update(result(self._session.load(isinstance(self, Speaker), where, to_json(options)), progress))
 
     def _stream(
         self, kind: type[Sound], fields: str, clip: Clip | None = None
@@ -51,7 +49,7 @@ class _Loaded:
         def as_samples(data: bytearray) -> Samples:
             return np.frombuffer(data, np.float32).reshape(shape)
 
-        task = self._slot.make(fields, clip)
+        task = self._session.make(fields, clip)
         self._tasks.add(task)
         with closing(follow(task)) as events:
             for event in events:
@@ -68,7 +66,7 @@ class _Loaded:
 
     def unload(self) -> None:
         """Frees the device's memory, once any work that is under way has ended. The next call loads the model again."""
-        result(self._slot.unload())
+        result(self._session.unload())
 
     def __enter__(self) -> Self:
         return self
@@ -165,6 +163,8 @@ class Speaker(_Loaded):
     ) -> Speech:
         """Speaks plain text or Markdown, which may hold control tags such as `<|emotion:elation|>`.
 
+        With `replay` in place of the text, it makes earlier speech again, and draws the pieces in `redo` anew.
+
         `progress` is called on this thread. If it raises an exception, the work stops, and the speaker stays usable.
         """
         spoken: list[Speech] = finish(self._speak(text, options, live=False), progress)
@@ -185,6 +185,10 @@ class Speaker(_Loaded):
     ) -> Generator[Progress | Notice | Audio | Speech, None, None]:
         check_keywords(options, SpeechOptions)
         fields: dict[str, Any] = {"text": text, "live": live, **options}
+        if isinstance(earlier := fields.get("replay"), Speech):
+            fields["replay"] = {"recipe": earlier.recipe}
+            # A recipe has its speed only once it is saved.
+            fields["speed"] = fields.get("speed") or earlier._made["speed"]
         clip = _clip(*fields.pop("voice_ref")) if isinstance(fields.get("voice_ref"), tuple) else None
         return self._stream(Speech, to_json(fields), clip)
 

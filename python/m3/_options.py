@@ -5,106 +5,54 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from m3._errors import error
+from m3._fields import FileFields, LoadFields, SongFields, SpeechFields
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from m3._takes import Take
+    from m3._takes import Speech, Take
 
 StrPath: TypeAlias = str | os.PathLike[str]
-Time: TypeAlias = float | str
-"""Seconds, or text such as `1:05.5`."""
 Source: TypeAlias = "Take | Mapping[str, Any] | StrPath"
 """A take, its recipe, or the recipe's file."""
 
 
-class LoadOptions(TypedDict, total=False):
+class LoadOptions(LoadFields, total=False):
     """Which weights to load, and where. `m3-run --help` explains each."""
 
-    variant: str | None
-    backend: Literal["auto", "cpu", "cuda", "wgpu"] | None
-    precision: Literal["fast", "exact"] | None
-    dit_arithmetic: Literal["auto", "int8", "stored"] | None
-    kv_type: Literal["f16", "q8_0"] | None
-    threads: int | None
-    device: int | None
-    flow_device: int | None
-    memory_limit: int | str | None
-    """Bytes, or text such as `7.5GiB`."""
-    no_download: bool | None
-    """Fail rather than fetch weights from the hub."""
 
-
-class SongOptions(TypedDict, total=False):
+class SongOptions(SongFields, total=False):
     """A song's options. `m3-run --help` explains each. `from_` and `continue_` stand for Python's reserved words."""
 
     caption_file: StrPath | None
     lyrics_file: StrPath | None
-    instrumental: bool | None
-    literal_lyrics: bool | None
-    duration: Time | None
-    min_duration: Time | None
-    seed: int | None
-    takes: int | None
-    prefix_frames: int | None
-    ar_guidance: float | None
-    top_k: int | None
-    preset: Literal["reference", "fast", "draft"] | None
-    steps: int | None
-    shift: float | None
-    guidance: float | None
-    uncond_interval: int | None
-    hop_frames: int | None
-    noise_seed: int | None
-    dit_arithmetic: Literal["auto", "int8", "stored"] | None
-    kv_type: Literal["f16", "q8_0"] | None
     lora: StrPath | Sequence[StrPath] | None
     """Each as `FILE`, `FILE:STRENGTH` or `FILE:LM:DIT`. An empty list leaves out a recipe's adapters."""
-    lrc: bool | None
     replay: Source | None
     continue_: Source | None
     replace: Source | None
-    from_: Time | None
-    to: Time | None
-    extend: Time | None
-    candidates: int | None
 
 
-class SpeechOptions(TypedDict, total=False):
+class SpeechOptions(SpeechFields, total=False):
     """The options of speech. `m3-run speak --help` explains each."""
 
     text_file: StrPath | None
-    voice: str | None
     voice_ref: StrPath | tuple[ArrayLike, int] | None
     """A recording of the voice to clone: a file, or float samples (`[samples]` or `[samples, channels]`) and their
     rate. You need the speaker's consent."""
-    reference_text: str | None
-    seed: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    max_rows: int | None
-    piece_size: int | None
-    speed: float | None
+    replay: Speech | StrPath | None
+    """Earlier speech, or its recipe's file."""
+    redo: Sequence[int] | None
+    """The pieces of that to draw anew, from 1."""
 
 
-class FileOptions(TypedDict, total=False):
-    """A file's samples, level and tags. `m3-run --help` explains each."""
+class FileOptions(FileFields, total=False):
+    """A file's samples, level and tags. `m3-run --help` explains each. `tags=False` writes none at all."""
 
-    sample_format: Literal["s16", "s24", "f32"] | None
-    sample_rate: int | None
-    loudness: float | None
-    true_peak: float | None
-    normalize: float | None
-    title: str | None
-    artist: str | None
-    album: str | None
     cover: StrPath | None
-    tags: bool | None
-    """False writes none at all."""
 
 
 class ConvertOptions(TypedDict, total=False):
@@ -121,7 +69,7 @@ class ConvertOptions(TypedDict, total=False):
     lora: StrPath | Sequence[StrPath] | None
     imatrix: StrPath | None
     fit: int | str | None
-    fit_duration: Time | None
+    fit_duration: float | str | None
     fit_spec: StrPath | None
     name: str | None
     threads: int | None

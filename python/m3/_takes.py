@@ -42,7 +42,7 @@ class _Sound:
             raise error("invalid", f"audio must be floats, shaped {'[samples]' if speaks else '[samples, 2]'}")
         samples = audio.astype(np.float32, copy=False).tobytes()
         path = os.path.expanduser(path)
-        result(_native.save(speaks, path, json.dumps(self._made), (samples, self.sample_rate), to_json(options)))
+        result(_native.save(path, json.dumps(self._made), (samples, self.sample_rate), to_json(options)))
         return Path(path)
 
     def __repr__(self) -> str:
@@ -74,13 +74,14 @@ class Take(_Sound):
         lrc: str | None = self._made["lrc"]
         return lrc
 
-    def save(self, path: StrPath, **options: Unpack[FileOptions]) -> Path:
+    def save(self, path: StrPath, *, overwrite: bool = False, **options: Unpack[FileOptions]) -> Path:
         """Writes a .wav, .flac, .mp3, .opus or .aac file, and beside it the recipe and any synced lyrics.
 
-        They are the files that `m3-run --out` writes, and replace any earlier song of that name. Returns `path`.
+        They are the files that `m3-run --out` writes. Any earlier song of that name moves to `m3-replaced/`, or with
+        `overwrite` is discarded. Returns `path`.
         """
         check_keywords(options, FileOptions)
-        return self._save(path, dict(options))
+        return self._save(path, {**options, "overwrite": overwrite})
 
 
 class Speech(_Sound):
@@ -91,14 +92,27 @@ class Speech(_Sound):
     """
 
     @property
+    def recipe(self) -> str:
+        """Its pieces, voices and codes, as JSON Lines: all that `replay` needs."""
+        return str(self._made["earlier_recipe"] + self._made["recipe"])
+
+    @property
     def pieces(self) -> list[dict[str, Any]]:
         """The pieces that the text was spoken in, each with its `text`, `start_s` and `end_s`."""
         return [dict(piece) for piece in self._made["pieces"]]
 
-    def save(self, path: StrPath, *, subtitles: StrPath | None = None, **options: Unpack[FileOptions]) -> Path:
+    def save(
+        self,
+        path: StrPath,
+        *,
+        subtitles: StrPath | None = None,
+        overwrite: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> Path:
         """Writes a .wav, .flac, .mp3, .opus or .aac file with its recipe beside it, and any .srt or .vtt `subtitles`.
 
-        They are the files that `m3-run speak --out` writes, and replace any of those names. Returns `path`.
+        They are the files that `m3-run speak --out` writes. Any of those names move to `m3-replaced/`, or with
+        `overwrite` are discarded. Returns `path`.
         """
         check_keywords(options, FileOptions)
-        return self._save(path, {**options, "subtitles": subtitles})
+        return self._save(path, {**options, "subtitles": subtitles, "overwrite": overwrite})

@@ -4,13 +4,13 @@
 #![forbid(unsafe_code)]
 
 mod save;
-mod slot;
+mod session;
 mod task;
 
 use std::ffi::OsString;
 use std::io::Write;
 
-use m3::{Field, Kind, programs};
+use m3::{Field, Kind, VERSION};
 use pyo3::prelude::*;
 
 use self::task::Task;
@@ -35,7 +35,7 @@ fn floats(bytes: &[u8]) -> Vec<f32> {
 #[pyfunction]
 fn convert(words: Vec<OsString>) -> PyResult<Task> {
     Task::spawn(Kind::Invalid, |outbox| {
-        let printed = programs::convert::call(words, outbox.loading()).map_err(|error| match error.downcast() {
+        let printed = m3_cli::convert::call(words, VERSION, outbox.loading()).map_err(|error| match error.downcast() {
             // The rest is about a command line's usage.
             Ok::<clap::Error, _>(misuse) => {
                 let text = misuse.to_string();
@@ -51,7 +51,8 @@ fn convert(words: Vec<OsString>) -> PyResult<Task> {
 /// Runs one of the programs, and returns its exit status.
 #[pyfunction]
 fn main(py: Python, words: Vec<OsString>, converts: bool) -> u8 {
-    let status = py.detach(|| if converts { programs::convert::main(words) } else { programs::run::main(words) });
+    let status =
+        py.detach(|| if converts { m3_cli::convert::main(words, VERSION) } else { m3_cli::run::main(words, VERSION) });
     // As the end of a Rust program would. If nobody is reading, nothing is lost.
     let _ = std::io::stdout().flush();
     status
@@ -60,20 +61,20 @@ fn main(py: Python, words: Vec<OsString>, converts: bool) -> u8 {
 /// Names the command of the child process that tries a GPU's driver. It must call `try_driver`.
 #[pyfunction]
 fn isolate_drivers(program: OsString, arguments: Vec<OsString>) {
-    m3::internal::isolate_drivers_with(program, arguments);
+    m3::drivers::start_with(program, arguments);
 }
 
 /// Never returns.
 #[pyfunction]
 fn try_driver() {
-    m3::internal::try_driver()
+    m3::drivers::answer()
 }
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{convert, isolate_drivers, main, save::save, slot::Slot, task::Task, try_driver};
+    use super::{convert, isolate_drivers, main, save::save, session::Session, task::Task, try_driver};
 
     #[pymodule_export]
-    const BUILD: &str = m3::internal::VERSION;
+    const BUILD: &str = m3::VERSION;
 }

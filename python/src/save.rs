@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use m3::audio::Signal;
-use m3::order::fields::{self, Fault};
-use m3::order::{Common, Source, inherit_cover, song_files};
-use m3::speech::{self, Piece, SpeechFiles};
-use m3::{Kind, Message, Recipe, SongFiles};
+use m3::order::json::{self, Fault, Object};
+use m3::order::{FileOptions, Origin, Work};
+use m3::session::{Part, Take};
+use m3::speech::{self, Piece};
+use m3::{Destination, Job, Kind, Recipe, TakeFiles};
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -19,82 +20,80 @@ use crate::task::{Outbox, Task};
 const CHUNK: usize = 1 << 16;
 
 /// What a take keeps beside its samples. It is plain data, so that a take can be pickled.
-#[derive(Serialize, Deserialize)]
-pub struct MadeSong {
-    pub recipe: String,
-    pub lrc: Option<String>,
-    /// The JSON of any [`Source`], whose format and tags are the defaults.
-    pub source: String,
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Made {
+    /// A song's; or of speech, the lines that were added to any `earlier_recipe`.
+    recipe: String,
+    earlier_recipe: String,
+    /// The JSON of an [`Origin`], whose format and tags are the defaults.
+    origin: Option<String>,
+    lrc: Option<String>,
+    /// Of speech, which alone has one.
+    speed: Option<f32>,
+    pieces: Vec<Piece>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct MadeSpeech {
-    pub recipe: String,
-    pub speed: f32,
-    pub pieces: Vec<Piece>,
-}
-
-struct Saving<'a> {
-    path: &'a Path,
-    common: Common,
-    samples: &'a [f32],
-    sample_rate: u32,
-    outbox: &'a Outbox,
-}
-
-impl Saving<'_> {
-    fn write(&self, mut write: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
-        self.samples.chunks(CHUNK).try_for_each(|chunk| self.outbox.ensure_wanted().and_then(|()| write(chunk)))
-    }
-
-    fn song(&self, made: MadeSong) -> Result<Vec<Message>> {
-        let recipe = Recipe::from_json(&made.recipe)?;
-        let source: Option<Source> = serde_json::from_str(&made.source)?;
-        let create =
-            |format| SongFiles::create(self.path, format, Signal { sample_rate: self.sample_rate, channels: 2 });
-        let mut tags = self.common.local_tags()?;
-        let lost = tags
-            .as_mut()
-            .zip(source.as_ref())
-            .and_then(|(tags, it)| inherit_cover(tags, &it.recipe, it.path.as_deref()));
-        let mut files = song_files(self.common.format(), tags.as_ref(), &recipe.replay(), source.as_ref(), create)?;
-        self.write(|samples| files.write(samples))?;
-        Ok(lost.into_iter().chain(files.finish_with(&recipe, made.lrc)?).collect())
-    }
-
-    fn speech(&self, made: MadeSpeech, subtitles: Option<String>) -> Result<Vec<Message>> {
-        let (mut request, format) = (speech::Request::new(""), self.common.format());
-        request.speed = made.speed;
-        let tags = self.common.local_tags()?.map(|given| request.tags(&given, format)).transpose()?.flatten();
-        let signal = Signal { sample_rate: self.sample_rate, channels: 1 };
-        let mut files = SpeechFiles::create(self.path, format, signal, &request)?;
-        tags.iter().try_for_each(|tags| files.set_tags(tags))?;
-        subtitles.iter().try_for_each(|path| files.set_subtitles(path))?;
-        self.write(|samples| files.write(&speech::Event::Audio(samples)))?;
-        made.pieces.iter().try_for_each(|piece| files.write(&speech::Event::Piece(piece)))?;
-        files.write(&speech::Event::Recipe(&made.recipe))?;
-        files.finish()
-    }
-}
-
-/// `made` is the JSON of a [`MadeSong`] or, if it `speaks`, of a [`MadeSpeech`].
-#[pyfunction]
-pub fn save(speaks: bool, path: PathBuf, made: String, audio: (Vec<u8>, u32), keywords: String) -> PyResult<Task> {
-    Task::spawn(Kind::Output, move |outbox| {
-        let (samples, sample_rate) = (floats(&audio.0), audio.1);
-        ensure!(
-            samples.iter().all(|sample| sample.is_finite()),
-            Fault::new("audio", "the audio holds NaN or infinity")
-        );
-        let mut keywords = fields::parse(keywords.as_bytes())?;
-        let mut common = Common::take(&mut keywords)?;
-        common.name_file(&path)?;
-        let saving = Saving { path: &path, common, samples: &samples, sample_rate, outbox };
-        let notices = match speaks {
-            true => saving.speech(serde_json::from_str(&made)?, fields::take_text(&mut keywords, "subtitles")?)?,
-            false => saving.song(serde_json::from_str(&made)?)?,
+impl Made {
+    /// `lines` are those of the take's [`Part::Lines`].
+    pub fn new(job: &Job, take: &Take, lines: String) -> Result<Self> {
+        let mut made = Self {
+            recipe: take.recipe.as_ref().map_or(lines, Recipe::to_json),
+            origin: Some(serde_json::to_string(&job.origin)?),
+            lrc: take.lrc.clone(),
+            pieces: take.pieces.clone(),
+            ..Self::default()
         };
-        notices.iter().for_each(|notice| outbox.notice(notice));
-        Ok(Value::Null)
+        if let Work::Speech(request) = &job.work {
+            made.speed = Some(request.speed);
+            made.earlier_recipe = request.recipe().map(speech::Recipe::to_text).transpose()?.unwrap_or_default();
+        }
+        Ok(made)
+    }
+
+    fn save(
+        self,
+        path: &Path,
+        (samples, sample_rate): (Vec<f32>, u32),
+        mut keywords: Object,
+        outbox: &Outbox,
+    ) -> Result<()> {
+        ensure!(samples.iter().all(|it| it.is_finite()), Fault::new("audio", "the audio holds NaN or infinity"));
+        let mut take = Take { lrc: self.lrc, ..Take::default() };
+        let (work, channels) = match self.speed {
+            None => (Work::Song(take.recipe.insert(Recipe::from_json(&self.recipe)?).replay()), 2),
+            Some(speed) => {
+                let earlier =
+                    (!self.earlier_recipe.is_empty()).then(|| speech::Recipe::from_text(&self.earlier_recipe));
+                let mut request = earlier.transpose()?.map(|recipe| recipe.replay()).unwrap_or_default();
+                request.speed = speed;
+                (Work::Speech(request), 1)
+            }
+        };
+        let mut file: FileOptions = json::take(&mut keywords)?;
+        file.take_cover(&mut keywords)?;
+        file.name_file(path)?;
+        let origin: Option<Origin> = self.origin.as_deref().map(serde_json::from_str).transpose()?;
+        let job = Job::new(work, origin.unwrap_or_default(), &file)?;
+        let destination = Destination::new(job.work.family(), path, keywords.get("overwrite") == Some(&true.into()))?;
+        let mut files = TakeFiles::create(destination, &job, Signal { sample_rate, channels })?;
+        json::take_text(&mut keywords, "subtitles")?.map_or(Ok(()), |path| files.set_subtitles(path.as_ref()))?;
+
+        let lines = (take.recipe.is_none() && !self.recipe.is_empty()).then_some(Part::Lines(&self.recipe));
+        for part in samples.chunks(CHUNK).map(Part::Audio).chain(self.pieces.iter().map(Part::Piece)).chain(lines) {
+            outbox.ensure_wanted()?;
+            files.write(part)?;
+        }
+        files.write(Part::Finished(&take))?.iter().chain(&job.notices).for_each(|notice| outbox.notice(notice));
+        Ok(())
+    }
+}
+
+/// `made` is the JSON of a [`Made`], and `audio` its samples and their rate.
+#[pyfunction]
+pub fn save(path: PathBuf, made: String, audio: (Vec<u8>, u32), keywords: String) -> PyResult<Task> {
+    Task::spawn(Kind::Output, move |outbox| {
+        let made: Made = serde_json::from_str(&made)?;
+        made.save(&path, (floats(&audio.0), audio.1), json::parse(keywords.as_bytes())?, outbox).map(|()| Value::Null)
     })
 }

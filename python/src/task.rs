@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use anyhow::{Result, anyhow, ensure};
-use m3::order::events;
+use m3::session::answers;
 use m3::{Cancelled, Kind, Loading, Message};
 use pyo3::prelude::*;
 use serde_json::{Value, json};
@@ -63,7 +63,7 @@ impl Outbox {
     }
 
     pub fn notice(&self, notice: &Message) {
-        self.send(events::notice(notice, as_keyword));
+        self.send(answers::notice(notice, as_keyword));
     }
 
     /// Passes on a download or a conversion. Their listeners cannot fail, so this stops them by unwinding, which leaves
@@ -83,7 +83,7 @@ impl Outbox {
                 Loading::Advance { bytes, .. } if total > 0 => done += bytes,
                 _ => return,
             }
-            self.send(events::progress(stage, done, total, Some(done as f64 / total as f64), None));
+            self.send(answers::progress(stage, done, total, Some(done as f64 / total as f64), None));
         }
     }
 }
@@ -103,14 +103,14 @@ impl Task {
         let outbox = Outbox { sender, is_stopped: is_stopped.clone() };
         let task = Self { events: events.into(), is_stopped };
         if is_forked() {
-            outbox.send(events::error(&anyhow!(FORKED), Kind::Backend, as_keyword));
+            outbox.send(answers::error(&anyhow!(FORKED), Kind::Backend, as_keyword));
             return Ok(task);
         }
         thread::Builder::new().name("m3".into()).stack_size(STACK_BYTES).spawn(move || {
             outbox.send(match panic::catch_unwind(AssertUnwindSafe(|| work(&outbox))) {
                 Ok(Ok(result)) => json!({"event": "result", "result": result}),
-                Ok(Err(error)) => events::error(&error, kind, as_keyword),
-                Err(_) => events::error(&anyhow!("m3 panicked, which is a bug"), Kind::Other, as_keyword),
+                Ok(Err(error)) => answers::error(&error, kind, as_keyword),
+                Err(_) => answers::error(&anyhow!("m3 panicked, which is a bug"), Kind::Other, as_keyword),
             })
         })?;
         Ok(task)

@@ -178,11 +178,11 @@ def test_the_keywords_keep_up_with_the_programs_options():
     def keywords(*kinds):
         return {name.rstrip("_") for kind in kinds for name in kind.__annotations__}
 
-    arguments = {"model", "demo", "caption", "lyrics", "text", "voices", "subtitles"}
+    arguments = {"model", "demo", "caption", "lyrics", "text", "voices", "subtitles", "overwrite"}
     for_terminals = {"out", "out_dir", "format", "no_lora", "no_tags", "print_prompt", "dry_run", "profile", "metrics"}
     for_terminals |= {"yes"}
     missing = options("m3-run") - keywords(m3.SongOptions, m3.LoadOptions, m3.FileOptions)
     assert missing - arguments - for_terminals == {"force", "trace"}
     missing = options("m3-run", "speak") - keywords(m3.SpeechOptions, m3.LoadOptions, m3.FileOptions)
-    assert missing - arguments - for_terminals == {"replay", "redo", "batch"}
+    assert missing - arguments - for_terminals == {"batch"}
     assert options("m3-convert") - keywords(m3.ConvertOptions) == {"dry_run", "json"}

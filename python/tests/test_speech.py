@@ -50,3 +50,16 @@ def test_bad_requests_name_their_field(speaker, text, options, field):
     with pytest.raises(m3.InvalidError) as caught:
         speaker.speak(text, **options)
     assert caught.value.field == field
+
+
+def test_a_replay_and_a_redo_are_the_command_lines(speaker, m3_run):
+    first = speaker.speak(TEXT, seed=4, piece_size=15, speed=1.5)
+    first.save("first.flac", title="News")
+    assert np.array_equal(speaker.speak(replay=first).audio, first.audio)
+    m3_run("speak --replay first.flac.jsonl --redo 2 --out cli.flac")
+    redone = pickle.loads(pickle.dumps(speaker.speak(replay="first.flac.jsonl", redo=[2])))
+    assert [piece["draws"] for piece in redone.pieces] == [1, 2]
+    redone.save("ours.flac")
+    for ending in ["flac", "flac.jsonl"]:
+        assert Path(f"ours.{ending}").read_bytes() == Path(f"cli.{ending}").read_bytes()
+    assert np.array_equal(speaker.speak(replay=redone).audio, redone.audio)

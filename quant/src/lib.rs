@@ -2,7 +2,6 @@
 //!
 //! A [`Tensor`] is a view of values stored as some [`DType`]. This crate knows no network and no folder.
 
-pub mod atomic;
 mod blocks;
 mod dtype;
 #[cfg(feature = "feedback")]

@@ -1,11 +1,36 @@
-//! Choices of arithmetic that go beyond the precision.
+//! What decides a result's last bits, beside the precision: the back end, and two choices of arithmetic.
 
 use std::fmt;
 
+use m3_kernels::Device;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// Where to run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// CUDA if an NVIDIA driver is installed; otherwise another GPU, if the work fits on it and it is faster than the
+    /// CPU; otherwise the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// An NVIDIA GPU, or an error.
+    Cuda,
+    /// A GPU of any make, through Metal, Vulkan or DX12, or an error.
+    Wgpu,
+}
+
+impl Backend {
+    pub(crate) fn of(device: &Device) -> Self {
+        serde_json::from_value(device.backend().name().into()).expect("every back end has a variant")
+    }
+}
+
 /// How the DiT's blocks multiply.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DitArithmetic {
@@ -20,7 +45,7 @@ pub enum DitArithmetic {
 }
 
 /// How the language model keeps its keys and values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum KvType {
@@ -29,6 +54,12 @@ pub enum KvType {
     F16,
     /// Codes of 8 bits with a scale for each 32, which take about half the memory of `F16`.
     Q8_0,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(formatter)
+    }
 }
 
 impl fmt::Display for DitArithmetic {

@@ -1,17 +1,16 @@
-//! The networks, the families that wire them together, and audio files.
+//! The networks, and the families that wire them together.
 //!
 //! This crate is internal to `m3`: only what the `m3` crate exports is kept stable.
 
 #![forbid(unsafe_code)]
 
 pub mod arithmetic;
-pub mod audio;
-mod draft;
 pub mod estimate;
 pub mod higgs;
+mod listener;
 pub mod memory;
 pub mod music3;
 pub mod nn;
-mod request;
+mod options;
 pub mod time;
 mod tokenizer;

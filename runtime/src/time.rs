@@ -1,11 +1,13 @@
 //! Times in a song, as people write them.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use anyhow::Result;
 use m3_message::message;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 const FORMS: &str = "give seconds, such as 75.5, or minutes and seconds, such as 1:15.5";
@@ -28,13 +30,31 @@ pub fn parse_time(text: &str) -> Result<f64> {
     Ok(text.parse().ok().or_else(on_a_clock).ok_or_else(|| message!(Invalid, FORMS))?)
 }
 
-/// Reads a time from JSON: a number of seconds, or text.
-pub fn optional<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
-    match Value::deserialize(deserializer)? {
-        Value::Null => Ok(None),
-        Value::Number(seconds) => Ok(seconds.as_f64()),
-        Value::String(text) => parse_time(&text).map(Some).map_err(D::Error::custom),
-        _ => Err(D::Error::custom(FORMS)),
+/// How JSON has an optional time: as a number of seconds, or as text.
+pub struct Time;
+
+impl Time {
+    pub fn serialize<S: Serializer>(seconds: &Option<f64>, serializer: S) -> Result<S::Ok, S::Error> {
+        seconds.serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::Null => Ok(None),
+            Value::Number(seconds) => Ok(seconds.as_f64()),
+            Value::String(text) => parse_time(&text).map(Some).map_err(D::Error::custom),
+            _ => Err(D::Error::custom(FORMS)),
+        }
+    }
+}
+
+impl JsonSchema for Time {
+    fn schema_name() -> Cow<'static, str> {
+        "Time".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": ["number", "string", "null"], "minimum": 0, "x-value": "TIME"})
     }
 }
 

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    m3::programs::convert::main(std::env::args_os().collect()).into()
+    m3_cli::convert::main(std::env::args_os().collect(), m3::VERSION).into()
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use m3_model::files::sha256;
+use m3_files::sha256;
 use m3_quant::Bytes;
 use m3_quant::gguf::Gguf;
 use serde_json::Value;

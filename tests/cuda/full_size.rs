@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use m3::internal::bench::{Part, configs, synthetic_weights};
 use m3::{DitArithmetic, KvType, Request, Residency};
 use m3_cuda_sim::Config;
 use m3_kernels::cuda;
 use m3_kernels::profile::{Profile, Tally};
+use m3_measure::bench::{Part, configs, synthetic_weights};
 use m3_model::Family;
 use m3_model::design::Design;
 use m3_runtime::estimate;

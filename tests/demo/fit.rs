@@ -6,7 +6,7 @@ use crate::{Folder, frame_kl, latent_snr};
 
 /// The GPU memory that the converter estimates for a 60 s song.
 fn device_bytes(folder: &Folder, spec: &str) -> u64 {
-    let checkpoint = m3::internal::demo::checkpoint().unwrap();
+    let checkpoint = m3::demo::checkpoint().unwrap();
     let mut options = m3_convert::Options::new([checkpoint.path()], folder.path("unused"));
     options.spec = spec.into();
     m3_convert::dry_run(&options, |_| {}).unwrap().device_bytes(60.0).unwrap()

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
+use m3_files::sha256;
 use m3_model::Component;
-use m3_model::files::sha256;
 use m3_quant::Bytes;
 use m3_quant::gguf::Gguf;
 

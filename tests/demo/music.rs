@@ -1,6 +1,6 @@
 //! What `m3-run --demo` sounds like, by measurement.
 
-use m3::internal::eval::spectrum::powers;
+use m3_measure::eval::spectrum::powers;
 
 use crate::Folder;
 
@@ -106,7 +106,7 @@ fn it_makes_music_that_follows_the_caption() {
 
 #[test]
 fn the_checkpoint_is_small() {
-    let checkpoint = m3::internal::demo::checkpoint().unwrap();
+    let checkpoint = m3::demo::checkpoint().unwrap();
     let list = |folder: &std::path::Path| folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
     let bytes: u64 =
         list(checkpoint.path()).flat_map(|folder| list(&folder)).map(|file| file.metadata().unwrap().len()).sum();

@@ -82,11 +82,7 @@ fn higgs_a_run_that_is_killed_and_resumed_gives_the_bytes_of_an_unbroken_one() {
     let drawn =
         folder.json("m.json")["pieces"].as_array().unwrap().iter().filter(|it| it["prompt_tokens"] != 0).count();
     assert_eq!(drawn, 100 - (torn.matches("{\"take\"").count() - 1));
-    assert!(
-        folder.names().iter().all(|name| !name.contains("partial") && !name.contains("old")),
-        "{:?}",
-        folder.names()
-    );
+    assert!(folder.names().iter().all(|name| !name.starts_with('.') && name != "m3-replaced"), "{:?}", folder.names());
 }
 
 #[test]
@@ -157,13 +153,13 @@ fn higgs_a_redo_that_was_stopped_gives_the_bytes_of_an_unbroken_one() {
 fn higgs_an_unfinished_recipe_is_never_lost_and_a_damaged_one_names_its_line() {
     let folder = Folder::new();
     speak(&folder, "--demo --text One --out a.wav");
-    speak(&folder, "--demo --text Two --out a.wav");
+    speak(&folder, "--demo --text Two --out a.wav --overwrite");
     assert_eq!(folder.names(), ["a.wav", "a.wav.jsonl"]);
     let whole = String::from_utf8(folder.read("a.wav.jsonl")).unwrap();
     let unfinished = whole.replace("{\"done\":{}}\n", "");
     folder.write("a.wav.jsonl", &unfinished);
-    contains(&speak(&folder, "--demo --text Three --out a.wav"), "is now a.wav.old1.jsonl");
-    assert!(folder.read("a.wav.old1.jsonl") == unfinished.as_bytes());
+    contains(&speak(&folder, "--demo --text Three --out a.wav"), "kept as m3-replaced/a.wav.jsonl");
+    assert!(folder.read("m3-replaced/a.wav.jsonl") == unfinished.as_bytes());
 
     for (from, to, message) in [
         ("\"codes\":[[", "\"codes\":[[x", "line 4 is damaged"),

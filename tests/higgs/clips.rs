@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use m3::speech::Voice;
-use m3_runtime::audio::read::{Clip, read_mono};
+use m3_audio::read::{Clip, read_mono};
 use m3_test_support::common::Folder;
 
 fn clip_path(name: &str) -> PathBuf {

@@ -3,8 +3,8 @@
 use std::process::Output;
 
 use m3::audio::{AudioWriter, Container, Format, Signal};
+use m3_audio::read::read_mono;
 use m3_kernels::suite::snr_db;
-use m3_runtime::audio::read::read_mono;
 use m3_test_support::common::{self, Folder, ends_with};
 
 use crate::{ROOT, clip};
@@ -125,7 +125,7 @@ fn higgs_bad_input_is_explained_and_leaves_no_file() {
         (2, "--text-file blank.txt", "the text is empty"),
         (2, "--text <|emotion:elation|>", "only sets a delivery"),
         (2, "--text <|emotion:glee|>Hi", "no control tag <|emotion:glee|>; it has <|emotion:elation|>\n"),
-        (2, "--temperature nan", "--temperature is NaN; give a value from 0 to 10"),
+        (2, "--temperature nan", "--temperature <X>': give a number"),
         (2, "--text ***", "has no words"),
         (2, "--speed 5", "--speed is 5; give a value from 0.25 to 4"),
         (2, "--subtitles out.txt", "must end in .srt or .vtt"),

@@ -166,9 +166,9 @@ fn higgs_at_full_size_takes_one_graph_a_row() {
     let (device, Some(gpu)) = on_card(&Config { dry: true, ..Config::default() }, Precision::Fast) else {
         unreachable!()
     };
-    let mut configs = m3::internal::bench::speech::configs(Some(1));
+    let mut configs = m3_measure::bench::speech::configs(Some(1));
     configs.codec.hubert.num_hidden_layers = 1;
-    let weights = m3::internal::bench::speech::synthetic_weights(&configs, "q8_0").unwrap();
+    let weights = m3_measure::bench::speech::synthetic_weights(&configs, "q8_0").unwrap();
     let (mut engine, mut request) = (Engine::new(weights, device, None).unwrap(), request("Hi.", None));
     speak(&mut engine, &request, Probe::default());
     let mut graphs = |request: &Request| {

@@ -102,7 +102,7 @@ fn a_recipe_names_its_adapters_and_checks_them() {
     adapters::write(&folder.path("warm.safetensors"), 0.5, false);
     folder.run("--lora warm.safetensors:0.8:0.25 --out a.wav");
     let recorded = &folder.json("a.json")["adapters"][0];
-    assert_eq!(recorded["sha256"], m3_model::files::sha256(folder.read("warm.safetensors")));
+    assert_eq!(recorded["sha256"], m3_files::sha256(folder.read("warm.safetensors")));
     assert!(recorded["lm_strength"] == 0.8 && recorded["dit_strength"] == 0.25);
     folder.run("--replay a.json --out b.wav");
     assert!(folder.read("a.wav") == folder.read("b.wav"));

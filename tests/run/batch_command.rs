@@ -189,8 +189,8 @@ fn only_what_has_changed_is_made_again_and_the_old_recipe_is_kept() {
     assert_eq!(Vec::from_iter(only("done", &said).iter().map(|it| it["skipped"] == true)), [true, false, false, false]);
     let same = Vec::from_iter(names.iter().zip(before).map(|(name, before)| folder.read(name) == before));
     assert_eq!(same, [true, false, true, true, true]);
-    assert!(folder.read("b.old1.json") == old && folder.read("c.old1.wav").len() == 100);
-    assert_eq!(folder.names().iter().filter(|name| name.contains(".old")).count(), 2);
+    assert!(folder.read("m3-replaced/b.json") == old && folder.read("m3-replaced/c.wav").len() == 100);
+    assert_eq!(folder.names_in("m3-replaced"), ["b.json", "b.wav", "c.wav"]);
 }
 
 #[test]
@@ -204,7 +204,7 @@ fn other_weights_make_a_finished_song_again_only_if_they_are_asked_for() {
     assert_eq!(counts(&said), [0, 1, 0]);
     contains(only("notice", &said)[0]["message"].as_str().unwrap(), "other weights (variant f32)");
     assert_eq!(counts(&answers(0, &folder, "in.jsonl --variant q4_0")), [1, 0, 0]);
-    assert!(folder.json("a.json")["seed"] == first["seed"] && folder.json("a.old3.json") == first);
+    assert!(folder.json("a.json")["seed"] == first["seed"] && folder.json("m3-replaced/a-3.json") == first);
 }
 
 #[test]
@@ -218,11 +218,12 @@ fn after_a_kill_no_song_is_lost_and_no_litter_stays() {
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
     driven.child.kill().and_then(|()| driven.child.wait()).unwrap();
-    assert!(folder.path(".b.wav.partial").exists() && !folder.path("b.wav").exists(), "it was killed midway");
+    assert!(folder.path(".b.json.lock").exists() && !folder.path("b.wav").exists(), "it was killed midway");
 
     let (first, seed) = (folder.read("a.wav"), folder.json("b.json")["seed"].clone());
-    // A kill may also land in the instant in which a recipe is written.
-    let names = || Vec::from_iter(folder.names().into_iter().filter(|name| !name.starts_with(".m3-")));
+    // A kill may also land in the instant in which a recipe is renamed.
+    let names =
+        || Vec::from_iter(folder.names().into_iter().filter(|name| name.ends_with("lock") || !name.starts_with('.')));
     assert_eq!(counts(&answers(0, &folder, "in.jsonl")), [2, 1, 0]);
     assert_eq!(names(), ["a.json", "a.wav", "b.json", "b.wav", "c.json", "c.wav", "in.jsonl"]);
     folder.run(&format!("--duration 20 --min-duration 20 --steps 8 --seed {seed} --out alone.wav"));

@@ -14,7 +14,8 @@ fn default_names_never_replace_a_file_and_an_explicit_one_does() {
     assert_eq!(folder.names(), ["song-2.json", "song-3.json", "song-3.wav", "song.wav"]);
     folder.run("--out song.wav");
     folder.run("--out song-3.wav");
-    assert!(folder.read("song.wav") == folder.read("song-3.wav") && folder.names().len() == 5);
+    assert!(folder.read("song.wav") == folder.read("song-3.wav") && folder.read("m3-replaced/song.wav") == b"mine");
+    assert_eq!(folder.names_in("m3-replaced"), ["song.wav"]);
 }
 
 #[test]

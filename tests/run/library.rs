@@ -121,7 +121,7 @@ fn a_program_saves_the_files_that_the_command_line_does_and_replays_them() {
         let mut files = SongFiles::create(folder.path(name), Default::default(), model.signal()).unwrap();
         let listener = |event: Event| match event {
             Event::Audio { samples, .. } => files.write(samples),
-            Event::Finished { song, .. } => files.finish(&song.recipe).map(drop),
+            Event::Finished { song, .. } => files.finish_song(song).map(drop),
             _ => Ok(()),
         };
         model.generate(&request, listener).unwrap();

@@ -151,7 +151,8 @@ fn synced_lyrics_leave_the_audio_alone_and_need_known_heads() {
     assert!(lrc.contains("unverified") && lines.iter().map(|line| line.1).eq(["la la", "雨停了"]), "{lrc}");
     assert!(lines.is_sorted_by(|a, b| a.0 < b.0) && folder.read("both/take_02.lrc") != lrc.as_bytes());
 
-    contains(&folder.run("--model own --replace a.json --from 1 --to 2 --out both/take_01.wav"), "sync it again");
+    contains(&folder.run("--model own --replace a.json --from 1 --to 2 --out both/take_01.wav"), "take_01.lrc");
+    assert!(folder.read("both/m3-replaced/take_01.lrc") == lrc.as_bytes() && !folder.path("both/take_01.lrc").exists());
     for words in ["--dry-run", "--lyrics-file both/take_01.lrc"] {
         folder.refuses(&format!("--model own --replay a.json {words} --out both/take_01.lrc"), 2, "own words");
     }

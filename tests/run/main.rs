@@ -9,6 +9,7 @@ mod editing;
 mod files;
 mod finishing;
 mod input;
+mod keywords;
 mod length;
 mod library;
 mod lyrics;

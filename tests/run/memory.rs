@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Stdio};
 
-use m3::internal::bench::synthetic_weights;
 use m3::{Event, Kind, Message, Request, StopReason};
+use m3_measure::bench::synthetic_weights;
 use m3_model::Component;
 use m3_runtime::music3::{Engine, Probe};
 use m3_test_support::common::*;

@@ -105,10 +105,9 @@ fn a_song_in_another_kind_of_file_keeps_its_recipe() {
     let folder = Folder::new();
     folder.run("--out a.flac");
     let recipe = folder.read("a.json");
-    assert!(folder.run("--out a.wav --seed 6").contains("the earlier song's recipe is now a.old1.json"));
-    folder.run("--out a.wav --seed 7");
-    assert_eq!(folder.names(), ["a.flac", "a.json", "a.old1.json", "a.wav"]);
-    assert!(folder.read("a.old1.json") == recipe);
+    contains(&folder.run("--out a.wav --seed 6"), "is kept as m3-replaced/a.json");
+    assert_eq!(folder.names(), ["a.flac", "a.json", "a.wav", "m3-replaced"]);
+    assert!(folder.read("m3-replaced/a.json") == recipe);
 }
 
 #[cfg(unix)]
@@ -145,8 +144,11 @@ fn ctrl_c_keeps_both_recipes_and_the_earlier_audio() {
     ends_with(0, Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
     assert!(lines.any(|line| line.contains("--replay a.json")));
     assert_eq!(child.wait().unwrap().code(), Some(1));
-    assert_eq!(folder.names(), ["a.json", "a.old1.json", "a.wav"]);
-    assert!(folder.read("a.wav") == audio && folder.read("a.old1.json") == recipe);
+    assert_eq!(folder.names(), ["a.json", "a.wav", "m3-replaced"]);
+    assert!(folder.read("a.wav") == audio && folder.read("m3-replaced/a.json") == recipe);
+    // The audio joins its recipe when it is replaced at last.
+    folder.run("--out a.wav --seed 6");
+    assert!(folder.read("m3-replaced/a.wav") == audio);
 }
 
 #[test]

@@ -10,7 +10,7 @@ fn both_programs_give_the_version_of_the_library() {
     for (name, program) in [("m3-run", env!("CARGO_BIN_EXE_m3-run")), ("m3-convert", env!("CARGO_BIN_EXE_m3-convert"))]
     {
         let output = ends_with(0, Command::new(program).arg("--version"));
-        assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), format!("{name} {}", m3::internal::VERSION));
+        assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), format!("{name} {}", m3::VERSION));
     }
 }
 

@@ -209,7 +209,7 @@ fn a_clean_stop_is_no_crash_and_leaves_no_partial_audio() {
             stop(server);
         }
         let files = fs::read_dir(setting.folder.path(&job.replace("/v1/jobs", setting.jobs))).unwrap();
-        assert!(files.flatten().all(|file| !file.file_name().to_string_lossy().ends_with(".partial")));
+        assert!(files.flatten().all(|file| !file.file_name().to_string_lossy().starts_with('.')));
     });
 }
 

@@ -92,7 +92,7 @@ fn higgs_refuses_bad_requests_and_callers_without_the_key() {
         (json!({"reference_codes": [[0, 0, 0, 0, 0, 0, 0, 1024]]}), "from 0 to 1023"),
         (json!({"reference_codes": vec![[0; 8]; 2501]}), "over 100 s"),
         (json!({"references": [{"text": "Hi"}]}), "needs its clip"),
-        (json!({"max_new_tokens": 3}), "row limit"),
+        (json!({"max_new_tokens": 3}), "from 16 to 8192"),
         (json!({"ref_audio": "package/NOTICE"}), "opens no path"),
         (json!({"ref_audio": "data:audio/wav;base64,AAAA"}), "not WAV"),
         (json!({"ref_text": "Hi"}), "needs ref_audio"),

@@ -44,7 +44,7 @@ fn every_option_of_a_song_is_a_field_and_is_described() {
     others.sort();
     // These name files, belong to the server, have routes of their own, or are `lora: []` and `tags: false`.
     let expected = "backend caption-file demo device dry-run flow-device force lyrics-file memory-limit metrics \
-                    model no-lora no-tags out out-dir print-prompt profile threads trace";
+                    model no-lora no-tags out out-dir overwrite print-prompt profile threads trace";
     assert_eq!(others.join(" "), expected);
 }
 

@@ -18,7 +18,7 @@ fn passes(precision: Precision, change: impl FnOnce(Form) -> Form) {
 
 /// Lavapipe lists only 8 by 8, but multiplies 16 by 16 as well.
 fn with_matrices(side: usize, subgroups: usize) {
-    let is_able = |it: wgpu::Adapter| it.kind == Kind::Software && it.form(Fast).unwrap().matrices.is_some();
+    let is_able = |it: wgpu::GpuAdapter| it.kind == Kind::Software && it.form(Fast).unwrap().matrices.is_some();
     match adapter().map(is_able) {
         Some(true) => passes(Fast, |form| Form { matrices: Some(Matrices { side, subgroups }), ..form }),
         Some(false) => m3_cuda_sim::skip("only a recent lavapipe runs matrices of every shape"),

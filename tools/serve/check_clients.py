@@ -4,7 +4,6 @@
 tools/serve/check_clients.py target/debug
 """
 
-import copy
 import io
 import json
 import sys
@@ -77,13 +76,6 @@ def check_descriptions(url: str) -> None:
 
     description = json.loads(fetch("/openapi.json"))
     openapi_spec_validator.validate(description)
-    # A speech server's description differs only in these schemas.
-    for_speech = copy.deepcopy(description)
-    schemas, folder = for_speech["components"]["schemas"], Path(__file__).parents[2] / "src/serve/families"
-    for name in json.loads((folder / "songs.json").read_text()):
-        del schemas[name]
-    schemas |= json.loads((folder / "speech.json").read_text())
-    openapi_spec_validator.validate(for_speech)
 
     def check(method: str, path: str, answer: str) -> Any:
         success = next(iter(description["paths"][path][method]["responses"].values()))

@@ -5,13 +5,15 @@ pub mod hummer;
 use std::path::Path;
 
 use anyhow::Result;
+use m3_files as files;
+use m3_files::atomic;
 use m3_model::config::{LanguageModel, Validate};
 use m3_model::design::higgs::CONTROL_TOKENS;
 pub use m3_model::design::higgs::released_configs;
 use m3_model::higgs::{Codec, Configs, Hubert};
 use m3_model::inventory::higgs;
-use m3_model::{Component, files, tokenizer};
-use m3_quant::{DType, Tensor, atomic};
+use m3_model::{Component, tokenizer};
+use m3_quant::{DType, Tensor};
 use serde_json::json;
 
 use crate::PlannedTensor;

@@ -16,12 +16,14 @@ pub mod higgs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use m3_files as files;
+use m3_files::atomic;
 use m3_model::config::{ConditionEncoder, DepthDecoder, LanguageModel, Transformer, Validate, Vocoder};
 use m3_model::inventory::{self, Form, HEAD, Inventory};
 pub use m3_model::sidecars::released_configs;
 use m3_model::tokenizer::{self, CONTROL_TOKENS, Tokenizer};
-use m3_model::{Component, Configs, files, sidecars};
-use m3_quant::{DType, Tensor, atomic};
+use m3_model::{Component, Configs, sidecars};
+use m3_quant::{DType, Tensor};
 use safetensors::tensor::TensorView;
 
 use crate::spec::Spec;

@@ -57,7 +57,7 @@ impl Tuner {
             && file.parent().is_some_and(|folder| fs::create_dir_all(folder).is_ok())
         {
             let lines = fastest.iter().map(|(problem, kernel)| format!("{kernel}\t{problem}\n"));
-            let _ = m3_quant::atomic::write(file, HEADER.to_owned() + &String::from_iter(lines));
+            let _ = m3_files::atomic::write(file, HEADER.to_owned() + &String::from_iter(lines));
         }
         Ok(best)
     }

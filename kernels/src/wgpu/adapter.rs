@@ -25,7 +25,7 @@ pub enum Kind {
 
 /// A GPU, as one driver offers it.
 #[derive(Clone)]
-pub struct Adapter {
+pub struct GpuAdapter {
     pub kind: Kind,
     pub(super) raw: wgpu::Adapter,
     info: AdapterInfo,
@@ -56,8 +56,8 @@ impl Api {
     }
 
     /// Loads its drivers, the first time, and gives the adapters that can run the plain shaders.
-    pub fn adapters(self) -> &'static [Adapter] {
-        static FOUND: [OnceLock<Vec<Adapter>>; 3] = [const { OnceLock::new() }; 3];
+    pub fn adapters(self) -> &'static [GpuAdapter] {
+        static FOUND: [OnceLock<Vec<GpuAdapter>>; 3] = [const { OnceLock::new() }; 3];
         FOUND[self as usize].get_or_init(|| {
             #[cfg(target_vendor = "apple")]
             allow_long_work();
@@ -68,7 +68,7 @@ impl Api {
             // `WGPU_VALIDATION` applies.
             let instance = wgpu::Instance::new(InstanceDescriptor { backends: self.backends(), ..plain.with_env() });
             let found = pollster::block_on(instance.enumerate_adapters(self.backends()));
-            found.into_iter().map(Adapter::new).filter(Adapter::is_able).collect()
+            found.into_iter().map(GpuAdapter::new).filter(GpuAdapter::is_able).collect()
         })
     }
 }
@@ -84,13 +84,13 @@ fn allow_long_work() {
 }
 
 /// Those of every API, the likeliest to be fast first. With no driver there are none.
-pub fn adapters() -> Vec<Adapter> {
+pub fn adapters() -> Vec<GpuAdapter> {
     let mut adapters = Vec::from_iter(Api::all().flat_map(Api::adapters).cloned());
     adapters.sort_by_key(|adapter| Reverse(adapter.kind));
     adapters
 }
 
-impl Adapter {
+impl GpuAdapter {
     fn new(raw: wgpu::Adapter) -> Self {
         let info = raw.get_info();
         let kind = match info.device_type {
@@ -206,7 +206,7 @@ pub(super) fn limits_of(bounds: &Bounds) -> wgpu::Limits {
     }
 }
 
-impl fmt::Display for Adapter {
+impl fmt::Display for GpuAdapter {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let AdapterInfo { name, backend, driver, driver_info, .. } = &self.info;
         let driver = format!("{driver} {driver_info}");

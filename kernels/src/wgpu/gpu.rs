@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result};
 use m3_message::{Field, message};
 use wgpu::{BindingType, Buffer, BufferBindingType, BufferUsages, ErrorFilter, Features};
 
-use super::adapter::{Adapter, limits_of};
+use super::adapter::{GpuAdapter, limits_of};
 use super::form::{Bounds, Form};
 use super::shader::Variant;
 use super::tally::{Tally, Work};
@@ -20,7 +20,7 @@ pub struct Pipeline {
 }
 
 pub struct Gpu {
-    pub adapter: Adapter,
+    pub adapter: GpuAdapter,
     pub form: Form,
     pub device: wgpu::Device,
     queue: wgpu::Queue,
@@ -37,7 +37,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Gpu {
-    pub fn open(adapter: &Adapter, form: Form) -> Result<Self> {
+    pub fn open(adapter: &GpuAdapter, form: Form) -> Result<Self> {
         let mut required_features = Features::empty();
         required_features.set(Features::SHADER_F16, form.halves);
         required_features.set(Features::SUBGROUP, form.subgroups.is_some());

@@ -27,7 +27,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use m3_quant::Tensor;
 
-pub use self::adapter::{Adapter, Api, Kind, adapters};
+pub use self::adapter::{Api, GpuAdapter, Kind, adapters};
 use self::bound::{Bound, Parts};
 pub use self::budget::Memory;
 pub use self::excerpts::excerpts;
@@ -40,8 +40,8 @@ use self::tally::Work;
 use crate::resource::Resource;
 use crate::{Backend, Capabilities, Device, Executable, Limits, Precision, Program, Storage, View};
 
-/// Opens an adapter, with [its own form](Adapter::form) or one that asks less of it.
-pub fn open(adapter: &Adapter, form: Form) -> Result<Device> {
+/// Opens an adapter, with [its own form](GpuAdapter::form) or one that asks less of it.
+pub fn open(adapter: &GpuAdapter, form: Form) -> Result<Device> {
     Ok(Wgpu::open(adapter, form)?.device())
 }
 
@@ -55,7 +55,7 @@ pub struct Wgpu {
 type Guard = dyn Fn(&Program) -> Result<()> + Send + Sync;
 
 impl Wgpu {
-    pub fn open(adapter: &Adapter, form: Form) -> Result<Self> {
+    pub fn open(adapter: &GpuAdapter, form: Form) -> Result<Self> {
         Ok(Self { gpu: Arc::new(Gpu::open(adapter, form)?), guard: None })
     }
 

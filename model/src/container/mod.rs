@@ -15,7 +15,7 @@ use m3_quant::gguf::Gguf;
 use m3_quant::{Bytes, DType, Tensor};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use crate::files;
+use m3_files as files;
 
 const CUT_SHORT: &str = "it is cut short or damaged; download it again";
 

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use super::TOKENIZER;
 use crate::higgs::Configs;
-use crate::{Event, Listener, files, sidecars};
+use crate::{Event, Listener, sidecars};
+use m3_files as files;
 
 pub const MODEL_TYPE: &str = "higgs_multimodal_qwen3";
 

@@ -1,4 +1,7 @@
 //! HTTP for the hub: the token, redirects, paged listings, and downloads that resume and are checked.
+//!
+//! The `hf-hub` crate (1.0) would not do. Over plain HTTP it neither resumes a download nor checks its hash, it caches a
+//! storage host's error page as the file, and it does not wait out a rate limit. `tests/convert/hub.rs` has these cases.
 
 use std::cell::Cell;
 use std::fs::{self, File};

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use sha2::Digest;
 
-use crate::files;
+use m3_files as files;
 
 /// Digits in a SHA-1 and in a SHA-256.
 const SHA1_LEN: usize = 40;

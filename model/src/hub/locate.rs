@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use super::{Address, Local, Missing, Published, Snapshot};
 use crate::design::Design;
-use crate::files::size;
 use crate::inventory::{HEAD, Types};
 use crate::{Component, Event, Family, Listener};
+use m3_files::size;
 
 /// What to take of a repository.
 pub struct Wanted<'a> {

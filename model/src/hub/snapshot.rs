@@ -12,7 +12,8 @@ use super::client::Client;
 use super::file::RemoteFile;
 use super::retry::Transient;
 use super::settings;
-use crate::{Event, Listener, files};
+use crate::{Event, Listener};
+use m3_files as files;
 
 /// What to do about files that are not in the cache.
 #[derive(Clone, Copy, PartialEq)]

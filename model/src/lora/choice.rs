@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, ensure};
 
-use crate::files;
 use crate::package::AdapterRecord;
+use m3_files as files;
 
 const PEFT_FILE: &str = "adapter_model.safetensors";
 

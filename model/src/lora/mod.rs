@@ -19,10 +19,11 @@ pub use self::delta::Delta;
 use self::delta::{Matrix, Term};
 use self::keys::{Parameter, Role};
 use self::place::Place;
+use crate::Component;
 use crate::container::{Container, Element, Format, Raw};
 use crate::rows::sum_of_squares;
 use crate::source::Model;
-use crate::{Component, files};
+use m3_files as files;
 
 /// One of an adapter's tensors.
 struct Part<'a> {
@@ -33,12 +34,13 @@ struct Part<'a> {
 /// Those that together change one parameter of a module.
 type Parts<'a> = BTreeMap<Role, Part<'a>>;
 
-pub struct Adapter {
+/// What an adapter adds to each of the tensors that it changes.
+pub struct Deltas {
     pub path: PathBuf,
     deltas: BTreeMap<Component, BTreeMap<String, Delta>>,
 }
 
-impl Adapter {
+impl Deltas {
     /// Fails unless every key binds and something changes.
     pub fn load(lora: &Lora, model: &Model) -> Result<Self> {
         Self::load_onto(lora, &Base::of_source(model).context("adapters are for Music 3")?)

@@ -14,7 +14,8 @@ pub use self::open::{family, open, open_higgs, toy_notice, variants};
 pub use self::sums::Sums;
 pub use crate::design::TOKENIZER;
 pub use crate::version::{ROTATED_VERSION, VERSION};
-use crate::{Component, Family, files, version};
+use crate::{Component, Family, version};
+use m3_files as files;
 
 /// Of a variant file that records adapters.
 const ADAPTED_VERSION: usize = 2;

@@ -12,7 +12,8 @@ use crate::config::Validate;
 use crate::container::Container;
 use crate::design::Design;
 use crate::source::{Found, Model, Source};
-use crate::{Component, Family, Listener, WeightFile, Weights, files, higgs};
+use crate::{Component, Family, Listener, WeightFile, Weights, higgs};
+use m3_files as files;
 
 /// A repository of Music 3 in GGUFs.
 const PUBLISHED: &str = "audio-cpp/MiniMax-Music3-GGUF";

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::{LATEST, SUMS};
-use crate::files;
+use m3_files as files;
 
 /// Hashes in hex by `/`-separated file name.
 #[derive(Default)]

@@ -15,7 +15,8 @@ use crate::config::Json;
 use crate::container::Format;
 use crate::inventory::{EMBEDDING, HEAD};
 use crate::tokenizer::{self, Tokenizer};
-use crate::{Component, Event, Listener, files, sidecars};
+use crate::{Component, Event, Listener, sidecars};
+use m3_files as files;
 
 impl Source {
     pub fn beside(&self, name: &str) -> Option<PathBuf> {

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result, ensure};
 
 use super::layout::{Foreign, Source};
+use crate::Family;
 use crate::container::{self, Container};
-use crate::{Family, files};
+use m3_files as files;
 
 /// How far below a named folder to look, and at how many entries in all.
 const DEEPEST: usize = 8;

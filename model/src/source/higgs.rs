@@ -12,7 +12,8 @@ use crate::container::{Container, Format};
 use crate::design::higgs::{Higgs, MODEL_TYPE, check_tokenizer, released_configs};
 use crate::higgs::Configs;
 use crate::inventory::{EMBEDDING, higgs as names};
-use crate::{Component, Event, Family, Listener, files, version};
+use crate::{Component, Event, Family, Listener, version};
+use m3_files as files;
 
 /// The checkpoint's one file of tensors.
 pub const WEIGHTS: &str = "model.safetensors";

@@ -26,7 +26,8 @@ use crate::design::{Design, Music3};
 use crate::inventory::{EMBEDDING, Form, HEAD};
 use crate::rows::{Rows, Run};
 use crate::tokenizer::Tokenizer;
-use crate::{Component, Configs, Event, Family, Listener, files};
+use crate::{Component, Configs, Event, Family, Listener};
+use m3_files as files;
 
 /// The source of each of a family's components.
 pub type Selection<'a> = BTreeMap<Component, &'a Source>;

@@ -112,6 +112,8 @@ def _open(
 ) -> Loaded[Model]:
     # Naming even the first GPU would rule out the CPU.
     hardware["device"] = hardware["device"] or None
+    # A widget always has a value, and its default must not overrule a recipe.
+    hardware["kv_type"] = None if hardware["kv_type"] == "f16" else hardware["kv_type"]
 
     def open_model() -> Model:
         if source == _DEMO:

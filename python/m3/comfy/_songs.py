@@ -9,6 +9,7 @@ from m3.comfy._memory import Loaded
 from m3.comfy._node import (
     NODE_ID,
     Audio,
+    Input,
     Inputs,
     Node,
     choice,
@@ -26,6 +27,7 @@ Takes = tuple[list[Audio], list[m3.Take]]
 
 _MODEL = socket("M3_MODEL", "From one of m3's two loaders of MiniMax-Music3.")
 _CONNECTED = "(the connected take)"
+_OWN_PRESET = "(the song's own)"
 
 
 class _Composer(Node):
@@ -61,24 +63,44 @@ class Song(_Composer):
             "ar_guidance": number(1.5, 0, 10, 0.1, "How closely the codes follow the text."),
             "top_k": whole(50, 1, 1024, "The candidates for each code."),
         }
-        return {"required": inputs, "hidden": NODE_ID}
+        lora = text("Adapters, one a line: a file's path, with any :STRENGTH after it.", multiline=True)
+        return {"required": inputs, "optional": {"lora": lora}, "hidden": NODE_ID}
 
-    def run(self, node: str, model: Loaded[m3.Model], lyrics: str, **options: Any) -> Takes:
+    def run(self, node: str, model: Loaded[m3.Model], lyrics: str, lora: str = "", **options: Any) -> Takes:
+        options["lora"] = [line.strip().replace('"', "") for line in lora.splitlines() if line.strip()]
         for name in ("duration", "min_duration", "steps"):
             options[name] = options[name] or None
         return self._generate(node, model, lyrics=unless_blank(lyrics), instrumental=not lyrics.strip(), **options)
 
 
-class Replace(_Composer):
+class _Editor(_Composer):
+    """A node that starts from the connected take, or from a recipe."""
+
+    @classmethod
+    def _inputs(cls, own: dict[str, Input]) -> Inputs:
+        recipes = choice([_CONNECTED, *_folders.recipes()], "The connected take, or a recipe in output or input.")
+        take = socket("M3_TAKE", "A song from this workflow.")
+        return {"required": {"model": _MODEL, "recipe": recipes, **own}, "optional": {"take": take}, "hidden": NODE_ID}
+
+    @classmethod
+    def IS_CHANGED(cls, recipe: str = _CONNECTED, **_: Any) -> int:
+        return 0 if recipe == _CONNECTED else _recipe_file(recipe).stat().st_mtime_ns
+
+    def _source(self, recipe: str, take: m3.Take | m3.Speech | None = None) -> m3.Take | Path:
+        if isinstance(take, m3.Speech):
+            raise m3.InvalidError("take is speech, and only a song can be edited")
+        if (take is None) == (recipe == _CONNECTED):
+            raise m3.InvalidError(f"either connect a take and set recipe to {_CONNECTED}, or choose a recipe alone")
+        return take or _recipe_file(recipe)
+
+
+class Replace(_Editor):
     TITLE = "Replace a section (m3)"
     DESCRIPTION = "Draws one span of a song again, with any new text, and keeps the rest."
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        recipes = [_CONNECTED, *_folders.recipes()]
         inputs = {
-            "model": _MODEL,
-            "recipe": choice(recipes, "The song to edit: the connected take, or a recipe in output or input."),
             "from": number(0, 0, 360, 0.2, "Where the span begins, in seconds."),
             "to": number(10, 0, 360, 0.2, "Where the span ends, in seconds."),
             "caption": text("A new caption. Blank keeps the song's.", multiline=True),
@@ -87,30 +109,31 @@ class Replace(_Composer):
             "candidates": whole(8, 1, 16, "Spans to draw. They are ranked by how well the song goes on after each."),
             "takes": whole(1, 1, 16, "How many of the best candidates to render."),
         }
-        take = socket("M3_TAKE", "A song from this workflow.")
-        return {"required": inputs, "optional": {"take": take}, "hidden": NODE_ID}
+        return cls._inputs(inputs)
+
+    def run(self, node: str, model: Loaded[m3.Model], recipe: str, caption: str, lyrics: str, **options: Any) -> Takes:
+        options["from_"] = options.pop("from")
+        options["replace"] = self._source(recipe, options.pop("take", None))
+        return self._generate(node, model, caption=unless_blank(caption), lyrics=unless_blank(lyrics), **options)
+
+
+class Again(_Editor):
+    TITLE = "Render again or continue (m3)"
+    DESCRIPTION = "Renders a song again, such as a draft at full quality, or adds to its end."
 
     @classmethod
-    def IS_CHANGED(cls, recipe: str = _CONNECTED, **_: Any) -> int:
-        return 0 if recipe == _CONNECTED else _recipe_file(recipe).stat().st_mtime_ns
+    def INPUT_TYPES(cls) -> Inputs:
+        inputs = {
+            "preset": choice((_OWN_PRESET, "reference", "fast", "draft"), "How much work the rendering gets."),
+            "extend": number(0, 0, 360, 1, "The seconds to add. At 0 the song stays as it is."),
+            "seed": seed("Decides what is added."),
+        }
+        return cls._inputs(inputs)
 
-    def run(
-        self,
-        node: str,
-        model: Loaded[m3.Model],
-        recipe: str,
-        caption: str,
-        lyrics: str,
-        take: m3.Take | m3.Speech | None = None,
-        **options: Any,
-    ) -> Takes:
-        if isinstance(take, m3.Speech):
-            raise m3.InvalidError("take is speech, and only a song's sections can be replaced")
-        if (take is None) == (recipe == _CONNECTED):
-            raise m3.InvalidError(f"either connect a take and set recipe to {_CONNECTED}, or choose a recipe alone")
-        options["from_"] = options.pop("from")
-        options["replace"] = take or _recipe_file(recipe)
-        return self._generate(node, model, caption=unless_blank(caption), lyrics=unless_blank(lyrics), **options)
+    def run(self, node: str, model: Loaded[m3.Model], recipe: str, preset: str, **options: Any) -> Takes:
+        source = self._source(recipe, options.pop("take", None))
+        options = {"continue_": source, **options} if options["extend"] else {"replay": source}
+        return self._generate(node, model, preset=None if preset == _OWN_PRESET else preset, **options)
 
 
 def _recipe_file(name: str) -> Path:

@@ -3,7 +3,7 @@
 from m3.comfy import _folders, _memory
 from m3.comfy._loaders import LoadComfyFiles, LoadModel, LoadSpeaker
 from m3.comfy._save import Save
-from m3.comfy._songs import Replace, Song
+from m3.comfy._songs import Again, Replace, Song
 from m3.comfy._speak import Speak
 
 # Saved workflows hold these names, and each node's widgets by position. Add new widgets at the end, as optional.
@@ -12,6 +12,7 @@ NODE_CLASS_MAPPINGS = {
     "M3LoadComfyFiles": LoadComfyFiles,
     "M3Song": Song,
     "M3Replace": Replace,
+    "M3Again": Again,
     "M3LoadSpeaker": LoadSpeaker,
     "M3Speak": Speak,
     "M3Save": Save,

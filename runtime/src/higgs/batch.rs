@@ -6,10 +6,10 @@ use anyhow::{Error, Result, ensure};
 use m3_message::Message;
 
 use super::codec::Decoder;
-use super::engine::Probe;
 use super::kv_cache::{KvCache, Seat};
-use super::reading::{Ear, Reading};
-use super::report::Trace;
+use super::reading::Reading;
+use super::report::Probe;
+use super::report::{Guarded, Listener, Trace};
 use super::step::{Lane, Step};
 use super::talker::{CHUNK, Talker};
 use crate::memory::off_host;
@@ -17,26 +17,26 @@ use crate::nn::{non_finite, timed};
 
 pub struct Member<'a> {
     pub reading: Reading<'a>,
-    pub ear: Ear<'a>,
+    pub listener: Guarded<'a>,
     lanes: Vec<Lane<'a>>,
 }
 
 impl<'a> Member<'a> {
-    pub fn new(reading: Reading<'a>, ear: Ear<'a>) -> Self {
-        Self { reading, ear, lanes: Vec::new() }
+    pub fn new(reading: Reading<'a>, listener: Guarded<'a>) -> Self {
+        Self { reading, listener, lanes: Vec::new() }
     }
 
     /// Runs the prompt of its next piece, and gives that a lane.
     fn begin(&mut self, talker: &Talker, cache: &mut KvCache, seat: Seat, kept: usize) -> Result<()> {
-        let Self { reading, ear, lanes } = self;
+        let Self { reading, listener, lanes } = self;
         let (piece, voice) = reading.next().expect("a next piece");
         let tokens = reading.begin(&voice, kept)?;
         while timed(&mut reading.report.times.prefill_s, || cache.prefill_voice(talker, seat, &voice))? {
-            reading.progress(0, ear)?;
+            reading.progress(0, listener)?;
         }
         for (done, tokens) in (0..).step_by(CHUNK).zip(tokens[..tokens.len() - 1].chunks(CHUNK)) {
-            timed(&mut reading.report.times.prefill_s, || talker.prefill(cache, tokens, cache.span(seat, done)))?;
-            reading.progress(0, ear)?;
+            timed(&mut reading.report.times.prefill_s, || cache.prefill(talker, tokens, cache.span(seat, done)))?;
+            reading.progress(0, listener)?;
         }
         let mut lane = Lane::new(talker, reading.request, piece, seat, tokens);
         lane.earlier_draws = reading.earlier_draws(piece);
@@ -49,10 +49,10 @@ impl<'a> Member<'a> {
         for lane in &self.lanes {
             ensure!(!lane.has_fault, non_finite("language model"));
             if !lane.is_over() {
-                self.reading.follow(lane, decoder, &mut self.ear)?;
+                self.reading.follow(lane, decoder, &mut self.listener)?;
             }
         }
-        self.reading.progress(self.lanes.first().map_or(0, Lane::row), &mut self.ear)
+        self.reading.progress(self.lanes.first().map_or(0, Lane::row), &mut self.listener)
     }
 
     /// Frees or restarts the lanes that are over, and plays what can be.
@@ -60,11 +60,11 @@ impl<'a> Member<'a> {
         for lane in std::mem::take(&mut self.lanes) {
             if !lane.is_over() {
                 self.lanes.push(lane);
-            } else if self.reading.judge(&lane, decoder, &mut self.ear)? {
+            } else if self.reading.judge(&lane, decoder, &mut self.listener)? {
                 self.lanes.push(lane.again(talker));
             }
         }
-        self.reading.deliver(decoder, &mut self.ear)
+        self.reading.deliver(decoder, &mut self.listener)
     }
 }
 
@@ -82,15 +82,17 @@ impl<'a> Batch<'a, '_> {
         let (talker, decoder) = (self.talker, self.decoder);
         while !self.members.is_empty() {
             self.drop_failures(|member| member.settle(talker, decoder));
-            for Member { mut reading, mut ear, .. } in self.members.extract_if(.., |member| member.reading.is_done()) {
+            for Member { mut reading, mut listener, .. } in
+                self.members.extract_if(.., |member| member.reading.is_done())
+            {
                 reading.report.peak_bytes = talker.device.peak_bytes();
                 reading.report.peak_device_bytes = off_host(&talker.device, reading.report.peak_bytes);
-                let outcome = reading.finish(&mut ear);
-                ear.end(outcome);
+                let outcome = reading.finish(&mut listener);
+                listener.outcome(outcome);
             }
             while let Some((index, seat, kept)) = self.next_seat() {
                 if let Err(error) = self.members[index].begin(talker, self.cache, seat, kept) {
-                    self.members.remove(index).ear.end(Err(error));
+                    self.members.remove(index).listener.outcome(Err(error));
                 }
             }
             if let Err(error) = self.draw() {
@@ -100,7 +102,7 @@ impl<'a> Batch<'a, '_> {
     }
 
     fn drop_failures(&mut self, mut work: impl FnMut(&mut Member<'a>) -> Result<()>) {
-        self.members.retain_mut(|member| work(member).map_err(|error| member.ear.end(Err(error))).is_ok());
+        self.members.retain_mut(|member| work(member).map_err(|error| member.listener.outcome(Err(error))).is_ok());
     }
 
     /// The member whose next piece can begin, its seat, and how much of its voice is there.
@@ -151,7 +153,7 @@ pub fn fail_all(members: Vec<Member>, error: Error) {
     let mut members = members.into_iter();
     let first = members.next();
     for mut member in members {
-        member.ear.end(Err(Message::copy_of(&error)));
+        member.listener.outcome(Err(Message::copy_of(&error)));
     }
-    first.into_iter().zip([error]).for_each(|(mut member, error)| member.ear.end(Err(error)));
+    first.into_iter().zip([error]).for_each(|(mut member, error)| member.listener.outcome(Err(error)));
 }

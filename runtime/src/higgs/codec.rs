@@ -10,10 +10,10 @@ use m3_model::higgs::{Hubert, Weights};
 
 use super::delay::Codes;
 use super::report::Trace;
-use crate::audio::read::Clip;
-use crate::audio::resample::Resampler;
 use crate::nn::conv::Convolution;
 use crate::nn::{Loader, dac, hubert, non_finite, once, rvq};
+use m3_audio::read::Clip;
+use m3_audio::resample::Resampler;
 
 /// torchaudio's default, which the reference leaves as it is.
 const ZERO_CROSSINGS: usize = 6;

@@ -12,7 +12,7 @@ use m3_kernels::{Cache, Program, View, Workload};
 
 use super::prompt::Token;
 use super::talker::{CHUNK, Talker};
-use crate::nn::stack::{Context, Scratch, rope};
+use crate::nn::stack::{Context, rope};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Layout {
@@ -88,8 +88,25 @@ impl KvCache {
         Ok(Self { layout, layers, rope, voices })
     }
 
-    pub fn context<'a>(&'a self, spans: &'a View, scratch: &'a Scratch) -> Context<'a> {
-        Context { caches: &self.layers, spans, rope: Some(&self.rope), scratch }
+    /// Passes `x` through the layers: some new tokens for each of the `spans`. Returns where those are on the device.
+    pub fn forward(&self, talker: &Talker, program: &mut Program, x: &View, spans: &[Span]) -> Result<View> {
+        let spans = talker.device.upload(spans, Span::WORDS)?;
+        let scratch = talker.lm.stack.scratch(&talker.device, x.rows)?;
+        talker.lm.stack.forward(
+            program,
+            x,
+            &Context { caches: &self.layers, spans: &spans, rope: Some(&self.rope), scratch: &scratch },
+        );
+        Ok(spans)
+    }
+
+    /// Runs up to a [`CHUNK`] of a prompt's tokens, which follow those of `span`.
+    pub fn prefill(&self, talker: &Talker, tokens: &[Token], span: Span) -> Result<()> {
+        let x = talker.device.derived_buffer(tokens.len(), talker.config.hidden_size, || talker.embed(tokens))?;
+        let mut program = Program::new(Workload::Bulk);
+        program.enter("prompt");
+        self.forward(talker, &mut program, &x, &[span])?;
+        talker.device.run_once(program)
     }
 
     pub fn held_voices(&self) -> usize {
@@ -116,7 +133,7 @@ impl KvCache {
     pub fn prefill_voice(&mut self, talker: &Talker, seat: Seat, voice: &[Token]) -> Result<bool> {
         let done = self.voices[seat.voice].tokens.len();
         let Some(tokens) = voice[done..].chunks(CHUNK).next() else { return Ok(false) };
-        talker.prefill(self, tokens, Span::own(seat.voice * self.layout.voice_cells, done))?;
+        self.prefill(talker, tokens, Span::own(seat.voice * self.layout.voice_cells, done))?;
         self.voices[seat.voice].tokens.extend_from_slice(tokens);
         Ok(true)
     }

@@ -1,7 +1,7 @@
 //! Higgs Audio v3: text to speech, in any voice or in that of a clip.
 //!
 //! ```text
-//! text ─ markdown ─ script ─ pieces ─┬─ lanes of one step ─ takes ─ reading ─ codec ─ events ─ files
+//! text ─ markdown ─ script ─ pieces ─┬─ lanes of one step ─ takes ─ reading ─ codec ─ events
 //! voices ─ references ─ kv_cache ────┘                        └─ recipe ─┘
 //! ```
 
@@ -9,11 +9,10 @@ mod batch;
 mod codec;
 mod delay;
 mod engine;
-mod files;
+mod journal;
 mod kv_cache;
 mod markdown;
 mod pieces;
-mod plan;
 mod playback;
 mod prompt;
 mod reading;
@@ -28,11 +27,12 @@ mod talker;
 mod voice;
 mod voices;
 
-pub use engine::{Engine, Probe};
-pub use files::SpeechFiles;
+pub use engine::Engine;
+pub use journal::Journal;
 pub use prompt::{Token, Tokenizer};
-pub use recipe::Recipe;
-pub use report::{Event, Listener, Piece, Report, Times, Trace};
+pub use recipe::{Output, Recipe};
+pub use report::{Event, Listener, Piece, Probe, Report, Times, Trace};
 pub use request::{Overrides, Request};
+pub use subtitles::{SubtitleFormat, Subtitles};
 pub use voice::Voice;
 pub use voices::Voices;

@@ -15,8 +15,8 @@ use super::request::{Cast, Request};
 use super::script::Script;
 use super::tags;
 use super::voice::{MAX_CLIP_SECONDS, Reference, Source};
-use crate::audio::read::Clip;
 use crate::tokenizer::PlainTokenizer;
+use m3_audio::read::Clip;
 
 /// One position's input.
 #[derive(Clone, Debug, PartialEq, Eq)]

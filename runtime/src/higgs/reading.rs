@@ -7,16 +7,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use m3_message::{Field, Message, message};
-use m3_model::FileWatch;
+use m3_message::{Field, message};
 
 use super::codec::Decoder;
-use super::engine::Probe;
 use super::pieces::letters;
 use super::playback::{Playback, STREAMED};
 use super::prompt::{Token, Tokenizer};
 use super::recipe::{Line, Take};
-use super::report::{Event, Listener, Piece, Report};
+use super::report::Probe;
+use super::report::{Event, Guarded, Listener, Piece, Report};
 use super::request::Request;
 use super::script::{Role, Script};
 use super::step::Lane;
@@ -34,26 +33,6 @@ const AHEAD: usize = 4;
 
 /// Of pieces that went wrong. A book with the wrong limit would have thousands.
 const MOST_WARNINGS: usize = 20;
-
-/// A request's listener. Nothing that may have come from a file that was written over reaches it.
-pub struct Ear<'a> {
-    pub listener: &'a mut dyn Listener,
-    pub files: &'a FileWatch,
-}
-
-impl Ear<'_> {
-    pub fn tell(&mut self, event: Event) -> Result<()> {
-        self.files.check().and_then(|()| self.listener.event(event))
-    }
-
-    pub fn notify(&mut self, message: &Message) -> Result<()> {
-        self.tell(Event::Message(message))
-    }
-
-    pub fn end(&mut self, outcome: Result<Report>) {
-        self.listener.outcome(outcome.or_else(|error| self.files.check().and(Err(error))));
-    }
-}
 
 pub struct Reading<'a> {
     pub request: &'a Request,
@@ -163,8 +142,8 @@ impl<'a> Reading<'a> {
         self.request.recipe.as_ref().map_or(0, |recipe| recipe.draws(piece))
     }
 
-    pub fn progress(&self, rows: usize, ear: &mut Ear) -> Result<()> {
-        ear.tell(Event::Progress { piece: self.done(), pieces: self.script.pieces.len(), rows })
+    pub fn progress(&self, rows: usize, listener: &mut Guarded) -> Result<()> {
+        listener.event(Event::Progress { piece: self.done(), pieces: self.script.pieces.len(), rows })
     }
 
     fn is_live(&self, piece: usize) -> bool {
@@ -172,13 +151,13 @@ impl<'a> Reading<'a> {
     }
 
     /// Plays what there is of a lane that goes on, if anyone is waiting for it.
-    pub fn follow(&mut self, lane: &Lane, decoder: &Decoder, ear: &mut Ear) -> Result<()> {
+    pub fn follow(&mut self, lane: &Lane, decoder: &Decoder, listener: &mut Guarded) -> Result<()> {
         while self.is_live(lane.piece)
             && !self.probe.whole
             && let Some(audio) =
                 timed(&mut self.report.times.codec_s, || self.playback.live(decoder, &lane.drawn.frames))?
         {
-            self.send_of_piece(&audio, ear)?;
+            self.send_of_piece(&audio, listener)?;
         }
         Ok(())
     }
@@ -188,7 +167,7 @@ impl<'a> Reading<'a> {
     }
 
     /// Takes a lane that is over, and says whether its piece is to be drawn again.
-    pub fn judge(&mut self, lane: &Lane, decoder: &Decoder, ear: &mut Ear) -> Result<bool> {
+    pub fn judge(&mut self, lane: &Lane, decoder: &Decoder, listener: &mut Guarded) -> Result<bool> {
         let (piece, frames, ended) = (lane.piece, &lane.drawn.frames, lane.drawn.has_ended());
         let (fewest, draws) = (self.fewest_frames(piece), lane.earlier_draws + 1);
         let is_good = ended && frames.len() >= fewest;
@@ -208,13 +187,13 @@ impl<'a> Reading<'a> {
             self.add_voice(None, &take.as_reference(&self.script))?;
         }
         (take.prompt_tokens, take.kept_tokens) = self.prompts.remove(&piece).expect("a piece that has begun");
-        ear.tell(Event::Recipe(&(std::mem::take(&mut self.unsaved) + &Line::Take(take.clone()).to_json())))?;
+        listener.event(Event::Recipe(&(std::mem::take(&mut self.unsaved) + &Line::Take(take.clone()).to_json())))?;
         self.ready.insert(piece, take);
         Ok(false)
     }
 
     /// Plays the pieces whose turn has come.
-    pub fn deliver(&mut self, decoder: &Decoder, ear: &mut Ear) -> Result<()> {
+    pub fn deliver(&mut self, decoder: &Decoder, listener: &mut Guarded) -> Result<()> {
         while !self.is_done() {
             let piece = self.done();
             let take = match (self.ready.remove(&piece), &self.request.recipe) {
@@ -226,19 +205,19 @@ impl<'a> Reading<'a> {
                 }
                 _ => break,
             };
-            self.play(&take, decoder, ear)?;
-            self.progress(0, ear)?;
+            self.play(&take, decoder, listener)?;
+            self.progress(0, listener)?;
         }
         Ok(())
     }
 
-    fn play(&mut self, take: &Take, decoder: &Decoder, ear: &mut Ear) -> Result<()> {
-        self.warn_of(take, ear)?;
+    fn play(&mut self, take: &Take, decoder: &Decoder, listener: &mut Guarded) -> Result<()> {
+        self.warn_of(take, listener)?;
         let most = if self.probe.whole { usize::MAX } else { STREAMED[1] };
         while let Some(audio) =
             timed(&mut self.report.times.codec_s, || self.playback.rest(decoder, &take.codes, !take.ended, most))?
         {
-            self.send_of_piece(&audio, ear)?;
+            self.send_of_piece(&audio, listener)?;
         }
         let passage = &self.script.pieces[self.done()];
         let piece = Piece {
@@ -254,10 +233,10 @@ impl<'a> Reading<'a> {
             start_s: self.playback.seconds(self.start.take().expect("a piece has audio")),
             end_s: self.playback.seconds(self.report.samples),
         };
-        ear.tell(Event::Piece(&piece)).map(|()| self.report.pieces.push(piece))
+        listener.event(Event::Piece(&piece)).map(|()| self.report.pieces.push(piece))
     }
 
-    fn warn_of(&mut self, take: &Take, ear: &mut Ear) -> Result<()> {
+    fn warn_of(&mut self, take: &Take, listener: &mut Guarded) -> Result<()> {
         let (which, so) =
             (format!("piece {} of {}", take.number, self.script.pieces.len()), ", so words may be missing; ");
         let warning = if !take.ended {
@@ -270,18 +249,18 @@ impl<'a> Reading<'a> {
             return Ok(());
         };
         self.warnings += 1;
-        if self.warnings <= MOST_WARNINGS { ear.notify(&warning) } else { Ok(()) }
+        if self.warnings <= MOST_WARNINGS { listener.event(Event::Message(&warning)) } else { Ok(()) }
     }
 
-    fn send_of_piece(&mut self, audio: &[f32], ear: &mut Ear) -> Result<()> {
+    fn send_of_piece(&mut self, audio: &[f32], listener: &mut Guarded) -> Result<()> {
         if self.start.is_none() {
-            self.send(&self.playback.pause(self.script.pieces[self.done()].pause_s), ear)?;
+            self.send(&self.playback.pause(self.script.pieces[self.done()].pause_s), listener)?;
             self.start = Some(self.report.samples);
         }
-        self.send(audio, ear)
+        self.send(audio, listener)
     }
 
-    fn send(&mut self, audio: &[f32], ear: &mut Ear) -> Result<()> {
+    fn send(&mut self, audio: &[f32], listener: &mut Guarded) -> Result<()> {
         if audio.is_empty() {
             return Ok(());
         }
@@ -289,19 +268,24 @@ impl<'a> Reading<'a> {
             self.report.times.first_audio_s = self.started.elapsed().as_secs_f64();
         }
         self.report.samples += audio.len();
-        ear.tell(Event::Audio(audio))
+        listener.event(Event::Audio(audio))
     }
 
     /// Once it [is done](Self::is_done).
-    pub fn finish(&mut self, ear: &mut Ear) -> Result<Report> {
-        self.send(&self.playback.pause(self.script.end_pause_s), ear)?;
+    pub fn finish(&mut self, listener: &mut Guarded) -> Result<Report> {
+        self.send(&self.playback.pause(self.script.end_pause_s), listener)?;
         if self.warnings > MOST_WARNINGS {
             let more = format!("{} more pieces were cut short or ended too early", self.warnings - MOST_WARNINGS);
-            ear.notify(&message!(Quality, more))?;
+            listener.event(Event::Message(&message!(Quality, more)))?;
         }
         if !self.playback.heard && self.done() > 0 {
             let cure = ", or check the package with `m3-convert verify`";
-            ear.notify(&message!(Quality, "the speech is silent; try another ", Field::Seed, cure))?;
+            listener.event(Event::Message(&message!(
+                Quality,
+                "the speech is silent; try another ",
+                Field::Seed,
+                cure
+            )))?;
         }
         self.report.times.wall_s = self.started.elapsed().as_secs_f64();
         Ok(std::mem::take(&mut self.report))

@@ -5,24 +5,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use m3_kernels::Precision;
+use m3_audio::{Container, Cover, Format, SampleFormat, Tags};
+use m3_files::{name_of, sha256};
+use m3_kernels::{Device, Precision};
 use m3_message::{Field, Message, message};
-use m3_model::files::sha256;
+use m3_model::higgs::Weights;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::delay::Codes;
-use super::engine::Engine;
-use super::files::Output;
 use super::request::{Cast, Request};
 use super::script::{Passage, Role, Script};
 use super::voice::{Reference, Voice};
-use crate::arithmetic::KvType;
+use crate::arithmetic::{Backend, KvType};
 
 const FORMAT: u32 = 1;
 
@@ -44,8 +44,8 @@ pub struct Header {
     variant: String,
     /// The SHA-256 of each of the variant's files, where the package lists it.
     files: BTreeMap<String, Option<String>>,
-    backend: String,
-    precision: String,
+    backend: Backend,
+    precision: Precision,
     kv_type: KvType,
     /// Of the pieces, the voices and the sampling, to know the same request by.
     request_sha256: String,
@@ -84,6 +84,49 @@ impl Run {
     }
 }
 
+/// How a run wrote its audio, so that the next can write the same bytes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Output {
+    speed: Option<f32>,
+    sample_format: Option<SampleFormat>,
+    sample_rate: Option<u32>,
+    normalize: Option<f32>,
+    loudness: Option<f32>,
+    true_peak: Option<f32>,
+    title: Option<String>,
+    artist: Option<String>,
+    album: Option<String>,
+    comment: Option<String>,
+    cover: Option<Cover>,
+    /// The name of their file, if it is beside the recipe.
+    pub subtitles: Option<String>,
+    /// Of the line that `m3-run batch` made it for, by which a later run knows that the line is done.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order_sha256: Option<String>,
+}
+
+impl Output {
+    pub fn new(speed: f32, format: Format, tags: Option<&Tags>) -> Self {
+        let Format { samples: sample_format, sample_rate, normalize, loudness, true_peak, .. } = format;
+        let Tags { title, artist, album, comment, cover, .. } = tags.cloned().unwrap_or_default();
+        Self {
+            speed: Some(speed),
+            sample_format,
+            sample_rate,
+            normalize,
+            loudness,
+            true_peak,
+            title,
+            artist,
+            album,
+            comment,
+            cover,
+            subtitles: None,
+            order_sha256: None,
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Line {
@@ -102,7 +145,7 @@ pub enum Line {
     Take(Take),
     Run(Run),
     /// A run begins to write this.
-    Output(Output),
+    Output(Box<Output>),
     /// The audio file is whole.
     Done {},
 }
@@ -122,7 +165,14 @@ impl Take {
 }
 
 impl Header {
-    pub fn new(engine: &Engine, request: &Request, script: &Script, cast: &Cast) -> Self {
+    pub fn new(
+        weights: &Weights,
+        device: &Device,
+        kv_type: KvType,
+        request: &Request,
+        script: &Script,
+        cast: &Cast,
+    ) -> Self {
         let Request { seed, temperature, top_k, top_p, max_rows, .. } = *request;
         let voices = Vec::from_iter(cast.iter().map(|(role, voice)| (role, voice.source.hash(), &voice.transcript)));
         let all = (&script.pieces, script.end_pause_s, voices, temperature, top_k, top_p, max_rows);
@@ -136,11 +186,11 @@ impl Header {
             top_k,
             top_p,
             max_rows,
-            variant: engine.weights().name().into(),
-            files: engine.weights().files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
-            backend: engine.device().backend().name().into(),
-            precision: if engine.device().precision() == Precision::Exact { "exact" } else { "fast" }.into(),
-            kv_type: engine.kv_type,
+            variant: weights.name().into(),
+            files: weights.files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
+            backend: Backend::of(device),
+            precision: device.precision(),
+            kv_type,
             request_sha256: sha256(serde_json::to_vec(&all).expect("plain data")),
         }
     }
@@ -188,7 +238,7 @@ struct Contents {
     takes: BTreeMap<usize, (u64, u32)>,
     /// One that was stopped, and the pieces that it has yet to redo.
     stopped: Option<(Run, BTreeSet<usize>)>,
-    output: Output,
+    output: Option<Box<Output>>,
     is_finished: bool,
 }
 
@@ -210,13 +260,15 @@ fn read_header(line: &[u8]) -> Result<Header> {
 }
 
 impl Contents {
-    fn read(path: &Path) -> Result<Self> {
-        let mut file = BufReader::new(File::open(path)?);
+    fn read(file: File, path: &Path) -> Result<Self> {
+        let mut file = BufReader::new(file);
         let first = read_line(&mut file)?;
         let (header, mut len) = (read_header(&first)?, first.len() as u64);
         let mut script = Script { end_pause_s: header.end_pause_s, ..Script::default() };
-        let (mut cast, mut takes, mut output, mut is_finished) =
-            (Cast::new(), BTreeMap::new(), Output::default(), false);
+        let mut cast = Cast::new();
+        let mut takes = BTreeMap::new();
+        let mut output = None;
+        let mut is_finished = false;
         let mut stopped: Option<(Run, BTreeSet<usize>)> = None;
         for number in 2.. {
             let line = read_line(&mut file)?;
@@ -246,7 +298,7 @@ impl Contents {
                     ensure!(is_sound, "line {number} redoes a piece that there is not");
                     stopped = Some((run.clone(), run.redo.iter().map(|own| own - 1).collect()));
                 }
-                Ok(Line::Output(latest)) => (output, is_finished) = (latest, false),
+                Ok(Line::Output(latest)) => (output, is_finished) = (Some(latest), false),
                 Ok(Line::Done {}) => (stopped, is_finished) = (None, true),
             }
             len += line.len() as u64;
@@ -282,20 +334,44 @@ impl Recipe {
 
     /// Reads a recipe of this or any earlier release.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let read = || {
-            let recipe = Self(Contents::read(path.as_ref())?.into());
-            // As text, since the fault is in the file and not in any option.
-            recipe.replay().check_settings().map_err(|error| anyhow!("its settings are out of range: {error}"))?;
-            anyhow::Ok(recipe)
-        };
-        read().with_context(|| format!("cannot read the recipe {}", path.as_ref().display()))
+        let path = path.as_ref();
+        let read = || Self::checked(File::open(path)?, path);
+        read().with_context(|| format!("cannot read the recipe {}", path.display()))
+    }
+
+    /// Reads one from the text of its file.
+    pub fn from_text(text: &str) -> Result<Self> {
+        let mut file = tempfile::tempfile()?;
+        file.write_all(text.as_bytes()).and_then(|()| file.rewind())?;
+        Self::checked(file, Path::new("")).context("cannot read the recipe")
+    }
+
+    fn checked(file: File, path: &Path) -> Result<Self> {
+        let recipe = Self(Contents::read(file, path)?.into());
+        // As text, since the fault is in the file and not in any option.
+        recipe.replay().check_settings().map_err(|error| anyhow!("its settings are out of range: {error}"))?;
+        Ok(recipe)
+    }
+
+    /// The text of its whole lines.
+    pub fn to_text(&self) -> Result<String> {
+        let mut bytes = Vec::new();
+        self.copy_to(&mut bytes)?;
+        Ok(String::from_utf8(bytes)?.trim_end().to_owned() + "\n")
+    }
+
+    pub(super) fn copy_to(&self, out: &mut impl Write) -> Result<()> {
+        let mut file = self.0.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.rewind()?;
+        Ok(io::copy(&mut (&mut *file).take(self.0.len), out).map(drop)?)
     }
 
     /// A request for this speech again. Pieces that were saved are not drawn anew, and the others come out as they would
     /// have. The recipe has its own text and voices, so the request's are not used.
     pub fn replay(&self) -> Request {
         let Header { seed, temperature, top_k, top_p, max_rows, .. } = self.0.header;
-        let (speed, recipe) = (self.0.output.speed, Some(self.clone()));
+        let speed = self.0.output.as_ref().and_then(|output| output.speed).unwrap_or(1.0);
+        let recipe = Some(self.clone());
         let request =
             Request { seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") };
         let Some((Run { seed, temperature, top_k, top_p, max_rows, .. }, redo)) = self.0.stopped.clone() else {
@@ -348,12 +424,49 @@ impl Recipe {
 
     /// See [`variant`](Self::variant).
     pub fn precision(&self) -> Precision {
-        if self.0.header.precision == "exact" { Precision::Exact } else { Precision::Fast }
+        self.0.header.precision
     }
 
     /// See [`variant`](Self::variant).
     pub fn kv_type(&self) -> KvType {
         self.0.header.kv_type
+    }
+
+    /// That of its audio, if that has been written. The recipe's name says what kind of file it is.
+    pub fn format(&self) -> Option<(Format, Option<Container>)> {
+        let output = self.0.output.as_ref()?;
+        let mut format = Format::default();
+        format.samples = output.sample_format;
+        format.sample_rate = output.sample_rate;
+        format.normalize = output.normalize;
+        format.loudness = output.loudness;
+        format.true_peak = output.true_peak;
+        Some((format, Container::of(&self.0.path.with_extension("")).ok()))
+    }
+
+    /// Those of its audio, if that has any.
+    pub fn tags(&self) -> Option<Tags> {
+        let Output { title, artist, album, comment, cover, .. } = *self.0.output.clone()?;
+        let mut tags = Tags::named(title, artist, album);
+        tags.comment = comment;
+        tags.cover = cover;
+        (tags != Tags::default()).then_some(tags)
+    }
+
+    /// The subtitles that were written beside it.
+    pub fn subtitles(&self) -> Option<PathBuf> {
+        let name = self.0.output.as_ref()?.subtitles.as_ref().filter(|name| name_of(name.as_ref()) == **name)?;
+        Some(self.0.path.with_file_name(name))
+    }
+
+    /// The hash of the line of a batch that it answers.
+    pub fn order_sha256(&self) -> Option<&str> {
+        self.0.output.as_ref()?.order_sha256.as_deref()
+    }
+
+    /// Whether it was read from this file.
+    pub fn is_at(&self, path: &Path) -> bool {
+        self.0.path.canonicalize().is_ok_and(|own| path.canonicalize().is_ok_and(|other| own == other))
     }
 
     pub(super) fn header(&self) -> &Header {
@@ -368,13 +481,9 @@ impl Recipe {
         self.0.cast.clone()
     }
 
-    pub(super) fn output(&self) -> &Output {
-        &self.0.output
-    }
-
-    /// Its file, and the length of the sound part of that.
-    pub(super) fn extent(&self) -> (&Path, u64) {
-        (&self.0.path, self.0.len)
+    /// Of its whole lines.
+    pub(super) fn bytes(&self) -> u64 {
+        self.0.len
     }
 
     /// 0 for a piece with no take.

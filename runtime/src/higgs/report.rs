@@ -1,6 +1,5 @@
 //! What a request tells while it runs, and when it is done.
 
-use anyhow::Result;
 use m3_message::Message;
 use serde::{Deserialize, Serialize};
 
@@ -20,14 +19,7 @@ pub enum Event<'a> {
     Recipe(&'a str),
 }
 
-/// Hears of one request of a batch.
-pub trait Listener {
-    /// An error stops this request, and no other, and becomes its outcome.
-    fn event(&mut self, event: Event) -> Result<()>;
-
-    /// Called once, as soon as the request is over. No event follows.
-    fn outcome(&mut self, outcome: Result<Report>);
-}
+crate::listener::listener!();
 
 /// One piece of the text, as it was spoken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,7 +69,7 @@ pub struct Report {
     pub peak_bytes: u64,
     /// The same on a GPU, and 0 where the weights are in the host's own memory.
     pub peak_device_bytes: u64,
-    #[doc(hidden)]
+    /// Only for the tools that look inside a run.
     pub trace: Trace,
 }
 
@@ -88,7 +80,18 @@ impl Report {
     }
 }
 
-/// The values at each seam, if a [`Probe`](super::Probe) asked for them.
+/// For tests and benchmarks.
+#[derive(Clone, Copy, Default)]
+pub struct Probe<'a> {
+    /// What to add to the logits of each piece's rows. The last holds for all later rows.
+    pub script: &'a [Vec<f32>],
+    /// For a request of one piece.
+    pub trace: bool,
+    /// Decode each piece in one go, at its end.
+    pub whole: bool,
+}
+
+/// The values at each seam, if a [`Probe`] asked for them.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     /// The clip's frames as they enter the quantizer, and their codes.

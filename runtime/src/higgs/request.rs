@@ -5,47 +5,69 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use m3_message::{Field, message};
-use serde::{Deserialize, Serialize};
 
+use super::pieces::letters;
 use super::recipe::Recipe;
 use super::script::{Role, Script};
 use super::voice::Voice;
 use super::voices::{DEFAULT, Voices};
-use crate::request::{draw_seed, within};
+use crate::options::{draw_seed, options};
 
 const MAX_TRANSCRIPT_BYTES: usize = 10_000;
+/// In an ordinary reading.
+const LETTERS_A_SECOND: f64 = 12.0;
 
-/// Start from [`Request::new`] or [`Recipe::replay`], and set what you need.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Request {
-    /// Plain text or Markdown. It may hold control tags, such as `<|emotion:elation|>`.
-    pub text: String,
-    /// With none, the seed decides the voice.
-    pub voice: Option<Voice>,
-    /// `[Name]` at the start of a line changes to that voice, if the folder of these has it.
-    pub voices: Voices,
-    pub seed: u64,
-    /// 0 takes the likeliest code.
-    pub temperature: f32,
-    /// The candidates for each code. 0 for all.
-    pub top_k: u32,
-    /// The share of their probability that stays.
-    pub top_p: f32,
-    /// The most rows of codes, 25 a second, for each piece of the text.
-    pub max_rows: usize,
-    /// The most characters in a piece. A Chinese, Japanese or Korean one counts as three.
-    pub piece_size: usize,
-    /// From 0.25 to 4. The pitch stays.
-    pub speed: f32,
-    /// The most pieces to draw at once, if memory allows. It changes no sample.
-    pub batch: usize,
-    /// Whether the first piece's audio comes while it is drawn. It then cannot be redrawn if it turns out badly.
-    pub live: bool,
-    /// It takes the place of the text and the voices.
-    pub(super) recipe: Option<Recipe>,
-    /// The recipe's pieces that are drawn anew.
-    pub(super) redo: BTreeSet<usize>,
+options! {
+    /// What was asked of some speech. What is left out comes from the recipe, or has its default.
+    pub struct Overrides {
+        /// What to say, as plain text or Markdown, with any control tags.
+        pub text: String,
+        /// A voice of the voices folder, or a stock one: default, alloy, nova, ... By default the seed decides.
+        #[schemars(extend("x-value" = "NAME"))]
+        pub voice: Option<String>,
+        /// A recording that is encoded already: for each frame, a code for each of the 8 codebooks.
+        pub reference_codes: Option<Vec<Vec<u32>>>,
+        /// What the voice's recording says.
+        pub reference_text: Option<String>,
+        /// Decides the delivery and, if none is given, the voice. By default it is drawn.
+        pub seed: Option<u64>,
+    }
+
+    /// Start from [`Request::new`] or [`Recipe::replay`], and set what you need.
+    #[derive(Clone)]
+    pub struct Request {
+        /// Plain text or Markdown. It may hold control tags, such as `<|emotion:elation|>`.
+        pub text: String = String::new(),
+        /// With none, the seed decides the voice.
+        pub voice: Option<Voice> = None,
+        /// `[Name]` at the start of a line changes to that voice, if the folder of these has it.
+        pub voices: Voices = Voices::default(),
+        pub seed: u64 = 0,
+        /// The most pieces to draw at once, if memory allows. It changes no sample.
+        pub batch: usize = 8,
+        /// Whether the first piece's audio comes while it is drawn. It then cannot be redrawn if it turns out badly.
+        pub live: bool = true,
+        /// It takes the place of the text and the voices.
+        pub(super) recipe: Option<Recipe> = None,
+        /// The recipe's pieces that are drawn anew.
+        pub(super) redo: BTreeSet<usize> = BTreeSet::new(),
+    }
+
+    // The sampling is that of SGLang's server and of audio.cpp.
+    in both {
+        /// Higher is more varied, and 0 takes the likeliest code.
+        temperature: f32 = 0.8, 0.0..=10.0;
+        /// The candidates for each code; 0 for all.
+        top_k: u32 = 30, 0..=u32::MAX;
+        /// The share of their probability that stays.
+        top_p: f32 = 0.8, 0.0..=1.0;
+        /// The most rows of codes, 25 a second, for each piece of the text.
+        max_rows: usize = 2048, 16..=8192;
+        /// The most characters in a piece. A Chinese, Japanese or Korean one counts as three.
+        piece_size: usize = 600, 10..=4096;
+        /// Stretches the audio, at the same pitch.
+        speed: f32 = 1.0, 0.25..=4.0;
+    }
 }
 
 /// The voice of each role that has one.
@@ -55,24 +77,20 @@ impl Request {
     /// A long novel, and some ninety hours of speech.
     pub const MAX_TEXT_BYTES: usize = 5 << 20;
 
-    /// With the sampling that SGLang's server and audio.cpp use.
+    /// With seed 0 and the default settings.
     pub fn new(text: impl Into<String>) -> Self {
-        Self {
-            text: text.into(),
-            voice: None,
-            voices: Voices::default(),
-            seed: 0,
-            temperature: 0.8,
-            top_k: 30,
-            top_p: 0.8,
-            max_rows: 2048,
-            piece_size: 600,
-            speed: 1.0,
-            batch: 8,
-            live: true,
-            recipe: None,
-            redo: BTreeSet::new(),
-        }
+        Self { text: text.into(), ..Self::default() }
+    }
+
+    /// The one that it goes on from.
+    pub fn recipe(&self) -> Option<&Recipe> {
+        self.recipe.as_ref()
+    }
+
+    /// About how long its `pieces` take to say, in seconds.
+    pub fn likely_seconds(&self, pieces: &[String]) -> f64 {
+        let seconds = |text: &String| (letters(text) as f64 / LETTERS_A_SECOND).min(self.max_rows as f64 / 25.0);
+        pieces.iter().map(seconds).sum::<f64>() / f64::from(self.speed)
     }
 
     /// Checks what needs no model.
@@ -81,15 +99,8 @@ impl Request {
     }
 
     pub(super) fn check_settings(&self) -> Result<()> {
-        within(Field::Temperature, self.temperature, 0.0..=10.0)?;
-        ensure!(
-            self.top_p > 0.0 && self.top_p <= 1.0,
-            message!(Invalid, Field::TopP, " must be above 0, and at most 1")
-        );
-        let rows = message!(Invalid, "the row limit must be from 16 to 8192; change ", Field::MaxRows);
-        ensure!((16..=8192).contains(&self.max_rows), rows);
-        within(Field::PieceSize, self.piece_size, 10..=4096)?;
-        within(Field::Speed, self.speed, 0.25..=4.0)?;
+        self.check_numbers()?;
+        ensure!(self.top_p > 0.0, message!(Invalid, Field::TopP, " must be above 0, and at most 1"));
         ensure!((1..=32).contains(&self.batch), message!(Invalid, "a batch has from 1 to 32 pieces"));
         Ok(())
     }
@@ -126,27 +137,6 @@ impl Request {
     }
 }
 
-/// A request's options as a front end collects them. What is left out has its default, and the seed is drawn.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Overrides {
-    pub text: String,
-    /// A voice's name. A recording comes before it.
-    pub voice: Option<String>,
-    /// A recording, as [`Voice::from_codes`] takes it. It comes before any other.
-    pub reference_codes: Option<Vec<Vec<u32>>>,
-    /// What the voice's recording says.
-    pub reference_text: Option<String>,
-    pub seed: Option<u64>,
-    pub temperature: Option<f32>,
-    pub top_k: Option<u32>,
-    pub top_p: Option<f32>,
-    pub max_rows: Option<usize>,
-    pub piece_size: Option<usize>,
-    pub speed: Option<f32>,
-}
-
 impl Overrides {
     /// A checked request, in the voice of a recording, in a stock one, or in none.
     pub fn request(&self, voice: Option<Voice>) -> Result<Request> {
@@ -169,17 +159,9 @@ impl Overrides {
     }
 
     /// A request, such as a recipe's, with the numbers that these give in place of its own. It is checked.
-    pub fn apply(&self, request: Request) -> Result<Request> {
-        let request = Request {
-            seed: self.seed.unwrap_or(request.seed),
-            temperature: self.temperature.unwrap_or(request.temperature),
-            top_k: self.top_k.unwrap_or(request.top_k),
-            top_p: self.top_p.unwrap_or(request.top_p),
-            max_rows: self.max_rows.unwrap_or(request.max_rows),
-            piece_size: self.piece_size.unwrap_or(request.piece_size),
-            speed: self.speed.unwrap_or(request.speed),
-            ..request
-        };
+    pub fn apply(&self, mut request: Request) -> Result<Request> {
+        request.seed = self.seed.unwrap_or(request.seed);
+        request.set_numbers(self);
         request.validate().map(|()| request)
     }
 }

@@ -8,9 +8,9 @@ use m3_kernels::ops::{Increment, Linear, Normalize, Record, Sample, Sampler, Spa
 use m3_kernels::{Prepared, Program, View, Workload};
 
 use super::delay::Undelay;
-use super::engine::Probe;
 use super::kv_cache::{KvCache, Seat};
 use super::prompt::Token;
+use super::report::Probe;
 use super::report::Trace;
 use super::request::Request;
 use super::talker::Talker;
@@ -118,7 +118,7 @@ impl<'a> Step<'a> {
         let mut program = Program::new(Workload::Step);
         program.enter("LM");
         let spans = Vec::from_iter(lanes.iter().map(|lane| cache.span(lane.seat, lane.tokens.len() - 1 + lane.row())));
-        let spans = talker.forward(&mut program, cache, &x, &spans)?;
+        let spans = cache.forward(talker, &mut program, &x, &spans)?;
         let norm = &talker.lm.norm;
         program.push(Linear { residual: script.clone(), ..Linear::new(&x, [&talker.head], &logits).norm(norm) });
         if probe.trace {

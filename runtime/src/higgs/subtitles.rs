@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use m3_message::{Field, message};
 
 use super::pieces::{letters, split};
@@ -15,18 +15,36 @@ use super::tags;
 /// In characters, as broadcasters have it. A cue has two lines.
 const LINE: usize = 42;
 
+/// A kind of subtitle file.
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum SubtitleFormat {
+    Srt,
+    Vtt,
+}
+
+impl SubtitleFormat {
+    /// By a file's extension.
+    pub fn of(path: &Path) -> Result<Self> {
+        let is_named = |kind: &Self| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(kind.extension()));
+        let unknown = || message!(Invalid, Field::Subtitles, format!(": {} must end in .srt or .vtt", path.display()));
+        Ok([Self::Srt, Self::Vtt].into_iter().find(is_named).ok_or_else(unknown)?)
+    }
+
+    /// Without the dot.
+    pub fn extension(self) -> &'static str {
+        if self == Self::Srt { "srt" } else { "vtt" }
+    }
+}
+
 pub struct Subtitles {
     is_vtt: bool,
     cues: usize,
 }
 
 impl Subtitles {
-    /// By a file's extension.
-    pub fn for_file(path: &Path) -> Result<Self> {
-        match &path.extension().unwrap_or_default().to_string_lossy().to_lowercase()[..] {
-            kind @ ("srt" | "vtt") => Ok(Self { is_vtt: kind == "vtt", cues: 0 }),
-            _ => bail!(message!(Invalid, Field::Subtitles, format!(": {} must end in .srt or .vtt", path.display()))),
-        }
+    pub fn new(format: SubtitleFormat) -> Self {
+        Self { is_vtt: format == SubtitleFormat::Vtt, cues: 0 }
     }
 
     pub fn header(&self) -> &'static str {

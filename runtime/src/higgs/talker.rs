@@ -1,15 +1,14 @@
 //! The language model's weights, and its pass over a prompt.
 
 use anyhow::Result;
-use m3_kernels::ops::{Embed, Lookup, Projection, Span};
-use m3_kernels::{Device, Program, Table, View, Workload};
+use m3_kernels::ops::{Embed, Lookup, Projection};
+use m3_kernels::{Device, Table, View};
 use m3_model::Component;
 use m3_model::config::LanguageModel;
 use m3_model::higgs::Weights;
 use m3_quant::Tensor;
 
 use super::delay::Pattern;
-use super::kv_cache::KvCache;
 use super::prompt::Token;
 use crate::arithmetic::KvType;
 use crate::nn::Loader;
@@ -70,23 +69,6 @@ impl Talker {
             }
         }
         x
-    }
-
-    /// Passes `x` through the layers: some new tokens for each of the `spans`. Returns where those are on the device.
-    pub fn forward(&self, program: &mut Program, cache: &KvCache, x: &View, spans: &[Span]) -> Result<View> {
-        let spans = self.device.upload(spans, Span::WORDS)?;
-        let scratch = self.lm.stack.scratch(&self.device, x.rows)?;
-        self.lm.stack.forward(program, x, &cache.context(&spans, &scratch));
-        Ok(spans)
-    }
-
-    /// Runs up to a [`CHUNK`] of a prompt's tokens, which follow those of `span`.
-    pub fn prefill(&self, cache: &KvCache, tokens: &[Token], span: Span) -> Result<()> {
-        let x = self.device.derived_buffer(tokens.len(), self.config.hidden_size, || self.embed(tokens))?;
-        let mut program = Program::new(Workload::Bulk);
-        program.enter("prompt");
-        self.forward(&mut program, cache, &x, &[span])?;
-        self.device.run_once(program)
     }
 
     /// The op that makes the next step's input of `codes`, `[lanes, codebooks]`.

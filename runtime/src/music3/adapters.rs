@@ -1,4 +1,4 @@
-//! The adapters that a request names, and the shelf that keeps them bound between requests.
+//! The adapters that a request names, and the cache that keeps them bound between requests.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -52,11 +52,9 @@ impl Adapter {
     pub fn list(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
         let is_adapter = |path: &PathBuf| {
             let file = Lora { path: path.clone(), strength: 1.0 }.file();
-            file.is_file()
-                && file.extension().is_some_and(|end| end == "safetensors")
-                && !m3_model::files::is_litter(path)
+            file.is_file() && file.extension().is_some_and(|end| end == "safetensors") && !m3_files::is_litter(path)
         };
-        let paths = m3_model::files::list(folder.as_ref())?.into_iter().filter(is_adapter);
+        let paths = m3_files::list(folder.as_ref())?.into_iter().filter(is_adapter);
         let mut adapters = Vec::from_iter(paths.map(|path| Self::new(path, 1.0)));
         adapters.sort_by_key(Self::name);
         Ok(adapters)
@@ -130,16 +128,16 @@ struct Bound {
     /// The file, its length and its date.
     key: (PathBuf, u64, Option<SystemTime>),
     sha256: String,
-    adapter: Arc<lora::Adapter>,
+    adapter: Arc<lora::Deltas>,
 }
 
 /// Planning reads adapters too, and has no `&mut`.
 #[derive(Default)]
-pub struct Shelf(Mutex<Vec<Bound>>);
+pub struct AdapterCache(Mutex<Vec<Bound>>);
 
-impl Shelf {
+impl AdapterCache {
     pub fn bind(&self, adapters: &[Adapter], weights: &Weights, tokenizer: &Tokenizer) -> Result<Overlays> {
-        let mut shelf = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut overlays = Overlays::default();
         for wanted in adapters {
             let cannot_use =
@@ -153,14 +151,15 @@ impl Shelf {
             ensure!(wanted.sha256.is_none() || lora.file().exists(), message!(Invalid, missing, anew.clone()));
             let file = lora.file().metadata().map_err(|error| cannot_use(error.into()))?;
             let key = (lora.file(), file.len(), file.modified().ok());
-            if shelf.iter().all(|bound| bound.key != key) {
+            if cached.iter().all(|bound| bound.key != key) {
                 // Each takes its size in f32, so only those in use stay.
-                shelf.retain(|bound| Arc::strong_count(&bound.adapter) > 1);
+                cached.retain(|bound| Arc::strong_count(&bound.adapter) > 1);
                 let base = Base::of_weights(weights, tokenizer.first_code, tokenizer.stop);
-                let adapter = lora::Adapter::load_onto(&lora, &base).map_err(cannot_use)?.into();
-                shelf.push(Bound { key: key.clone(), sha256: lora.record()?.sha256, adapter });
+                let adapter = lora::Deltas::load_onto(&lora, &base).map_err(cannot_use)?.into();
+                cached.push(Bound { key: key.clone(), sha256: lora.record()?.sha256, adapter });
             }
-            let Bound { sha256, adapter, .. } = shelf.iter().find(|bound| bound.key == key).expect("it was just bound");
+            let Bound { sha256, adapter, .. } =
+                cached.iter().find(|bound| bound.key == key).expect("it was just bound");
             let changed = format!(
                 "{} is not the adapter that the recipe was made with; to use it, give it with ",
                 wanted.path.display()

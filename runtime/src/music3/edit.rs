@@ -1,13 +1,11 @@
 //! Requests that keep part of a song: to continue it, or to replace a span of it.
 
-use std::ops::Range;
-
 use anyhow::{Result, ensure};
 use m3_message::{Field, message};
-use serde::{Deserialize, Serialize};
 
+use super::options::CANDIDATES;
 use super::recipe::{Recipe, StopReason};
-use super::request::{MAX_SECONDS, Request};
+use super::request::{EarlierText, MAX_SECONDS, Redraw, Request};
 use super::windows::MAX_FRAMES;
 use crate::time::Clock;
 
@@ -18,26 +16,6 @@ const LONGEST_FRAME: f64 = 3.45 * 512.0 / 44_100.0;
 const SLACK_SECONDS: f64 = 1.0;
 /// The least that follows an ending, which the model would otherwise draw again at once.
 const ENCORE_FRAMES: usize = 250;
-pub const CANDIDATES: usize = 8;
-
-/// The text that a song's opening was made with, before an edit changed it. Rendering that part with it keeps its sound.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct EarlierText {
-    /// It holds up to this frame.
-    pub frames: usize,
-    pub caption: String,
-    pub lyrics: String,
-    pub literal_lyrics: bool,
-}
-
-/// A span to draw again.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Redraw {
-    pub frames: Range<usize>,
-    pub candidates: usize,
-}
 
 impl Recipe {
     /// The frame at a time that an option gives.

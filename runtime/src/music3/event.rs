@@ -27,6 +27,8 @@ pub enum Stage {
     Audition,
     /// Syncing a take's lyrics, counted in tokens and frames.
     Lyrics,
+    /// Speaking, counted in pieces of the text.
+    Speak,
 }
 
 impl Stage {
@@ -40,6 +42,7 @@ impl Stage {
             Self::Vocoder => "vocoder",
             Self::Audition => "audition",
             Self::Lyrics => "lyrics",
+            Self::Speak => "speak",
         }
     }
 }
@@ -75,14 +78,7 @@ pub enum Event<'a> {
     },
 }
 
-/// Hears of one request of a batch.
-pub trait Listener {
-    /// An error stops this request, and no other, and becomes its outcome.
-    fn event(&mut self, event: Event) -> anyhow::Result<()>;
-
-    /// Called once, as soon as the request is over. No event follows.
-    fn outcome(&mut self, outcome: anyhow::Result<Report>);
-}
+crate::listener::listener!();
 
 /// A finished take. Its audio came through [`Event::Audio`].
 #[derive(Clone, Debug)]
@@ -125,6 +121,6 @@ pub struct Report {
     pub peak_bytes: u64,
     /// The same on a GPU, and 0 where the weights are in the host's own memory.
     pub peak_device_bytes: u64,
-    #[doc(hidden)]
+    /// Only for the tools that look inside a run.
     pub trace: Option<Trace>,
 }

@@ -11,11 +11,11 @@ use m3_message::{Field, Message, message};
 use m3_model::{Configs, Weights};
 
 use super::adapters::Overlays;
-use super::edit::EarlierText;
+
 use super::lrc::Aligner;
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::StopReason;
-use super::request::Request;
+use super::request::{EarlierText, Request};
 use super::trace::Trace;
 use super::windows::{Geometry, MAX_FRAMES};
 use crate::arithmetic::{DitArithmetic, KvType};

@@ -8,7 +8,7 @@ use super::job::Job;
 use super::windows::WINDOW_FRAMES;
 
 /// All of a request's progress in one figure. Seconds of music are summed over its takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub struct Outlook {
     /// The music that has been rendered.

@@ -2,15 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use m3_message::{Field, message};
-use serde::{Deserialize, Serialize};
 
-use super::adapters::{self, Adapter};
+use super::options::Overrides;
 use super::recipe::Recipe;
-use super::request::{Preset, Request};
+use super::request::Request;
 use super::text::{self, INSTRUMENTAL};
-use crate::arithmetic::{DitArithmetic, KvType};
-use crate::request::draw_seed;
-use crate::time;
+use crate::options::draw_seed;
 
 /// What a song starts from.
 #[derive(Clone, Copy, Debug)]
@@ -35,55 +32,6 @@ impl<'a> Start<'a> {
             Self::Replay(recipe) | Self::Continue(recipe) | Self::Replace(recipe) => Some(recipe),
         }
     }
-}
-
-/// A request's options as a front end collects them. Each is the field of that name in [`Request`] or in its
-/// [`Settings`](super::Settings). What is left out comes from the recipe, or has its default.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Overrides {
-    pub caption: Option<String>,
-    pub lyrics: Option<String>,
-    /// In place of `lyrics`: section tags with no words.
-    pub instrumental: bool,
-    pub literal_lyrics: bool,
-    /// JSON may give any time as text, such as `1:30`.
-    #[serde(deserialize_with = "time::optional")]
-    pub duration: Option<f64>,
-    #[serde(deserialize_with = "time::optional")]
-    pub min_duration: Option<f64>,
-    /// Where new codes begin, in a song that is continued or has a span replaced. Any new text holds from there on.
-    #[serde(deserialize_with = "time::optional")]
-    pub from: Option<f64>,
-    /// Where a replaced span ends.
-    #[serde(deserialize_with = "time::optional")]
-    pub to: Option<f64>,
-    /// The seconds that continuing adds. With a longer `duration`, the least that it adds.
-    #[serde(deserialize_with = "time::optional")]
-    pub extend: Option<f64>,
-    /// The versions of a replaced span to draw and rank.
-    pub candidates: Option<usize>,
-    /// With none, one is drawn.
-    pub seed: Option<u64>,
-    pub takes: Option<usize>,
-    pub prefix_frames: Option<usize>,
-    pub ar_guidance: Option<f32>,
-    pub top_k: Option<u32>,
-    /// The fields that it sets can still be given.
-    pub preset: Option<Preset>,
-    pub steps: Option<usize>,
-    pub shift: Option<f64>,
-    pub guidance: Option<f32>,
-    pub uncond_interval: Option<usize>,
-    pub hop_frames: Option<usize>,
-    pub noise_seed: Option<u64>,
-    pub dit_arithmetic: Option<DitArithmetic>,
-    pub kv_type: Option<KvType>,
-    /// In place of any that the recipe has. JSON gives each as text, such as `warm.safetensors:0.8`.
-    #[serde(with = "adapters::typed")]
-    pub lora: Option<Vec<Adapter>>,
-    pub lrc: bool,
 }
 
 impl Overrides {
@@ -143,40 +91,40 @@ impl Overrides {
     }
 
     fn check_they_suit(&self, start: Start) -> Result<()> {
-        use Field::*;
-        let given = [
-            (Seed, self.seed.is_some()),
-            (Takes, self.takes.is_some()),
-            (PrefixFrames, self.prefix_frames.is_some()),
-            (Duration, self.duration.is_some()),
-            (MinDuration, self.min_duration.is_some()),
-            (From, self.from.is_some()),
-            (To, self.to.is_some()),
-            (Extend, self.extend.is_some()),
-            (Candidates, self.candidates.is_some()),
-        ];
-        let (own, unsuited): (_, &[Field]) = match start {
-            Start::Afresh => (None, &[From, To, Extend, Candidates]),
-            Start::Replay(_) => (Some(Replay), &[Seed, Takes, PrefixFrames, From, To, Extend, Candidates]),
-            Start::Continue(_) => (Some(Continue), &[To, Candidates]),
-            Start::Replace(_) => (Some(Replace), &[PrefixFrames, Duration, MinDuration, Extend]),
+        let seed = (Field::Seed, self.seed.is_some());
+        let takes = (Field::Takes, self.takes.is_some());
+        let prefix = (Field::PrefixFrames, self.prefix_frames.is_some());
+        let duration = (Field::Duration, self.duration.is_some());
+        let least = (Field::MinDuration, self.min_duration.is_some());
+        let from = (Field::From, self.from.is_some());
+        let to = (Field::To, self.to.is_some());
+        let extend = (Field::Extend, self.extend.is_some());
+        let candidates = (Field::Candidates, self.candidates.is_some());
+        let (own, unsuited) = match start {
+            Start::Afresh => (None, vec![from, to, extend, candidates]),
+            Start::Replay(_) => (Some(Field::Replay), vec![seed, takes, prefix, from, to, extend, candidates]),
+            Start::Continue(_) => (Some(Field::Continue), vec![to, candidates]),
+            Start::Replace(_) => (Some(Field::Replace), vec![prefix, duration, least, extend]),
         };
-        if let Some(field) = unsuited.iter().copied().find(|&field| given.contains(&(field, true))) {
+        if let Some((field, _)) = unsuited.into_iter().find(|&(_, is_given)| is_given) {
+            let needs = message!(Invalid, field, " needs a recipe to ");
             bail!(match (own, field) {
                 (Some(own), _) => message!(Invalid, own, " cannot go with ", field).about(field),
-                (None, From) => message!(Invalid, From, " needs a recipe to ", Continue, " or to ", Replace),
-                (None, Extend) => message!(Invalid, Extend, " needs a recipe to ", Continue),
-                (None, _) => message!(Invalid, field, " needs a recipe to ", Replace),
+                (None, Field::From) => needs.then(Field::Continue).then(" or to ").then(Field::Replace),
+                (None, Field::Extend) => needs.then(Field::Continue),
+                (None, _) => needs.then(Field::Replace),
             });
         }
-        let both = message!(Invalid, "give ", From, " or ", PrefixFrames, ", not both");
+        let both = message!(Invalid, "give ", Field::From, " or ", Field::PrefixFrames, ", not both");
         ensure!(self.from.is_none() || self.prefix_frames.is_none(), both);
         Ok(())
     }
 
     fn apply(&self, request: &mut Request) {
         fn set<T: Clone>(field: &mut T, option: &Option<T>) {
-            option.iter().for_each(|value| field.clone_from(value));
+            if let Some(value) = option {
+                field.clone_from(value);
+            }
         }
         set(&mut request.caption, &self.caption);
         set(&mut request.lyrics, &self.lyrics);
@@ -193,13 +141,9 @@ impl Overrides {
         // The recipe's least length was for the song as it stood.
         settings.min_duration.take_if(|_| self.to.is_none() && self.from.or(self.extend).is_some());
         settings.min_duration = self.min_duration.or(settings.min_duration);
-        set(&mut settings.ar_guidance, &self.ar_guidance);
-        set(&mut settings.top_k, &self.top_k);
-        self.preset.into_iter().for_each(|preset| settings.apply(preset));
-        set(&mut settings.steps, &self.steps);
-        set(&mut settings.shift, &self.shift);
-        set(&mut settings.guidance, &self.guidance);
-        set(&mut settings.uncond_interval, &self.uncond_interval);
-        set(&mut settings.hop_frames, &self.hop_frames);
+        if let Some(preset) = self.preset {
+            settings.apply(preset);
+        }
+        settings.set_numbers(self);
     }
 }

@@ -9,7 +9,7 @@ use fancy_regex::Regex;
 use m3_message::{Field, Message, message};
 use serde_json::Value;
 
-use super::text::regex;
+use super::patterns::regex;
 use super::timed_text;
 
 /// Of the lines that a notice is about.

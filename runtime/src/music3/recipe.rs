@@ -5,19 +5,18 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use m3_audio::{Cover, Format, PEAK_LEVELS, SampleFormat, Tags};
+use m3_files::{decode_text, read_up_to};
 use m3_kernels::Precision;
-use m3_model::files::{decode_text, read_up_to};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::adapters::Adapter;
-use super::edit::EarlierText;
-use super::request::{Request, Settings};
-use super::tags::RecipeTags;
+use super::options::Settings;
+use super::request::{EarlierText, Request};
 use super::text;
 use super::windows::MAX_FRAMES;
-use crate::arithmetic::{DitArithmetic, KvType};
-use crate::audio::{Format, PEAK_LEVELS, SampleFormat};
+use crate::arithmetic::{Backend, DitArithmetic, KvType};
 
 pub(crate) const FORMAT: u32 = 3;
 
@@ -33,6 +32,24 @@ pub enum StopReason {
     End,
     /// The song reached the longest duration allowed, and fades out.
     Duration,
+}
+
+impl StopReason {
+    /// As JSON spells it.
+    pub fn name(self) -> &'static str {
+        if self == Self::End { "end" } else { "duration" }
+    }
+}
+
+/// What a recipe keeps of its file's tags. The cover itself is in that file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RecipeTags {
+    pub title: Option<String>,
+    pub artist: Option<String>,
+    pub album: Option<String>,
+    pub cover_sha256: Option<String>,
 }
 
 /// One take's text, settings, seeds and codes, and what it was made with.
@@ -61,8 +78,8 @@ pub struct Recipe {
     /// Those that were used at run time, each with its hash.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adapters: Vec<Adapter>,
-    pub backend: String,
-    pub precision: String,
+    pub backend: Backend,
+    pub precision: Precision,
     /// The one that was used, and so never `Auto`. A recipe of format 1 has none, and was made with `Stored`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dit_arithmetic: Option<DitArithmetic>,
@@ -73,7 +90,7 @@ pub struct Recipe {
     pub stop_reason: Option<StopReason>,
     /// The sample format of the audio file, the peak it was normalised to in dBFS, and its SHA-256. The program that
     /// writes the file fills them in.
-    pub sample_format: Option<String>,
+    pub sample_format: Option<SampleFormat>,
     pub normalize_db: Option<f32>,
     pub audio_sha256: Option<String>,
     /// The file's, if it is not the model's.
@@ -115,7 +132,7 @@ impl Recipe {
             "its normalize_db is not from -60 to 0"
         );
         // As text, since the fault is in the file and not in any option.
-        let checked = recipe.replay().validate().and(recipe.level().validate());
+        let checked = recipe.replay().validate().and(recipe.format().validate());
         checked.map_err(|error| anyhow!("its settings are out of range: {error}"))?;
         Ok(recipe)
     }
@@ -133,31 +150,34 @@ impl Recipe {
         read().with_context(|| format!("cannot read the recipe {}", path.as_ref().display()))
     }
 
-    /// The arithmetic that made it, which a replay needs in order to give the same samples.
-    pub fn arithmetic(&self) -> Precision {
-        if self.precision == "exact" { Precision::Exact } else { Precision::Fast }
+    /// The samples, the rate and the level of its audio. A recipe does not say what kind of file that is.
+    pub fn format(&self) -> Format {
+        let mut format = Format::default();
+        format.samples = self.sample_format;
+        format.sample_rate = self.sample_rate;
+        format.normalize = self.normalize_db;
+        format.loudness = self.loudness_lufs;
+        format.true_peak = self.true_peak_db;
+        format
     }
 
-    /// `format`, with this recipe's samples, rate and level where it gives none, so that a replay is the same file.
-    pub fn complete(&self, format: Format) -> Format {
-        let is_own = |samples: &SampleFormat| self.sample_format.as_deref() == Some(samples.name());
-        let samples = SampleFormat::ALL.iter().copied().find(is_own).filter(|&samples| format.container.holds(samples));
-        let rate = self.sample_rate.filter(|&rate| Format { sample_rate: Some(rate), ..format }.validate().is_ok());
-        let own = self.level();
-        let Format { normalize, loudness, .. } = if format.sets_level() { format } else { own };
-        Format {
-            samples: format.samples.or(samples),
-            sample_rate: format.sample_rate.or(rate),
-            normalize,
-            loudness,
-            true_peak: format.true_peak.or(loudness.and(own.true_peak)),
-            ..format
+    /// The same song, as a file of this format and with these tags.
+    pub fn stored_as(self, format: Format, tags: Option<&Tags>) -> Self {
+        let record = |Tags { title, artist, album, cover, .. }| RecipeTags {
+            title,
+            artist,
+            album,
+            cover_sha256: cover.as_ref().map(Cover::sha256),
+        };
+        Self {
+            sample_format: Some(format.samples.unwrap_or_default()),
+            sample_rate: format.sample_rate,
+            normalize_db: format.normalize,
+            loudness_lufs: format.loudness,
+            true_peak_db: format.true_peak,
+            tags: tags.cloned().map(record),
+            ..self
         }
-    }
-
-    fn level(&self) -> Format {
-        let (normalize, loudness, true_peak) = (self.normalize_db, self.loudness_lufs, self.true_peak_db);
-        Format { normalize, loudness, true_peak, ..Format::default() }
     }
 
     pub fn frames(&self) -> usize {

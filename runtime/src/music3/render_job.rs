@@ -15,12 +15,12 @@ use super::devices::Devices;
 use super::event::{Event, Listener, Report, Song, Stage, Times, timed};
 use super::job::Job;
 use super::lrc::SyncedLyrics;
+use super::master::Master;
 use super::outlook::{Pace, Position};
 use super::recipe::{Recipe, StopReason};
 use super::render::{Overlap, Session, Sessions};
 use super::trace::Trace;
 use super::windows::{WINDOW_FRAMES, Window};
-use crate::audio::master::Master;
 use crate::memory;
 
 /// A semantic pattern of up to this many frames, repeated for [`STUCK_SECONDS`], is a loop and not music.

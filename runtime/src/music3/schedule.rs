@@ -1,6 +1,6 @@
 //! The Euler steps of one window.
 
-use super::request::Settings;
+use super::options::Settings;
 
 /// The first steps settle a window's shape, so they always run both guidance rows.
 const WARM_UP: usize = 2;

@@ -4,10 +4,11 @@
 //! lose words, miss a section tag, or sing what is no lyric. Whitespace matters: it changes the tokens, and so the song.
 
 use anyhow::{Result, ensure};
-use fancy_regex::{Captures, Regex, Replacer};
+use fancy_regex::Captures;
 use m3_message::{Field, Message, message};
 
 use super::pasted;
+use super::patterns::{regex, replace};
 
 /// Far above the 5,000 tokens of a prompt, and small enough to refuse a wrong file at once.
 pub const MAX_BYTES: usize = 200_000;
@@ -21,17 +22,6 @@ pub const INSTRUMENTAL: &str = "[intro]\n[instrumental]\n[solo]\n[instrumental]\
 /// What all lyrics begin with.
 pub(super) const START: &str = "[start]\n";
 
-/// Compiles a pattern once. `\s` gets Python's meaning, which takes in four control characters more than Unicode's.
-macro_rules! regex {
-    ($pattern:literal) => {{
-        static REGEX: std::sync::LazyLock<fancy_regex::Regex> = std::sync::LazyLock::new(|| {
-            fancy_regex::Regex::new(&$pattern.replace(r"\s", r"[\s\x1c-\x1f]")).expect("a valid pattern")
-        });
-        &*REGEX
-    }};
-}
-pub(super) use regex;
-
 fn is_space(character: char) -> bool {
     character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
 }
@@ -39,10 +29,6 @@ fn is_space(character: char) -> bool {
 /// Where Python's `splitlines` breaks.
 fn is_line_break(character: char) -> bool {
     matches!(character, '\n' | '\r' | '\x0b' | '\x0c' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}')
-}
-
-pub(super) fn replace(text: &str, regex: &Regex, with: impl Replacer) -> Result<String> {
-    Ok(regex.try_replacen(text, 0, with)?.into_owned())
 }
 
 /// Takes out what differs only by the editor that saved the text.

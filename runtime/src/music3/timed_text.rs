@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use fancy_regex::Regex;
 use m3_message::{Field, message};
 
-use super::text::{regex, replace};
+use super::patterns::{regex, replace};
 use crate::time::parse_time;
 
 /// Of one line of LRC.

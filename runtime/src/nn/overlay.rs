@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use m3_kernels::ops::{Activation, Gate, Linear, Projection};
 use m3_kernels::{Device, Precision, Program, View};
 use m3_model::Component;
-use m3_model::lora::{Adapter, Delta};
+use m3_model::lora::{Delta, Deltas};
 use m3_quant::{Bytes, DType, Tensor};
 use rayon::prelude::*;
 
@@ -20,7 +20,7 @@ const MERGED_ROWS: usize = 16;
 
 /// Adapters that are bound at strength 1, each with the strength to use.
 #[derive(Clone, Default)]
-pub struct Overlay(pub Vec<(Arc<Adapter>, f32)>);
+pub struct Overlay(pub Vec<(Arc<Deltas>, f32)>);
 
 impl PartialEq for Overlay {
     fn eq(&self, other: &Self) -> bool {

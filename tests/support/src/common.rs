@@ -63,7 +63,7 @@ pub fn engine_on(weights: Weights, change: impl FnOnce(&mut Options)) -> Engine 
     let mut options = Options::default();
     options.backend = Backend::Cpu;
     change(&mut options);
-    Engine::new(weights, options.open_devices(|_| ()).unwrap()).unwrap()
+    Engine::new(weights, m3_hardware::open_devices(&options, |_| ()).unwrap()).unwrap()
 }
 
 pub fn engine(weights: Weights) -> Engine {
@@ -144,12 +144,13 @@ impl Folder {
 
     /// Without the cache, if all that it holds is what was found out about the hardware.
     pub fn names(&self) -> Vec<String> {
-        let list = |folder: &str| {
-            let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
-            Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()))
-        };
-        let mut names = list("");
-        names.retain(|name| name != "cache" || list("cache") != ["m3"] || list("cache/m3") != ["selftest"]);
+        let is_bare = self.names_in("cache") == ["m3"] && self.names_in("cache/m3") == ["selftest"];
+        self.names_in("").into_iter().filter(|name| name != "cache" || !is_bare).collect()
+    }
+
+    pub fn names_in(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
+        let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
         names.sort();
         names
     }

@@ -1,11 +1,11 @@
 //! Checks that every GPU back end passes. Each takes the way to put weights on the GPU.
 
-use m3::internal::bench::{self, Part};
 use m3::{Precision, Residency, StopReason};
 use m3_kernels::Device;
 use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::profile::Profile;
 use m3_kernels::suite::snr_db;
+use m3_measure::bench::{self, Part};
 use m3_model::{Component, Weights};
 use m3_runtime::music3::{Devices, Engine, Probe};
 

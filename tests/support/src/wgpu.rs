@@ -4,10 +4,10 @@ use std::sync::OnceLock;
 
 use m3::Precision;
 use m3_kernels::Device;
-use m3_kernels::wgpu::{Adapter, Wgpu, adapters};
+use m3_kernels::wgpu::{GpuAdapter, Wgpu, adapters};
 
 /// With none, the running test is announced as skipped; or it fails, if `M3_REQUIRE_WGPU` is set.
-pub fn adapter() -> Option<Adapter> {
+pub fn adapter() -> Option<GpuAdapter> {
     let adapter = adapters().into_iter().next();
     if adapter.is_none() {
         assert!(std::env::var_os("M3_REQUIRE_WGPU").is_none(), "there is no adapter, and M3_REQUIRE_WGPU is set");

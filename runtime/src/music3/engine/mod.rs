@@ -9,12 +9,12 @@ use anyhow::{Result, anyhow, ensure};
 use m3_kernels::profile::Profile;
 use m3_kernels::{Device, Precision};
 use m3_message::{Kind, Message, message};
-use m3_model::{Component, FileWatch, Weights};
+use m3_model::{Component, Weights};
 
-use super::adapters::Shelf;
+use super::adapters::AdapterCache;
 use super::compose::{Composer, Room, Update};
 use super::devices::Devices;
-use super::event::{Event, Listener, Report, Stage, timed};
+use super::event::{Event, Guarded, Listener, Report, Stage, alone, timed};
 use super::forecast::Forecast;
 use super::job::{Arithmetic, Job, Probe};
 use super::lrc::SyncedLyrics;
@@ -25,48 +25,16 @@ use super::render::{Renderer, Sessions};
 use super::render_job::RenderJob;
 use super::render_queue::RenderQueue;
 use super::request::Request;
-use crate::arithmetic::DitArithmetic;
+use crate::arithmetic::{Backend, DitArithmetic};
 use crate::nn::Loader;
 use crate::nn::dit::Dit;
-
-/// The listener of a batch of one.
-struct Alone<'a> {
-    listener: &'a mut dyn FnMut(Event) -> Result<()>,
-    outcome: Option<Result<Report>>,
-}
-
-impl Listener for Alone<'_> {
-    fn event(&mut self, event: Event) -> Result<()> {
-        (self.listener)(event)
-    }
-
-    fn outcome(&mut self, outcome: Result<Report>) {
-        self.outcome = Some(outcome);
-    }
-}
-
-/// Keeps from a listener whatever may have come from a file that was written over, and names that as the cause.
-struct Guarded<'a> {
-    files: &'a FileWatch,
-    listener: &'a mut dyn Listener,
-}
-
-impl Listener for Guarded<'_> {
-    fn event(&mut self, event: Event) -> Result<()> {
-        self.files.check().and_then(|()| self.listener.event(event))
-    }
-
-    fn outcome(&mut self, outcome: Result<Report>) {
-        self.listener.outcome(outcome.or_else(|error| self.files.check().and(Err(error))));
-    }
-}
 
 /// One variant on its devices. Weights go to the devices when a request first needs them, and stay if they fit.
 pub struct Engine {
     weights: Weights,
     tokenizer: Arc<Tokenizer>,
     devices: Devices,
-    shelf: Shelf,
+    adapters: AdapterCache,
     composer: Option<Composer>,
     renderer: Option<Renderer>,
     /// The bytes that seemed dependable and were not, as runs that ran out of memory have shown.
@@ -84,7 +52,7 @@ impl Engine {
             tokenizer,
             weights,
             devices,
-            shelf: Shelf::default(),
+            adapters: AdapterCache::default(),
             composer: None,
             renderer: None,
             overstated_bytes: 0,
@@ -145,7 +113,7 @@ impl Engine {
 
     fn job<'a>(&self, index: usize, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
         request.validate()?;
-        let overlays = self.shelf.bind(&request.adapters, &self.weights, &self.tokenizer)?;
+        let overlays = self.adapters.bind(&request.adapters, &self.weights, &self.tokenizer)?;
         Job::new(index, request, probe, self.arithmetic(request), overlays, &self.weights, &self.tokenizer)
     }
 
@@ -162,9 +130,7 @@ impl Engine {
         probe: Probe,
         listener: &mut dyn FnMut(Event) -> Result<()>,
     ) -> Result<Report> {
-        let mut alone = Alone { listener, outcome: None };
-        self.run(vec![(request, probe, &mut alone)]);
-        alone.outcome.expect("every request has an outcome")
+        alone(listener, |listener| self.run(vec![(request, probe, listener)]))
     }
 
     /// Composes a request and renders nothing, for calibration. `progress` hears the stage, what is done, and the total.
@@ -367,7 +333,6 @@ impl Engine {
     }
 
     fn recipe(&self, Job { request, arithmetic, overlays, earlier_text, .. }: &Job, take: usize) -> Recipe {
-        let backend = self.devices.compose.backend();
         Recipe {
             m3_recipe: FORMAT,
             made_by: format!("m3 {}", env!("CARGO_PKG_VERSION")),
@@ -381,8 +346,8 @@ impl Engine {
             variant: self.weights.name().to_owned(),
             files: self.weights.files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
             adapters: overlays.records.clone(),
-            backend: backend.name().to_owned(),
-            precision: if backend.precision() == Precision::Fast { "fast" } else { "exact" }.to_owned(),
+            backend: Backend::of(&self.devices.compose),
+            precision: self.devices.compose.precision(),
             dit_arithmetic: Some(arithmetic.dit),
             kv_type: Some(arithmetic.kv_type),
             stop_reason: None,

@@ -1,0 +1,232 @@
+//! Where a take goes: its audio, its recipe and any lyrics or subtitles, none of them ever half written.
+
+mod destination;
+mod simple;
+mod song;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use m3_files::{folder_of, name_of, sha256_of_file};
+use m3_runtime::higgs::{Journal, Output, Subtitles};
+
+pub use self::destination::Destination;
+use self::destination::Draft;
+pub use self::simple::{SongFiles, SpeechFiles};
+use self::song::SongRecipe;
+use crate::order::{Job, Work};
+use crate::session::{Part, Take};
+use crate::{Field, Message, message};
+use m3_audio::{AudioWriter, Container, Signal, Tags};
+use m3_runtime::higgs::{self as speech, SubtitleFormat};
+
+/// The files of one take, while they are written. Hand each of its parts to [`write`](Self::write).
+///
+/// The audio appears whole or not at all. The recipe is saved as it grows, so that a run that is stopped can go on.
+pub struct TakeFiles {
+    job: Job,
+    /// None once the take is finished.
+    writer: Option<AudioWriter>,
+    /// None for a stream.
+    audio: Option<Draft>,
+    /// The names of the audio and of the recipe, if they are files.
+    names: [Option<PathBuf>; 2],
+    subtitles: Option<(Draft, Subtitles)>,
+    /// None for a stream with no recipe.
+    destination: Option<Destination>,
+    song: SongRecipe,
+    journal: Option<Journal>,
+    /// Whether speech that was finished had this name.
+    replaces_speech: bool,
+}
+
+impl TakeFiles {
+    /// The files for one of a job's takes.
+    pub fn create(destination: Destination, job: &Job, signal: Signal) -> Result<Self> {
+        let audio = Draft::create(destination.audio())?;
+        let writer = AudioWriter::seekable_in(folder_of(&audio.path), audio.file.try_clone()?, job.format, signal)?;
+        let subtitles = job.subtitles.map(|kind| audio.path.with_extension(kind.extension()));
+        let mut files = Self::new(job.clone(), writer, Some(audio), Some(destination))?;
+        files.set_tags(job.tags.clone())?;
+        subtitles.map_or(Ok(()), |path| files.set_subtitles(&path))?;
+        Ok(files)
+    }
+
+    /// The same, but the audio goes to a stream, which has no tags and no set level. Only a recipe goes to `destination`.
+    pub fn stream(
+        out: impl Write + 'static,
+        destination: Option<Destination>,
+        job: &Job,
+        signal: Signal,
+    ) -> Result<Self> {
+        let mut job = job.clone();
+        job.tags = None;
+        (job.format.normalize, job.format.loudness, job.format.true_peak) = Default::default();
+        let writer = AudioWriter::stream(out, job.format, signal)?;
+        Self::new(job, writer, None, destination)
+    }
+
+    fn new(job: Job, writer: AudioWriter, audio: Option<Draft>, destination: Option<Destination>) -> Result<Self> {
+        let (song, replaces_speech) = match (&job.work, &destination) {
+            (Work::Song(_), Some(destination)) => (SongRecipe::open(destination.recipe())?, false),
+            (Work::Speech(_), Some(destination)) => {
+                (SongRecipe::default(), speech::Recipe::read(destination.recipe()).is_ok_and(|it| it.is_finished()))
+            }
+            (_, None) => Default::default(),
+        };
+        let names = [audio.as_ref().map(|it| it.path.clone()), destination.as_ref().map(|it| it.recipe.clone())];
+        Ok(Self {
+            job,
+            writer: Some(writer),
+            audio,
+            names,
+            subtitles: None,
+            destination,
+            song,
+            journal: None,
+            replaces_speech,
+        })
+    }
+
+    /// None for a stream.
+    pub fn audio(&self) -> Option<&Path> {
+        self.names[0].as_deref()
+    }
+
+    /// None for a stream that has none.
+    pub fn recipe(&self) -> Option<&Path> {
+        self.names[1].as_deref()
+    }
+
+    fn set_tags(&mut self, tags: Option<Tags>) -> Result<()> {
+        if let Some((tags, writer)) = tags.as_ref().zip(self.writer.as_mut()) {
+            tags.validate().and_then(|()| writer.set_tags(tags))?;
+        }
+        self.job.tags = tags;
+        Ok(())
+    }
+
+    /// Also writes subtitles, as SRT or WebVTT by the file's extension. Call it before any part is written.
+    pub fn set_subtitles(&mut self, path: &Path) -> Result<()> {
+        let subtitles = Subtitles::new(SubtitleFormat::of(path)?);
+        let mut draft = Draft::create(path)?;
+        draft.file.write_all(subtitles.header().as_bytes()).with_context(|| cannot_write(Some(&draft)))?;
+        self.subtitles = Some((draft, subtitles));
+        Ok(())
+    }
+
+    /// The audio and the files that go with it, for a take of `job` that is to be called `audio`.
+    pub fn names(job: &Job, audio: &Path) -> Vec<PathBuf> {
+        let beside = match &job.work {
+            Work::Song(request) => request.lrc.then_some("lrc"),
+            Work::Speech(_) => job.subtitles.map(SubtitleFormat::extension),
+        };
+        let recipe = Destination::recipe_of(job.work.family(), audio);
+        [audio.into(), recipe].into_iter().chain(beside.map(|extension| audio.with_extension(extension))).collect()
+    }
+
+    /// A warning, if so many `seconds` are more than the job's kind of file holds.
+    pub fn check_length(job: &Job, signal: Signal, seconds: f64) -> Option<Message> {
+        let bytes_a_second = job.format.rate_for(signal) * u32::from(job.format.samples.unwrap_or_default().bits() / 8);
+        let hours = seconds / 3600.0;
+        let most = f64::from(u32::MAX) / f64::from(bytes_a_second) / 3600.0;
+        let warning = format!("this is about {hours:.0} hours of speech, and a WAV holds {}; give ", most.floor());
+        (job.format.container == Container::Wav && hours > most)
+            .then(|| message!(Output, warning, Field::Out, " a name that ends in .flac, .mp3 or .opus"))
+    }
+
+    /// Writes a part. [`Part::Finished`] gives the files their names, and returns what the user should know.
+    pub fn write(&mut self, part: Part) -> Result<Vec<Message>> {
+        match (part, &mut self.writer, &mut self.destination, &mut self.subtitles) {
+            (Part::Audio(samples), Some(writer), ..) => {
+                writer.write(samples).with_context(|| cannot_write(self.audio.as_ref()))?;
+            }
+            (Part::Recipe(recipe), _, Some(destination), _) => self.song.save(recipe, &self.job, destination)?,
+            (Part::Lines(lines), ..) => self.add_to_journal(|journal| journal.add(lines))?,
+            (Part::Piece(piece), .., Some((draft, subtitles))) => {
+                draft.file.write_all(subtitles.cues(piece).as_bytes()).with_context(|| cannot_write(Some(draft)))?;
+            }
+            (Part::Finished(take), ..) => return self.finish(take),
+            _ => {}
+        }
+        Ok(Vec::new())
+    }
+
+    /// The file at the recipe's name changes only once there is something to save.
+    fn add_to_journal(&mut self, add: impl FnOnce(&mut Journal) -> Result<()>) -> Result<()> {
+        let (Work::Speech(request), Some(destination)) = (&self.job.work, &mut self.destination) else { return Ok(()) };
+        let path = destination.recipe.clone();
+        let mut open = || {
+            // To finish a recipe in place loses nothing of it.
+            if self.replaces_speech || !request.recipe().is_some_and(|source| source.is_at(&path)) {
+                destination.keep(&path)?;
+            }
+            let mut output = Output::new(request.speed, self.job.format, self.job.tags.as_ref());
+            let folder = |path: &Path| folder_of(path).canonicalize().ok();
+            let subtitles = self.subtitles.as_ref().map(|(draft, _)| &draft.path);
+            output.subtitles = subtitles.filter(|subtitles| folder(subtitles) == folder(&path)).map(|it| name_of(it));
+            output.order_sha256 = self.job.order_sha256.clone();
+            Journal::open(&path, request.recipe(), output)
+        };
+        let journal = self.journal.take().map_or_else(&mut open, Ok);
+        journal.and_then(|it| add(self.journal.insert(it))).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn finish(&mut self, take: &Take) -> Result<Vec<Message>> {
+        let closed = self.writer.take().context("the take is finished already")?.close();
+        let mut notices = closed.with_context(|| cannot_write(self.audio.as_ref()))?;
+        let has_journal = matches!(&self.job.work, Work::Speech(it) if self.journal.is_some() || it.recipe().is_some());
+        if has_journal {
+            self.add_to_journal(|journal| journal.add(""))?;
+        }
+        let Some(destination) = &mut self.destination else {
+            return self.subtitles.take().map_or(Ok(()), |(draft, _)| draft.commit(None)).map(|()| notices);
+        };
+
+        let new = self.audio.as_mut().map(Draft::sha256).transpose()?;
+        if let Some(recipe) = &take.recipe {
+            notices.extend(self.song.mismatch(recipe, new.as_ref(), &self.job));
+            self.song.make_way(recipe, new.as_ref(), &self.job, destination)?;
+        } else if self.replaces_speech && sha256_of_file(destination.audio()).ok() == new {
+            destination.forget()?;
+        }
+        for draft in self.audio.take().into_iter().chain(self.subtitles.take().map(|(draft, _)| draft)) {
+            draft.commit(Some(destination))?;
+        }
+        if let Some(recipe) = &take.recipe {
+            self.song.finish(recipe, new, take.lrc.as_deref(), &self.job, destination)?;
+        }
+        notices.extend(destination.notice());
+        if has_journal {
+            self.add_to_journal(Journal::finish)?;
+        }
+        // Which frees the name for the next run.
+        self.destination = None;
+        Ok(notices)
+    }
+
+    /// After a failure, what was saved.
+    pub fn remains(&self) -> Vec<Message> {
+        let Some(destination) = self.destination.as_ref().filter(|_| self.song.is_saved || self.journal.is_some())
+        else {
+            return Vec::new();
+        };
+        let replay = (Field::Replay, destination.recipe().display());
+        let saved = match self.job.work {
+            Work::Song(_) => message!(Output, "the song is saved as a recipe: ", replay, " renders it"),
+            Work::Speech(_) => {
+                message!(
+                    Output,
+                    "the pieces so far are saved; the same command goes on from them, and so does ",
+                    replay
+                )
+            }
+        };
+        destination.notice().into_iter().chain([saved]).collect()
+    }
+}
+
+fn cannot_write(draft: Option<&Draft>) -> String {
+    format!("cannot write {}", draft.map_or(Path::new("the stream"), |draft| &draft.path).display())
+}

@@ -1,0 +1,158 @@
+//! `m3-run batch`: requests in JSON lines, made in groups by a model that stays loaded.
+//!
+//! It keeps no state of its own. Each recipe notes the hash of the line that it answers, so the files themselves say
+//! what is done, however the last run ended.
+
+mod answers;
+mod input;
+mod names;
+mod resume;
+mod task;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use m3_api::order::json::Object;
+use m3_api::session::Package;
+use m3_api::speech::Voices;
+use m3_api::{Kind, Session};
+use m3_files::resolved;
+use serde_json::json;
+
+use self::answers::{Answers, Reply};
+pub use self::input::{Line, read};
+use self::names::Names;
+use self::task::Task;
+use crate::terminal::say;
+
+/// How long a wait for input goes on before it looks for an interrupt.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+pub struct Settings {
+    pub voices: Voices,
+    /// Whether the user named the variant. The default one changes with each conversion, which must not undo a night's work.
+    pub insists_on_variant: bool,
+    pub overwrite: bool,
+    pub folder: PathBuf,
+    /// The most takes in a group.
+    pub most_takes: usize,
+    /// Fails once the user has asked to stop.
+    pub ensure_wanted: fn() -> Result<()>,
+}
+
+/// A line, and the end of its default name.
+struct Waiting(Line, String);
+
+struct Batch<'a> {
+    settings: &'a Settings,
+    answers: &'a Answers,
+    lines: Receiver<Line>,
+    /// One that could not join the last group, and leads the next.
+    held: Option<Waiting>,
+    names: Names,
+    session: Session,
+}
+
+/// Answers each line until the input ends. It fails if any line did.
+pub fn run(package: Package, settings: &Settings, lines: Receiver<Line>) -> Result<()> {
+    let answers = Answers::default();
+    let session = Session::open(package, |notice| answers.notice(notice))?;
+    let mut ready = json!(session.loaded().map(|model| model.about()));
+    ready["event"] = "ready".into();
+    answers.say(&ready);
+    let outcome = Batch { settings, answers: &answers, lines, held: None, names: Names::default(), session }.run();
+    let (made, skipped, failed) = (answers.made.get(), answers.skipped.get(), answers.failed.get());
+    answers.say(&json!({"event": "end", "made": made, "skipped": skipped, "failed": failed}));
+    outcome.context("the batch has stopped, and the same command goes on with it")?;
+    if made + skipped + failed == 0 {
+        say("note: there were no requests");
+    }
+    ensure!(failed == 0, "{failed} of {} requests failed", made + skipped + failed);
+    Ok(())
+}
+
+impl<'a> Batch<'a> {
+    fn run(mut self) -> Result<()> {
+        loop {
+            let group = self.gather()?;
+            let Some(model) = self.session.loaded().filter(|_| !group.is_empty()) else { return Ok(()) };
+            let failed = self.answers.failed.get();
+            let mut group = Vec::from_iter(group.into_iter().filter_map(|task| task.start(model.signal())));
+            self.session.run_group(&mut group, |notice| self.answers.notice(notice))?;
+            self.session.check().context("the GPU is lost to this process")?;
+            // A file of the model may have been written over.
+            if self.answers.failed.get() > failed {
+                self.session.unload();
+            }
+        }
+    }
+
+    /// The next line. Only if it `waits` does none mean the end of the input.
+    fn next(&mut self, waits: bool) -> Result<Option<Waiting>> {
+        loop {
+            (self.settings.ensure_wanted)()?;
+            if self.held.is_some() {
+                return Ok(self.held.take());
+            }
+            match self.lines.recv_timeout(if waits { PATIENCE } else { Duration::ZERO }) {
+                Ok(line) => {
+                    let name = line.fields.as_ref().map(|fields| self.names.tell_apart(fields)).unwrap_or_default();
+                    return Ok(Some(Waiting(line, name)));
+                }
+                Err(RecvTimeoutError::Timeout) if waits => {}
+                Err(_) => return Ok(None),
+            }
+        }
+    }
+
+    /// Waits for a line that has work in it, and adds those after it that are there already and can go with it. Lines
+    /// that are bad or done are answered on the way.
+    fn gather(&mut self) -> Result<Vec<Task<'a>>> {
+        let (mut group, answers) = (Vec::new(), self.answers);
+        while let Some(Waiting(line, name)) = self.next(group.is_empty())? {
+            let id = line.fields.as_ref().ok().and_then(|fields| fields.get("id").cloned()).unwrap_or_default();
+            let reply = || Reply::new(answers, line.number, id.clone());
+            let fields = match &line.fields {
+                Ok(fields) => fields,
+                Err(error) => {
+                    reply().fail(error, Kind::Invalid);
+                    continue;
+                }
+            };
+            match self.admit(fields, &name, reply(), &group) {
+                Err(error) => reply().fail(&error, Kind::Invalid),
+                Ok(Some(mut task)) if task.is_whole() => task.end(None),
+                Ok(Some(task)) => group.push(task),
+                Ok(None) => {
+                    self.held = Some(Waiting(line, name));
+                    break;
+                }
+            }
+        }
+        Ok(group)
+    }
+
+    /// None if the line must wait until `group` is made.
+    fn admit(&mut self, fields: &Object, name: &str, reply: Reply<'a>, group: &[Task]) -> Result<Option<Task<'a>>> {
+        let in_work = Vec::from_iter(group.iter().flat_map(Task::files).map(resolved));
+        let is_in_work = |path: &Path| in_work.contains(&resolved(path));
+        if task::sources(fields).any(is_in_work) {
+            return Ok(None);
+        }
+        let mut task = Task::read(fields, name, reply, self.session.package(), self.settings)?;
+        if !group.is_empty() && (!self.session.holds(&task.job.options) || task.files().any(is_in_work)) {
+            return Ok(None);
+        }
+        self.names.ensure_free(&task)?;
+        let model = self.session.load(&task.job.options, |notice| self.answers.notice(notice))?;
+        task.resume(model, self.settings.insists_on_variant)?;
+        let jobs = Vec::from_iter(group.iter().map(|task| &task.job));
+        if !jobs.is_empty() && !task.is_whole() && !self.session.can_join(&jobs, &task.job, self.settings.most_takes) {
+            return Ok(None);
+        }
+        self.names.claim(&task);
+        Ok(Some(task))
+    }
+}

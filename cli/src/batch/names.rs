@@ -1,0 +1,59 @@
+//! Which files a line gets. They must be the same in every run, and no other line's.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use m3_files::resolved;
+
+use super::task::{Task, hash_of};
+use m3_api::order::json::{Fault, Object};
+
+struct Owner {
+    line: usize,
+    hash: Option<String>,
+    audio: PathBuf,
+}
+
+#[derive(Default)]
+pub struct Names {
+    /// How often each line has come.
+    seen: HashMap<String, usize>,
+    /// The line that each file belongs to.
+    owners: HashMap<PathBuf, Owner>,
+}
+
+impl Names {
+    /// For a line with no `out`. It comes from the line's text and not from its number, so lines can be added between runs.
+    pub fn tell_apart(&mut self, fields: &Object) -> String {
+        let hash = hash_of(fields)[..12].to_owned();
+        match self.seen.entry(hash.clone()).and_modify(|count| *count += 1).or_insert(1) {
+            1 => hash,
+            count => format!("{hash}-{count}"),
+        }
+    }
+
+    /// Fails if one of these files is of an earlier line's audio, which would be lost. The same request may come again.
+    pub fn ensure_free(&self, task: &Task) -> Result<()> {
+        task.files().try_for_each(|file| {
+            match self
+                .owners
+                .get(&resolved(file))
+                .filter(|owner| owner.hash != task.job.order_sha256 && owner.audio.exists())
+            {
+                None => Ok(()),
+                Some(Owner { line, .. }) => {
+                    bail!(Fault::new("out", format!("{} belongs to line {line}; change out", file.display())))
+                }
+            }
+        })
+    }
+
+    pub fn claim(&mut self, task: &Task) {
+        for take in &task.takes {
+            let owner =
+                || Owner { line: task.reply.line, hash: task.job.order_sha256.clone(), audio: take.files[0].clone() };
+            self.owners.extend(take.files.iter().map(|file| (resolved(file), owner())));
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! `m3-run calibrate`: runs some songs, and writes the second moments of each matrix's inputs.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use m3_api::{DitArithmetic, Family};
+use m3_files::{atomic, check_writable};
+
+use super::args::Hardware;
+use super::progress::Progress;
+use super::{material, print};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The variant to measure; take the widest that runs [default: the last converted]
+    #[arg(long, value_name = "NAME")]
+    variant: Option<String>,
+    /// The importance file to write [default: importance.safetensors, if that is free]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    material: material::Args,
+    #[command(flatten, next_help_heading = "Hardware")]
+    hardware: Hardware,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let out = args.out.clone().unwrap_or("importance.safetensors".into());
+    ensure!(args.out.is_some() || !out.exists(), "{} exists; give --out", out.display());
+    check_writable(&out).context("--out")?;
+    let mut options = args.hardware.options();
+    options.variant = args.variant.clone();
+    // So that what is measured does not depend on what `auto` takes on this device.
+    options.dit_arithmetic = args.hardware.dit_arithmetic.unwrap_or(DitArithmetic::Stored);
+    let dir = args.material.locate(Some(Family::Music3), &mut options)?;
+    let mut progress = Progress::default();
+    let importance =
+        m3_measure::calibrate(&dir, &options, &args.material.material(), &mut move |step| progress.follow(step))?;
+    atomic::write(&out, importance)?;
+    print(out.display())
+}

@@ -1,0 +1,188 @@
+//! `m3-run eval`: measures variants against a reference, and reports and judges the differences.
+
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::args::Hardware;
+use super::flags::choice;
+use super::progress::Progress;
+use super::{material, print, usage};
+use m3_api::session::Package;
+use m3_api::{DitArithmetic, Family, KvType, Preset};
+use m3_measure::eval::Results;
+use m3_measure::eval::card::{Card, repository_of};
+use m3_measure::eval::run::{self, Place, Setup};
+use m3_measure::eval::table::{Sizes, Table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The variant to measure from
+    #[arg(long, value_name = "VARIANT")]
+    reference: String,
+    /// The variant to measure, or several, such as q6_k,q4_0
+    #[arg(long, value_name = "VARIANT", required = true, num_args = 1.., value_delimiter = ',')]
+    variant: Vec<String>,
+    /// The preset that the reference renders with
+    #[arg(long, value_name = "PRESET", value_parser = choice::<Preset>(), conflicts_with = "steps")]
+    reference_preset: Option<Preset>,
+    /// The preset that the variant renders with [default: as the reference]
+    #[arg(long, value_parser = choice::<Preset>(), conflicts_with = "steps")]
+    preset: Option<Preset>,
+    /// The reference's arithmetic [default: stored if --dit-arithmetic, which is the variant's, is given; else auto]
+    #[arg(long, value_name = "KIND", value_parser = choice::<DitArithmetic>())]
+    reference_dit_arithmetic: Option<DitArithmetic>,
+    /// The reference's KV cache; --kv-type is the variant's alone
+    #[arg(long, value_name = "T", value_parser = choice::<KvType>(), default_value = "f16")]
+    reference_kv_type: KvType,
+    /// Fail if any head's mean KL is above this, in nats
+    #[arg(long, value_name = "X", value_parser = finite)]
+    max_kl: Option<f64>,
+    /// Fail if the latents' signal-to-error ratio is below this
+    #[arg(long, value_name = "DB", value_parser = finite)]
+    min_latent_snr: Option<f64>,
+    /// Fail if the log-mel distance is above this
+    #[arg(long, value_name = "DB", value_parser = finite)]
+    max_log_mel: Option<f64>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write a model card, such as README.md, and its plot beside it
+    #[arg(long, value_name = "FILE")]
+    card: Option<PathBuf>,
+    /// Where the package will be published, for the card's commands [default: --model, if that is on the hub]
+    #[arg(long, value_name = "OWNER/NAME", requires = "card", value_parser = repository)]
+    repo: Option<String>,
+    #[command(flatten)]
+    material: material::Args,
+    #[command(flatten, next_help_heading = "Hardware")]
+    hardware: Hardware,
+}
+
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value: &f64| (0.0..f64::INFINITY).contains(value)).ok_or("give a number from 0 up")
+}
+
+fn repository(text: &str) -> Result<String, &'static str> {
+    repository_of(Path::new(&format!("hf://{text}")))
+        .filter(|id| id == text)
+        .ok_or("give OWNER/NAME, such as you/MiniMax-Music3-GGUF")
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let on_hub = args.material.model.as_deref().and_then(repository_of);
+    let card =
+        args.card.as_ref().map(|path| Card::new(path, args.repo.clone().or(on_hub)).context("--card")).transpose()?;
+    let locate = |name: &String| {
+        let mut options = args.hardware.options();
+        options.variant = Some(name.clone());
+        anyhow::Ok((args.material.locate(None, &mut options)?, options.variant))
+    };
+    let (reference, variants) =
+        (locate(&args.reference)?, args.variant.iter().map(locate).collect::<Result<Vec<_>>>()?);
+    let sizes = |(dir, name): &Place| Sizes::of(dir, name.as_deref());
+    let (reference_sizes, all_sizes) = (sizes(&reference)?, variants.iter().map(sizes).collect::<Result<Vec<_>>>()?);
+
+    let family = Package::new(&reference.0, Default::default()).family;
+    let setup = Setup {
+        material: args.material.material(),
+        hardware: args.hardware.0.clone(),
+        preset: args.preset,
+        reference_preset: args.reference_preset,
+        reference_dit_arithmetic: args.reference_dit_arithmetic,
+        reference_kv_type: args.reference_kv_type,
+    };
+    let measure = if family == Family::Music3 { run::songs } else { suits_speech(args).map(|()| run::speech)? };
+    let mut progress = Progress::default();
+    let (results, samples, device) = measure(&setup, &reference, &variants, &mut move |step| progress.follow(step))?;
+    let table =
+        Table { family, reference: reference_sizes, variants: all_sizes.into_iter().zip(results).collect(), samples };
+
+    let (mut entries, mut all_failures) = (Vec::new(), Vec::new());
+    for (name, (sizes, results)) in args.variant.iter().zip(&table.variants) {
+        let (mut entry, failures) = (json!(results), failures(args, results));
+        (entry["variant"], entry["failures"]) = (json!(name), json!(failures));
+        (entry["bytes"], entry["gpu_bytes"]) = (json!(sizes.bytes), json!(sizes.gpu_bytes));
+        entries.push(entry);
+        let prefix = if args.variant.len() > 1 { format!("{name}: ") } else { String::new() };
+        all_failures.extend(failures.iter().map(|failure| format!("{prefix}{failure}")));
+    }
+    let shown = match (&table.variants[..], args.json) {
+        (_, true) => print(serde_json::to_string_pretty(&as_json(args, samples, entries, &all_failures))?),
+        ([(_, results)], false) => {
+            print(format_args!("{} against {}: {}\n{results}", args.variant[0], args.reference, table.material()))
+        }
+        _ => print(format_args!("Against {}: {}\n\n{}", args.reference, table.material(), table.markdown())),
+    };
+    card.map(|card| card.write(&table, &conditions(args, family, &device))).transpose()?;
+    // A closed pipe must not turn a failed gate into a success.
+    ensure!(all_failures.is_empty(), "{}", all_failures.join("; "));
+    shown
+}
+
+fn suits_speech(args: &Args) -> Result<()> {
+    let for_songs = [
+        ("--recipe", !args.material.recipes.is_empty()),
+        ("--steps", args.material.steps.is_some()),
+        ("--preset", args.preset.is_some()),
+        ("--reference-preset", args.reference_preset.is_some()),
+        ("--dit-arithmetic", args.hardware.dit_arithmetic.is_some()),
+        ("--reference-dit-arithmetic", args.reference_dit_arithmetic.is_some()),
+        ("--min-latent-snr", args.min_latent_snr.is_some()),
+    ];
+    if let Some((option, _)) = for_songs.iter().find(|(_, is_given)| *is_given) {
+        return Err(usage(format_args!("{option} is for Music 3, and this is Higgs Audio; leave it out")));
+    }
+    Ok(())
+}
+
+/// All that the figures depend on, beside the weights.
+fn conditions(args: &Args, family: Family, device: &str) -> String {
+    let options = args.hardware.options();
+    let word = |value: &dyn Debug| format!("{value:?}").to_lowercase();
+    let mut settings = vec![
+        ("precision", Some(word(&options.precision))),
+        ("kv-type", Some(options.kv_type.to_string())),
+        ("reference-kv-type", Some(args.reference_kv_type.to_string())),
+    ];
+    if family == Family::Music3 {
+        settings.extend([
+            ("dit-arithmetic", Some(options.dit_arithmetic.to_string())),
+            ("reference-dit-arithmetic", args.reference_dit_arithmetic.map(|it| it.to_string())),
+            ("preset", args.preset.map(|it| word(&it))),
+            ("reference-preset", args.reference_preset.map(|it| word(&it))),
+            ("steps", args.material.steps.map(|it| it.to_string())),
+        ]);
+    }
+    let flags = Vec::from_iter(settings.into_iter().filter_map(|(name, value)| Some(format!("--{name} {}", value?))));
+    format!("{device}, with `{}`", flags.join(" "))
+}
+
+/// The fields of a lone variant are also at the top.
+fn as_json(args: &Args, samples: usize, entries: Vec<Value>, failures: &[String]) -> Value {
+    let mut json = if let [only] = &entries[..] { only.clone() } else { json!({}) };
+    (json["m3_eval"], json["reference"], json["songs"]) = (json!(1), json!(args.reference), json!(samples));
+    (json["variants"], json["failures"]) = (json!(entries), json!(failures));
+    json
+}
+
+fn failures(args: &Args, results: &Results) -> Vec<String> {
+    let mut failures = Vec::new();
+    let mut judge =
+        |option: &str, limit: Option<f64>, passes: fn(&f64, &f64) -> bool, what: &str, value: Option<f64>| {
+            let Some(limit) = limit else { return };
+            match value {
+                None => failures.push(format!("--{option} was given, but these runs have no {what}")),
+                Some(value) if passes(&value, &limit) => {}
+                Some(value) => failures.push(format!("the {what} is {value:.3e}, beyond --{option} {limit}")),
+            }
+        };
+    for (name, head) in results.heads() {
+        judge("max-kl", args.max_kl, f64::le, &format!("KL of the {name} head"), Some(head.kl));
+    }
+    judge("min-latent-snr", args.min_latent_snr, f64::ge, "latent SNR", results.latent_snr_db);
+    judge("max-log-mel", args.max_log_mel, f64::le, "log-mel distance", results.log_mel_db);
+    failures
+}

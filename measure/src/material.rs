@@ -1,0 +1,86 @@
+//! The songs that `eval` and `calibrate` run: built-in prompts, or the user's recipes.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use m3_api::{Event, Recipe, Report, Request};
+use m3_model::Weights;
+use m3_runtime::music3::{Engine, Probe, Trace};
+
+use crate::{Listener, Step, misuse};
+
+pub struct Material {
+    /// With none, the built-in prompts.
+    pub recipes: Vec<PathBuf>,
+    /// The most seconds of each song.
+    pub duration: Option<f64>,
+    pub steps: Option<usize>,
+}
+
+pub struct Song {
+    pub request: Request,
+    /// With none, the model draws them.
+    pub codes: Option<Trace>,
+    name: String,
+    /// A recipe's own request, which holds its codes in the form that a plan checks.
+    replay: Option<Request>,
+}
+
+impl Material {
+    pub fn seconds(&self) -> f64 {
+        self.duration.unwrap_or(15.0)
+    }
+
+    pub fn songs(&self, built_in: Vec<Request>, weights: &Weights) -> Result<Vec<Song>> {
+        let frames = (self.seconds() * weights.configs().condition_encoder.frame_rate()) as usize;
+        let from_recipe = |path: &PathBuf| {
+            let (recipe, name) = (Recipe::read(path)?, path.display().to_string());
+            ensure!(recipe.frames() > 0, "cannot use {name}: it has no frames; give the recipe of a finished song");
+            let mut replay = recipe.replay();
+            (replay.dit_arithmetic, replay.kv_type) = (None, None);
+            let mut request = Request::new(&recipe.caption, &recipe.lyrics);
+            (request.settings, request.noise_seed) = (recipe.settings, Some(recipe.noise_seed));
+            (request.literal_lyrics, request.adapters) = (recipe.literal_lyrics, recipe.adapters);
+            let codes = Trace::of_codes(&recipe.codes[..recipe.codes.len().min(frames.saturating_add(1))]);
+            Ok(Song {
+                request,
+                codes: Some(codes.with_context(|| format!("cannot use {name}"))?),
+                name,
+                replay: Some(replay),
+            })
+        };
+        let from_prompt =
+            |request: Request| Song { name: format!("\"{}\"", request.caption), request, codes: None, replay: None };
+        let mut songs: Vec<Song> = match self.recipes.is_empty() {
+            true => built_in.into_iter().map(from_prompt).collect(),
+            false => self.recipes.iter().map(from_recipe).collect::<Result<_>>()?,
+        };
+        for Song { request, .. } in &mut songs {
+            request.settings.duration = Some(self.seconds());
+            request.settings.steps = self.steps.unwrap_or(request.settings.steps);
+            request.validate().map_err(misuse)?;
+        }
+        Ok(songs)
+    }
+}
+
+impl Song {
+    /// Finds what is wrong with a song, before those ahead of it take minutes.
+    pub fn check_all(songs: &[Self], engine: &Engine) -> Result<()> {
+        songs.iter().try_for_each(|song| {
+            let fits = engine.ensure_fits(song.replay.as_ref().unwrap_or(&song.request));
+            fits.with_context(|| format!("cannot use {}", song.name))
+        })
+    }
+
+    pub fn run(&self, engine: &mut Engine, trace: bool, listener: Listener) -> Result<Report> {
+        listener(Step::Begin(format!("{}: {}", engine.weights().name(), self.name)));
+        let report = engine.generate(&self.request, Probe { force: self.codes.as_ref(), trace }, &mut |event| {
+            if let Event::Progress { stage, done, total } = event {
+                listener(Step::Progress(stage, done, total));
+            }
+            Ok(())
+        });
+        report.with_context(|| format!("running {}", self.name))
+    }
+}
