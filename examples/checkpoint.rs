@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use m3_convert::synthetic;
+use m3_test_support::checkpoints;
 
 fn main() -> anyhow::Result<()> {
     let dir = std::env::args_os().nth(1).map(PathBuf::from).context("give the folder to write")?;
@@ -16,5 +17,5 @@ fn main() -> anyhow::Result<()> {
     (dit.num_attention_heads, dit.attention_head_dim, dit.ff_inner_dim, dit.num_layers) = (4, 64, 256, 1);
     configs.condition_encoder.condition_hidden_dim = 256;
     (configs.vocoder.decoder_input_dim, configs.vocoder.decoder_hidden_dim) = (16, 32);
-    synthetic::write_checkpoint(&dir, &configs, &synthetic::tiny_tokenizer(), 0)
+    checkpoints::write_checkpoint(&dir, &configs, &synthetic::tiny_tokenizer(), 0)
 }

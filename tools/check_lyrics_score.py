@@ -1,4 +1,4 @@
-"""Check tools/lyrics_score.py with whisper-tiny on espeak-ng's speech, right and wrong. tools/trained/lyrics runs it."""
+"""Check tools/lyrics_score.py with whisper-tiny on espeak-ng's speech, right and wrong. Use tools/trained/python."""
 
 import json
 import subprocess

@@ -1,15 +1,16 @@
 //! Writing audio to files and streams.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::Result;
 pub use m3_audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags};
 
 use crate::order::Work;
-use crate::{Message, Recipe};
+use crate::{Destination, Family, Message, Recipe};
 
-/// Writes the audio of a WAV, FLAC, MP3, M4A, Ogg or WebM file to `out`, which may be the same file. Returns what the user
-/// should know.
+/// Writes the audio of a WAV, FLAC, MP3, M4A, Ogg or WebM file to `out`, which may be the same file. Any file of that
+/// name moves to `m3-replaced/`. Returns what the user should know.
 ///
 /// What `format` and `tags` leave open stays as it is in the source. With no `tags` at all, the file gets none.
 pub fn export(
@@ -18,9 +19,19 @@ pub fn export(
     format: Format,
     tags: Option<&Tags>,
 ) -> Result<Vec<Message>> {
-    let source = source.as_ref();
+    Destination::new(Family::Higgs, out.as_ref(), false)?.export(source.as_ref(), format, tags)
+}
+
+/// The same, into a file that is open and empty. If their level is to be set, the samples wait in `folder`.
+pub fn export_into(
+    source: &Path,
+    out: &File,
+    folder: &Path,
+    format: Format,
+    tags: Option<&Tags>,
+) -> Result<Vec<Message>> {
     let is_its_own = |recipe: &Recipe| recipe.audio_sha256 == m3_files::sha256_of_file(source).ok();
     let recipe = Recipe::read(source.with_extension("json")).ok().filter(is_its_own);
     let usual = recipe.map(|recipe| Work::Song(recipe.replay()).own_tags());
-    m3_audio::export(source, out.as_ref(), format, tags, usual.unwrap_or_default())
+    m3_audio::export(source, (out, folder), format, tags, usual.unwrap_or_default())
 }

@@ -1,9 +1,8 @@
 //! The demo models. That for songs is an ordinary checkpoint, trained by `tools/demo/train.py` and built into the programs.
 //! That for speech is wired by hand.
 
-use std::fs;
-
 use anyhow::{Context, Result};
+use include_dir::{Dir, include_dir};
 use tempfile::TempDir;
 
 use crate::Family;
@@ -11,25 +10,7 @@ use crate::Family;
 /// The name of the variant of the toy for speech, by which its recipes are known.
 pub const SPEECH_VARIANT: &str = "demo";
 
-macro_rules! files {
-    ($($folder:literal / $name:literal),* $(,)?) => {
-        &[$(($folder, $name, include_bytes!(concat!("../demo/", $folder, "/", $name)))),*]
-    };
-}
-
-const FILES: &[(&str, &str, &[u8])] = files![
-    "condition_encoder" / "config.json",
-    "condition_encoder" / "diffusion_pytorch_model.safetensors",
-    "language_model" / "config.json",
-    "language_model" / "model.safetensors",
-    "rvq_depth_decoder" / "config.json",
-    "rvq_depth_decoder" / "diffusion_pytorch_model.safetensors",
-    "tokenizer" / "tokenizer.json",
-    "transformer" / "config.json",
-    "transformer" / "diffusion_pytorch_model.safetensors",
-    "vocoder" / "config.json",
-    "vocoder" / "diffusion_pytorch_model.safetensors",
-];
+static CHECKPOINT: Dir = include_dir!("$CARGO_MANIFEST_DIR/demo");
 
 const NO_ROOM: &str = "cannot write the demo model to a temporary folder; check TMPDIR";
 
@@ -41,10 +22,7 @@ pub fn default_dir() -> std::path::PathBuf {
 /// The checkpoint for songs, in a temporary folder.
 pub fn checkpoint() -> Result<TempDir> {
     let root = tempfile::tempdir().context(NO_ROOM)?;
-    for (folder, name, contents) in FILES {
-        let folder = root.path().join(folder);
-        fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(name), contents)).context(NO_ROOM)?;
-    }
+    CHECKPOINT.extract(&root).context(NO_ROOM)?;
     Ok(root)
 }
 

@@ -16,7 +16,6 @@ pub mod session;
 mod speaker;
 pub mod speech;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use anyhow::{Error, Result};
@@ -74,13 +73,6 @@ fn variant_in<'a>(dir: &Path, options: &'a Options) -> Option<&'a str> {
 }
 
 /// An error for a listener to stop a request with. `error.is::<Cancelled>()` tells it from a failure.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("cancelled")]
 pub struct Cancelled;
-
-impl fmt::Display for Cancelled {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("cancelled")
-    }
-}
-
-impl std::error::Error for Cancelled {}

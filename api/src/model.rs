@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use m3_audio::Signal;
 use m3_message::{Field, Kind, Message};
 use m3_model::{Weights, package};
 use m3_runtime::music3::{Engine, Probe, Tokenizer};
 
 use crate::{Error, Event, Listener, Options, Plan, Preview, Prompt, Recipe, Report, Request, Result, SyncedLyrics};
-use m3_audio::Signal;
 
 /// One variant of the model, on its back end.
 ///

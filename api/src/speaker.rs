@@ -4,13 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::ensure;
+use m3_audio::Signal;
 use m3_message::{Field, Message, message};
 use m3_model::{Family, package};
 use m3_runtime::higgs::{Engine, Event, Listener, Probe, Recipe, Report, Request, Tokenizer};
 use m3_runtime::music3::Devices;
 
 use crate::{Options, Result};
-use m3_audio::Signal;
 
 /// One variant of the model, on its back end.
 ///

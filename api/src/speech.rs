@@ -4,9 +4,6 @@
 //!
 //! [`SpeechFiles`] saves the audio, and beside it a [`Recipe`] from which speech that was stopped goes on.
 
-use std::path::PathBuf;
-
-use m3_model::{Family, folders};
 pub use m3_runtime::higgs::{
     Event, Listener, Overrides, Piece, Recipe, Report, Request, SubtitleFormat, Times, Voice, Voices,
 };
@@ -16,8 +13,3 @@ pub use crate::speaker::{Prompter, Speaker};
 
 /// What to tell anyone who may clone a voice.
 pub const CONSENT: &str = "Clone a voice only with the speaker's explicit consent.";
-
-/// Where `m3-convert` writes Higgs Audio unless told otherwise.
-pub fn default_model_dir() -> PathBuf {
-    folders::package(Family::Higgs)
-}

@@ -5,18 +5,23 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use m3_files::atomic::AtomicFile;
 use m3_message::{Message, message};
 
 use super::read::Decoder;
 use super::{AudioWriter, Container, Format, SampleFormat, Tags};
 
-/// Writes the audio of `source` to `out`, which may be the same file. Returns what the user should know.
+/// Writes the audio of `source` into an empty file. Returns what the user should know.
 ///
 /// Its tags are the given ones, then its own, and then the `usual` ones. With no `tags` at all, it gets none.
-pub fn export(source: &Path, out: &Path, mut format: Format, tags: Option<&Tags>, usual: Tags) -> Result<Vec<Message>> {
+pub fn export(
+    source: &Path,
+    (out, folder): (&File, &Path),
+    mut format: Format,
+    tags: Option<&Tags>,
+    usual: Tags,
+) -> Result<Vec<Message>> {
     let cannot_read = || format!("cannot read {}", source.display());
-    let cannot_write = || format!("cannot write {}", out.display());
+    let cannot_write = || format!("cannot write in {}", folder.display());
     format.validate()?;
     tags.into_iter().try_for_each(Tags::validate)?;
     let mut decoder = File::open(source).map_err(Into::into).and_then(Decoder::new).with_context(cannot_read)?;
@@ -47,7 +52,7 @@ pub fn export(source: &Path, out: &Path, mut format: Format, tags: Option<&Tags>
 
     let own_samples = decoder.samples.into_iter().chain(decoder.samples.map(|_| SampleFormat::S24));
     format.samples = format.samples.or(own_samples.into_iter().find(|&samples| format.container.holds(samples)));
-    let mut writer = AudioWriter::create(out, format, signal)?;
+    let mut writer = AudioWriter::seekable(out.try_clone()?, folder, format, signal)?;
     writer.set_tags(&tags)?;
     let mut values = 0;
     while let Some(samples) = decoder.read().with_context(cannot_read)? {
@@ -57,12 +62,12 @@ pub fn export(source: &Path, out: &Path, mut format: Format, tags: Option<&Tags>
     }
     ensure!(values > 0, "{}: it holds no audio", cannot_read());
     ensure!(!decoder.is_cut_short(), "{}: it is damaged or cut short; copy it again", cannot_read());
-    notices.extend(writer.close().with_context(cannot_write)?);
+    notices.extend(writer.finish().with_context(cannot_write)?);
     Ok(notices)
 }
 
 /// Copies the frames, as encoding them again would lose more.
-fn retag_mp3(source: &Path, out: &Path, tags: &Tags) -> Result<()> {
+fn retag_mp3(source: &Path, mut out: &File, tags: &Tags) -> Result<()> {
     const ID3V1_BYTES: u64 = 128;
     let mut source = BufReader::new(File::open(source)?);
     let (mut head, mut tail) = ([0; 10], [0; 3]);
@@ -78,8 +83,6 @@ fn retag_mp3(source: &Path, out: &Path, tags: &Tags) -> Result<()> {
     };
     let end = if &tail == b"TAG" { last } else { last + ID3V1_BYTES };
     source.seek(SeekFrom::Start(start))?;
-    let mut file = AtomicFile::create(out)?;
-    file.write_all(&tags.id3()?)?;
-    io::copy(&mut source.take(end.saturating_sub(start)), &mut file)?;
-    file.commit()
+    out.write_all(&tags.id3()?)?;
+    Ok(io::copy(&mut source.take(end.saturating_sub(start)), &mut out).map(drop)?)
 }

@@ -16,6 +16,8 @@ pub const PEAK_LEVELS: RangeInclusive<f32> = -60.0..=0.0;
 pub const LOUDNESS_LEVELS: RangeInclusive<f32> = -60.0..=-5.0;
 /// On the true peak, in dBTP.
 pub const CEILINGS: RangeInclusive<f32> = -9.0..=0.0;
+/// What audio may be resampled to, in Hz.
+pub const RATES: [u32; 9] = [8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000];
 
 /// The samples that a model gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +29,8 @@ pub struct Signal {
 }
 
 /// A kind of audio file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Container {
@@ -62,14 +65,7 @@ impl Container {
 
     /// Without the dot.
     pub fn extension(self) -> &'static str {
-        match self {
-            Self::Wav => "wav",
-            Self::Flac => "flac",
-            Self::Mp3 => "mp3",
-            Self::Pcm => "pcm",
-            Self::Opus => "opus",
-            Self::Aac => "aac",
-        }
+        self.into()
     }
 
     /// Whether its start can be sent before its end is known.
@@ -84,7 +80,8 @@ impl Container {
 }
 
 /// How one sample is stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum SampleFormat {
@@ -97,11 +94,7 @@ pub enum SampleFormat {
 impl SampleFormat {
     /// As options and recipes spell it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::S16 => "s16",
-            Self::S24 => "s24",
-            Self::F32 => "f32",
-        }
+        self.into()
     }
 
     /// Of one sample.
@@ -124,8 +117,10 @@ impl SampleFormat {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Format {
+    #[serde(skip)]
     pub container: Container,
     /// With none, 16 bits. MP3, Opus and AAC take none.
+    #[serde(rename = "sample_format")]
     pub samples: Option<SampleFormat>,
     /// With none, the signal's, or 48,000 if this kind of file cannot hold that.
     pub sample_rate: Option<u32>,
@@ -193,7 +188,7 @@ impl Format {
         let rates: &[u32] = match self.container {
             Container::Mp3 => &[24_000, 32_000, 44_100, 48_000],
             Container::Opus => opus::RATES,
-            _ => &[8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000],
+            _ => &RATES,
         };
         let rate = message!(Invalid, Field::SampleRate, format!(" must be one of {rates:?} for this kind of file"));
         ensure!(self.sample_rate.is_none_or(|rate| rates.contains(&rate)), rate);

@@ -19,11 +19,10 @@ use std::io::{Seek, Write};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use m3_files::atomic::AtomicFile;
 use m3_message::{Message, message};
 
 pub use self::export::export;
-pub use self::format::{CEILINGS, Container, Format, LOUDNESS_LEVELS, PEAK_LEVELS, SampleFormat, Signal};
+pub use self::format::{CEILINGS, Container, Format, LOUDNESS_LEVELS, PEAK_LEVELS, RATES, SampleFormat, Signal};
 use self::level::Leveller;
 use self::resample::Resampler;
 pub use self::tags::{Cover, Tags};
@@ -46,7 +45,6 @@ trait Seekable: Write + Seek {}
 impl<T: Write + Seek> Seekable for T {}
 
 enum Sink {
-    File(AtomicFile),
     Seekable(Box<dyn Seekable>),
     Stream(Box<dyn Write>),
 }
@@ -61,24 +59,8 @@ pub struct AudioWriter {
 }
 
 impl AudioWriter {
-    /// A file that takes its name when it is [finished](Self::finish), and is otherwise never seen.
-    pub fn create(path: impl AsRef<Path>, format: Format, signal: Signal) -> Result<Self> {
-        let folder = std::path::absolute(&path)?.with_file_name("");
-        Self::new(Sink::File(AtomicFile::create(path.as_ref())?), format, signal, &folder)
-    }
-
-    /// A whole file, written into something that is open already and empty.
-    pub fn seekable(file: impl Write + Seek + 'static, format: Format, signal: Signal) -> Result<Self> {
-        Self::seekable_in(&std::env::temp_dir(), file, format, signal)
-    }
-
-    /// The same, with the folder where the samples wait if their level is to be set.
-    pub fn seekable_in(
-        folder: &Path,
-        file: impl Write + Seek + 'static,
-        format: Format,
-        signal: Signal,
-    ) -> Result<Self> {
+    /// A whole file, written into something that is open and empty. If their level is to be set, the samples wait in `folder`.
+    pub fn seekable(file: impl Write + Seek + 'static, folder: &Path, format: Format, signal: Signal) -> Result<Self> {
         Self::new(Sink::Seekable(Box::new(file)), format, signal, folder)
     }
 
@@ -126,35 +108,25 @@ impl AudioWriter {
         let mut bytes = Vec::new();
         self.encoder.encode(samples, &mut bytes)?;
         let sink: &mut dyn Write = match &mut self.sink {
-            Sink::File(file) => file,
             Sink::Seekable(file) => file,
             Sink::Stream(stream) => stream,
         };
         Ok(sink.write_all(&bytes).and_then(|()| sink.flush())?)
     }
 
-    /// Writes what is left, and the header's lengths.
-    pub fn finish(self) -> Result<()> {
-        self.close().map(drop)
-    }
-
-    /// Does the same, and returns what the user should know, such as that the loudness was out of reach.
-    pub fn close(mut self) -> Result<Vec<Message>> {
+    /// Writes what is left, and the header's lengths. Returns what the user should know, such as that the loudness was out
+    /// of reach.
+    pub fn finish(mut self) -> Result<Vec<Message>> {
         let rest = self.resampler.take().map(Resampler::finish);
         self.write(&rest.unwrap_or_default())?;
         let warning =
             self.leveller.take().map(|leveller| leveller.finish(|samples| self.write(samples))).transpose()?;
         let mut bytes = Vec::new();
         let header = self.encoder.finish(&mut bytes)?;
-        let complete = |file: &mut dyn Seekable| {
+        if let Sink::Seekable(mut file) = self.sink {
             file.write_all(&bytes)?;
             file.rewind()?;
-            file.write_all(&header).and_then(|()| file.flush())
-        };
-        match self.sink {
-            Sink::File(mut file) => complete(&mut file).map_err(Into::into).and_then(|()| file.commit())?,
-            Sink::Seekable(mut file) => complete(&mut file)?,
-            Sink::Stream(_) => {}
+            file.write_all(&header).and_then(|()| file.flush())?;
         }
         Ok(Vec::from_iter(warning.flatten()))
     }

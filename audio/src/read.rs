@@ -286,11 +286,6 @@ pub fn read_clip(source: impl MediaSource + 'static, seconds: usize) -> Result<C
     Ok(Clip { samples, sample_rate })
 }
 
-/// The same, from a file's bytes.
-pub fn read_mono(bytes: Vec<u8>, seconds: usize) -> Result<Clip> {
-    read_clip(io::Cursor::new(bytes), seconds)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -300,7 +295,7 @@ mod tests {
         // As `flac -dc` begins 24-bit mono at 16 kHz.
         let header = b"RIFF\0\0\0\0WAVEfmt \x28\0\0\0\xfe\xff\x01\0\x80\x3e\0\0\x80\xbb\0\0\x03\0\x18\0\
             \x16\0\x18\0\x04\0\0\0\x01\0\0\0\0\0\x10\0\x80\0\0\xaa\0\x38\x9b\x71data\0\0\0\0";
-        let clip = read_mono([&header[..], &[0, 0, 0x40].repeat(3001)].concat(), 1).unwrap();
+        let clip = read_clip(io::Cursor::new([&header[..], &[0, 0, 0x40].repeat(3001)].concat()), 1).unwrap();
         assert_eq!(clip.samples, [0.5; 3001]);
     }
 }

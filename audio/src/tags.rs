@@ -1,6 +1,5 @@
 //! What a file says about its audio. The tags are encoded apart from it, so that a long file is never in memory whole.
 
-use std::fmt;
 use std::fs::File;
 use std::io::{BufReader, Cursor};
 use std::path::Path;
@@ -19,7 +18,7 @@ use m3_message::{Field, message};
 use serde::{Deserialize, Serialize};
 
 /// A front cover. Clones are cheap, and JSON has it in base64.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Cover(Arc<Picture>);
 
@@ -79,12 +78,6 @@ impl TryFrom<String> for Cover {
     }
 }
 
-impl fmt::Debug for Cover {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{} of {} bytes", self.media_type(), self.bytes().len())
-    }
-}
-
 /// The tags of an audio file. An empty text is not written, so it removes one that would be carried over.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -92,10 +85,11 @@ pub struct Tags {
     pub title: Option<String>,
     pub artist: Option<String>,
     pub album: Option<String>,
-    pub cover: Option<Cover>,
-    pub lyrics: Option<String>,
     /// Says that a model made it.
     pub comment: Option<String>,
+    pub cover: Option<Cover>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lyrics: Option<String>,
 }
 
 impl Tags {

@@ -5,5 +5,6 @@
 
 mod batch;
 pub mod convert;
+mod interrupt;
 pub mod run;
 mod terminal;

@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
-
-use m3_api::{Error, Field, Loading, Message};
+use m3_api::{Error, Field, Kind, Loading, Message};
 
 const TEMPLATE: &str = "{prefix} [{bar:24}] {decimal_bytes} of {decimal_total_bytes}, {eta} left  {wide_msg}";
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -52,6 +51,11 @@ pub fn warn(message: &Message) {
 
 pub fn note(message: &Message) {
     say(format_args!("note: {}", message.worded(Field::as_flag)));
+}
+
+/// As a warning, unless it only says where a file is, or what an option does.
+pub fn tell(message: &Message) {
+    if matches!(message.kind(), Kind::Output | Kind::Other) { note(message) } else { warn(message) }
 }
 
 pub fn worded(error: &Error) -> String {

@@ -16,18 +16,16 @@ use m3_model::rows::{Rows, Run};
 use m3_model::source::{Found, Model};
 use m3_model::{Event, Family, Listener};
 
-use crate::audiocpp;
-use crate::encode;
 use crate::fit::{self, Fit};
 use crate::importance::Importance;
 use crate::options::Options;
 use crate::origin::Origin;
 use crate::plan::{Plan, PlannedFile, PlannedTensor};
-use crate::provenance;
 use crate::publish::Publisher;
 use crate::report::{Merged, Report, Written};
 use crate::spec::Spec;
 use crate::staging::Staging;
+use crate::{audiocpp, encode, provenance};
 
 /// The default package of the family that [`convert`] would find in `sources`, going by headers and hub ids. What is amiss
 /// is left for that to report.

@@ -31,11 +31,6 @@ const FIRST_ROW: &str = ":first_row";
 /// No column counts for less than this share of the mean. An input that calibration never woke may wake in a song.
 const FLOOR: f32 = 1e-3;
 
-/// The bytes of an importance file of version 1, from mean squares by `component/tensor`.
-pub fn importance_file(mean_squares: &BTreeMap<String, Vec<f32>>) -> Result<Vec<u8>> {
-    serialize("1", mean_squares)
-}
-
 /// The bytes of an importance file of version 2, from what was summed while `weights` ran.
 pub fn moments_file(totals: BTreeMap<Names, Total>, weights: &Weights) -> Result<Vec<u8>> {
     let mut vectors = BTreeMap::new();
@@ -47,16 +42,12 @@ pub fn moments_file(totals: BTreeMap<Names, Total>, weights: &Weights) -> Result
         vectors.insert(name.clone() + SAMPLES, vec![samples as f32]);
         vectors.insert(name, sums);
     }
-    serialize("2", &vectors)
-}
-
-fn serialize(version: &str, vectors: &BTreeMap<String, Vec<f32>>) -> Result<Vec<u8>> {
     let mut views = Vec::new();
-    for (name, values) in vectors {
+    for (name, values) in &vectors {
         ensure!(values.iter().all(|value| value.is_finite()), "the inputs of {name} are not finite");
         views.push((name, TensorView::new(Dtype::F32, vec![values.len()], bytemuck::cast_slice(values))?));
     }
-    Ok(safetensors::serialize(views, Some([(VERSION_KEY.into(), version.into())].into()))?)
+    Ok(safetensors::serialize(views, Some([(VERSION_KEY.into(), "2".into())].into()))?)
 }
 
 fn split(name: &str) -> Option<(Component, &str)> {

@@ -13,7 +13,7 @@ use m3_quant::DType;
 use crate::Fit;
 
 /// The options of `m3-convert`. The work runs on rayon's current thread pool.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
     /// Folders, files and hub ids. With none, the released model on the hub.
@@ -42,25 +42,10 @@ pub struct Options {
 impl Options {
     /// A q8_0 conversion with a full head.
     pub fn new(sources: impl IntoIterator<Item = impl Into<PathBuf>>, out: impl Into<PathBuf>) -> Self {
-        Self {
-            sources: sources.into_iter().map(Into::into).collect(),
-            out: out.into(),
-            spec: "q8_0".into(),
-            slim_head: false,
-            lm_type: None,
-            depth_type: None,
-            dit_type: None,
-            keep_types: Vec::new(),
-            loras: Vec::new(),
-            imatrix: None,
-            fit: None,
-            spec_is_default: false,
-            name: None,
-        }
+        let sources = sources.into_iter().map(Into::into).collect();
+        Self { sources, out: out.into(), spec: "q8_0".into(), ..Self::default() }
     }
-}
 
-impl Options {
     /// The variant that these options would make, if they ask for nothing but a shipped spec. A package that has it
     /// already need not be quantized again.
     pub(crate) fn plain_variant(&self) -> Option<String> {

@@ -46,13 +46,6 @@ fn as_text<S: Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok
     serializer.collect_str(&path.display())
 }
 
-impl Report {
-    /// The name under which `m3-run` finds the variant.
-    pub fn variant(&self) -> &str {
-        &self.name
-    }
-}
-
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for file in &self.files {

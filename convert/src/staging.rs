@@ -1,10 +1,10 @@
 //! The hidden folder in which a conversion's files wait until all are finished. If it is interrupted, the next one
 //! finds them there.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use m3_files as files;
 use m3_files::atomic;
 
@@ -13,16 +13,14 @@ use crate::encode::Receipt;
 const FOLDER: &str = ".m3-staging";
 const LOCK: &str = "lock";
 
-/// Keeps other conversions out of a package. The system releases it even if we are killed.
-pub struct Lock {
-    folder: PathBuf,
-    _file: File,
-}
+/// Keeps other conversions out of a package. Its parts are dropped in this order.
+pub type Lock = (files::Lock, RemovedIfEmpty);
 
-impl Drop for Lock {
-    /// The folder stays if files wait in it.
+pub struct RemovedIfEmpty(PathBuf);
+
+impl Drop for RemovedIfEmpty {
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.folder.join(LOCK)).and_then(|()| fs::remove_dir(&self.folder));
+        let _ = fs::remove_dir(&self.0);
     }
 }
 
@@ -37,12 +35,10 @@ impl Staging {
     pub fn lock(out: &Path) -> Result<Lock> {
         let folder = out.join(FOLDER);
         files::create_folder(&folder)?;
-        let file = File::create(folder.join(LOCK)).with_context(|| format!("cannot write in {}", out.display()))?;
-        // Some network file systems have no locks at all, which is no reason to refuse them.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            bail!("another conversion is writing to {}; wait for it to finish", out.display());
-        }
-        Ok(Lock { folder, _file: file })
+        let lock =
+            files::Lock::take(folder.join(LOCK)).with_context(|| format!("cannot write in {}", out.display()))?;
+        let busy = || format!("another conversion is writing to {}; wait for it to finish", out.display());
+        Ok((lock.with_context(busy)?, RemovedIfEmpty(folder)))
     }
 
     /// Takes the package for ourselves, and clears out whatever is not a finished file under one of `keys`.
@@ -52,7 +48,7 @@ impl Staging {
         for path in files::list(&folder)? {
             let name = files::name_of(&path);
             if name != LOCK && !keys.iter().any(|key| name.starts_with(key)) {
-                fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+                files::remove(&path)?;
             }
         }
         Ok(Self { folder, lock, is_new })

@@ -36,13 +36,10 @@ impl fmt::Display for Verified {
 
 /// Checks every variant in a package, and its files against its own `SHA256SUMS` and the one at `against`.
 /// The error lists every fault found.
-pub fn verify(package: &Path, against: Option<&Path>, listener: impl FnMut(Event)) -> Result<Verified> {
-    verify_variant(package, None, against, listener)
-}
-
+///
 /// With a `variant`, checks only what that one reads, so the rest need not have been downloaded. `package` is a folder,
 /// or the address of a hub model in the cache.
-pub fn verify_variant(
+pub fn verify(
     package: &Path,
     variant: Option<&str>,
     against: Option<&Path>,

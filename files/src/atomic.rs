@@ -3,7 +3,7 @@
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use atomic_write_file::AtomicWriteFile;
 
 /// An unbuffered file that takes its name on [`commit`](Self::commit), and is deleted if dropped before.
@@ -15,6 +15,8 @@ pub struct AtomicFile {
 impl AtomicFile {
     /// The folder must exist. It gets the permissions of any file that it replaces.
     pub fn create(path: &Path) -> Result<Self> {
+        // Its temporary name is 8 bytes longer.
+        ensure!(crate::name_of(path).len() <= 247, "the name of {} is too long; shorten it", path.display());
         let file = AtomicWriteFile::open(path).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self { file, path: path.to_owned() })
     }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod atomic;
+mod lock;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -14,6 +15,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use self::atomic::AtomicFile;
+pub use self::lock::Lock;
 
 /// The largest config, index, spec or tokenizer read. The released tokenizer has 11 MB.
 const LARGEST_TEXT: u64 = 256 << 20;

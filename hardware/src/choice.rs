@@ -1,7 +1,5 @@
 //! Which processor the options come to on a machine.
 
-use std::fmt;
-
 use anyhow::{Result, bail, ensure};
 use m3_message::{Field, Kind, Message, message};
 
@@ -18,16 +16,9 @@ pub enum Place {
 }
 
 /// The error of a child that was ended from outside, with its status. It is no reason to turn to another processor.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the process that was trying the GPU's driver was stopped ({0})")]
 pub struct Stopped(pub String);
-
-impl fmt::Display for Stopped {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "the process that was trying the GPU's driver was stopped ({})", self.0)
-    }
-}
-
-impl std::error::Error for Stopped {}
 
 pub struct Machine {
     pub has_cuda_driver: fn() -> bool,

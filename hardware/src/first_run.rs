@@ -2,7 +2,6 @@
 //! and never noise. If it fails, it is tried with fewer features, and what passed is remembered.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -40,14 +39,9 @@ pub struct Verdict {
 }
 
 /// Marks the error of a GPU that this process must not touch again.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Lost(String);
-
-impl fmt::Display for Lost {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
 
 pub struct Trial {
     /// The GPU and its driver, in words.

@@ -13,7 +13,10 @@ use crate::resource::Resource;
 use crate::{Capabilities, Program, Queues, View};
 
 /// The arithmetic of a back end. Sums, norms, RoPE, the residual stream and the values between ops are f32 in both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema, strum::Display,
+)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// 8-bit activations against quantized weights, an f16 KV cache, f16 tensor cores.
@@ -21,12 +24,6 @@ pub enum Precision {
     Fast,
     /// Weights decoded to f32, f32 activations and KV cache: the reference's arithmetic.
     Exact,
-}
-
-impl std::fmt::Display for Precision {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.serialize(formatter)
-    }
 }
 
 /// What a processor can do at best, as measured.

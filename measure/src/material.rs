@@ -3,17 +3,26 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use m3_api::{Event, Recipe, Report, Request};
+use m3_api::{Event, Family, Loading, Options, Recipe, Report, Request, session};
 use m3_model::Weights;
 use m3_runtime::music3::{Engine, Probe, Trace};
 
 use crate::{Listener, Step, misuse};
 
+#[derive(clap::Args)]
 pub struct Material {
-    /// With none, the built-in prompts.
+    /// A package's folder, or a hub model to fetch: OWNER/NAME[@REVISION][:VARIANT] or its page's address
+    /// [default: where m3-convert writes]
+    #[arg(long, value_name = "MODEL")]
+    pub model: Option<PathBuf>,
+    /// Use these songs' text and codes, in place of the built-in prompts
+    #[arg(long = "recipe", value_name = "RECIPE", num_args = 1..)]
     pub recipes: Vec<PathBuf>,
-    /// The most seconds of each song.
+    /// The most seconds of each song [default: 15, but for one long song of calibrate's own]
+    #[arg(long, value_name = "TIME", value_parser = m3_api::parse_time)]
     pub duration: Option<f64>,
+    /// Denoising steps for each window [default: for eval, the recipe's or the preset's; for calibrate, 8]
+    #[arg(long, value_name = "N")]
     pub steps: Option<usize>,
 }
 
@@ -27,6 +36,16 @@ pub struct Song {
 }
 
 impl Material {
+    /// The folder of the variant that `options` name, once it has been fetched.
+    pub fn locate(
+        &self,
+        family: Option<Family>,
+        options: &mut Options,
+        listener: impl FnMut(Loading),
+    ) -> Result<PathBuf> {
+        session::locate(&self.model.clone().unwrap_or_else(m3_api::default_model_dir), family, options, listener)
+    }
+
     pub fn seconds(&self) -> f64 {
         self.duration.unwrap_or(15.0)
     }

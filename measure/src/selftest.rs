@@ -1,36 +1,45 @@
 //! Checking every kernel against a reference.
 
-use anyhow::Result;
-use m3_api::{Message, Options};
+use anyhow::{Result, ensure};
+use m3_api::order::LoadOptions;
+use m3_api::{Field, Message, Precision};
 use m3_kernels::suite::{Scope, cases};
 
-/// What a self-test finds.
-pub enum Finding<'a> {
-    /// The device that was opened.
-    Device(String),
-    /// A case, and its distance from the reference in dB.
-    Case(&'a str, Result<f64>),
-}
-
-/// Runs the suite on the device that `options` come to. `quick` leaves out the real model's widths.
+/// Prints a report on the device that `load` comes to, and fails if any case did. `quick` leaves out the real model's widths.
 pub fn run(
-    options: &Options,
+    load: &LoadOptions,
     quick: bool,
+    version: &str,
     notify: fn(&Message),
-    mut tell: impl FnMut(Finding) -> Result<()>,
+    print: fn(String) -> Result<()>,
 ) -> Result<()> {
-    let device = m3_hardware::open_device(options, notify)?;
-    tell(Finding::Device(device.backend().description()))?;
-    let mut has_failed = false;
-    for case in cases(if quick { Scope::Quick } else { Scope::Full }) {
-        let outcome = case.run(&device);
-        has_failed |= outcome.is_err();
-        tell(Finding::Case(&case.name, outcome))?;
+    let system = format!("m3 {version} on {} {}", std::env::consts::OS, std::env::consts::ARCH);
+    let worded = |error| Message::word_error(&error, Field::as_flag);
+    let (mut passed, mut failed) = (0, 0);
+    let mut options = load.options();
+    for precision in load.precision.map_or(vec![Precision::Fast, Precision::Exact], |precision| vec![precision]) {
+        options.precision = precision;
+        let device = m3_hardware::open_device(&options, notify)?;
+        print(format!("{system}, {}, precision {precision:?}", device.backend().description()))?;
+        let failed_before = failed;
+        for case in cases(if quick { Scope::Quick } else { Scope::Full }) {
+            let outcome = case.run(&device);
+            *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
+            print(match outcome {
+                Ok(snr) if snr.is_finite() => format!("  ok   {snr:5.1} dB  {}", case.name),
+                Ok(_) => format!("  ok      equal  {}", case.name),
+                Err(error) => format!("  FAILED         {}: {}", case.name, worded(error)),
+            })?;
+        }
+        drop(device);
+        // As before a song, which finds out and remembers whether the card passes with a feature turned off.
+        if failed > failed_before
+            && let Err(error) = m3_hardware::open_devices(&options, notify)
+        {
+            notify(&worded(error).into());
+        }
     }
-    drop(device);
-    // As before a song, which finds out and remembers whether the card passes with a feature turned off.
-    if has_failed && let Err(error) = m3_hardware::open_devices(options, notify) {
-        notify(&Message::word_error(&error, m3_api::Field::as_flag).into());
-    }
+    print(format!("selftest: {passed} passed, {failed} failed"))?;
+    ensure!(failed == 0, "some kernels give wrong results here; please send this report with a bug ticket");
     Ok(())
 }

@@ -19,7 +19,8 @@ use std::ops::RangeInclusive;
 use anyhow::Error;
 
 /// What a [`Message`] is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Kind {
     /// A request or an option cannot be used as it is.
@@ -51,20 +52,7 @@ pub enum Kind {
 impl Kind {
     /// As JSON spells it, such as `does_not_fit`.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Invalid => "invalid",
-            Self::NotFound => "not_found",
-            Self::DoesNotFit => "does_not_fit",
-            Self::OutOfMemory => "out_of_memory",
-            Self::Backend => "backend",
-            Self::NonFinite => "non_finite",
-            Self::Overwritten => "overwritten",
-            Self::Output => "output",
-            Self::Text => "text",
-            Self::Quality => "quality",
-            Self::Mismatch => "mismatch",
-            Self::Other => "other",
-        }
+        self.into()
     }
 }
 

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_files as files;
 use m3_message::{Field, message};
 use serde::Deserialize;
 
 use crate::config::LanguageModel;
 use crate::sidecars;
-use m3_files as files;
 
 /// Its place in a package. The released model's is built in, so that any package of that model has it.
 pub const FILE: &str = "config/alignment.json";

@@ -1,9 +1,8 @@
 //! The families of models, and the networks that make them up.
 
-use std::fmt;
-
 /// A kind of model: its components, their configs, and a way to run them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Family {
     Music3,
     Higgs,
@@ -14,10 +13,7 @@ impl Family {
 
     /// As files and options spell it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Music3 => "music3",
-            Self::Higgs => "higgs",
-        }
+        self.into()
     }
 
     pub const fn credit(self) -> Credit {
@@ -68,9 +64,13 @@ impl Credit {
 }
 
 /// One of a model's networks. Each has a config and a weight file of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Component {
     LanguageModel,
+    #[strum(serialize = "rvq_depth_decoder")]
     DepthDecoder,
     ConditionEncoder,
     Transformer,
@@ -85,23 +85,10 @@ impl Component {
 
     /// Its folder in a diffusers checkpoint, and the stem of its files in a package.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::LanguageModel => "language_model",
-            Self::DepthDecoder => "rvq_depth_decoder",
-            Self::ConditionEncoder => "condition_encoder",
-            Self::Transformer => "transformer",
-            Self::Vocoder => "vocoder",
-            Self::Codec => "codec",
-        }
+        self.into()
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
-        Family::ALL.into_iter().flat_map(Family::components).copied().find(|component| component.name() == name)
-    }
-}
-
-impl fmt::Display for Component {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
+        name.parse().ok()
     }
 }

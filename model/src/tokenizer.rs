@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
 use serde::Deserialize;
 use serde_json::{Value, json};
-
-use m3_files as files;
 
 const STOP: &str = "<|audio_end|>";
 

@@ -3,7 +3,6 @@
 //! m3 replaces files by renaming, which leaves a mapping as it was. `cp` and most downloaders write in place instead:
 //! they first cut the file, so that reading it raises SIGBUS, and then fill it with other weights.
 
-use std::fmt;
 use std::fs::File;
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
@@ -13,21 +12,12 @@ use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 
 /// The error for a file that was written over while it was mapped. Nothing computed from it can be trusted.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(
+    "{0} was written over, or became unreadable, while it was in use; try again once it is whole. To replace a file \
+     safely, copy it under another name and rename it"
+)]
 pub struct Overwritten(pub PathBuf);
-
-impl fmt::Display for Overwritten {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} was written over, or became unreadable, while it was in use; try again once it is whole. To replace \
-             a file safely, copy it under another name and rename it",
-            self.0.display()
-        )
-    }
-}
-
-impl std::error::Error for Overwritten {}
 
 pub struct Mapping {
     // Declared first, so that the addresses are no longer guarded by the time that they are free.

@@ -6,9 +6,9 @@ use anyhow::Result;
 use m3_api::order::json::{self, Object, in_job};
 use m3_api::session::{About, Loaded, Package};
 use m3_api::speech::{self, CONSENT, Voices};
-use m3_api::{Adapter, Family, Message, Request};
+use m3_api::{Adapter, Family, Message, Overrides, Request};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 /// Where the fields of any body are listed.
@@ -33,13 +33,9 @@ pub enum Prompter {
     Speech(speech::Prompter),
 }
 
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct SongText {
-    caption: String,
-    lyrics: String,
-    literal_lyrics: bool,
-}
+/// The fields of `/v1/prompt`.
+pub const SONG_TEXT: &[&str] = &["caption", "lyrics", "literal_lyrics"];
+pub const SPEECH_TEXT: &[&str] = &["text", "piece_size"];
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
@@ -49,22 +45,10 @@ pub struct SongPrompt {
     notices: Vec<String>,
 }
 
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct SpeechText {
-    text: String,
-    piece_size: Option<usize>,
-}
-
 #[derive(Serialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
 pub struct SpeechPrompt {
     pieces: Vec<String>,
-}
-
-/// Reads a whole body, which may have no other fields.
-pub fn read_all<T: serde::de::DeserializeOwned + Serialize + Default>(mut body: Object) -> Result<T> {
-    json::take(&mut body).and_then(|fields| json::ensure_empty(&body, MANUAL).map(|()| fields))
 }
 
 impl Catalogue {
@@ -99,7 +83,7 @@ impl Catalogue {
 
     /// On the hub, and in `/v1/models`.
     pub fn id(&self) -> &'static str {
-        if self.speaks() { "bosonai/higgs-tts-3-4b" } else { "MiniMaxAI/MiniMax-Music3" }
+        self.package.family.credit().repository
     }
 
     /// The longest song's recipe is under 1 MB. A clip of 100 s, in 16-bit stereo at 48 kHz, is 26 MB as base64.
@@ -112,18 +96,21 @@ impl Catalogue {
     }
 
     /// Text as the model will see it.
-    pub fn prompt(&self, body: Object) -> Result<Value> {
+    pub fn prompt(&self, mut body: Object) -> Result<Value> {
+        let names = if self.speaks() { SPEECH_TEXT } else { SONG_TEXT };
+        let text = names.iter().filter_map(|&name| body.remove_entry(name)).collect();
+        json::ensure_empty(&body, MANUAL)?;
         match &self.prompter {
             Prompter::Songs(prompter) => {
-                let SongText { caption, lyrics, literal_lyrics } = read_all(body)?;
-                let mut request = Request::new(caption, lyrics);
+                let Overrides { caption, lyrics, literal_lyrics, .. } = json::read(&text)?;
+                let mut request = Request::new(caption.unwrap_or_default(), lyrics.unwrap_or_default());
                 request.literal_lyrics = literal_lyrics;
                 let prompt = prompter.prompt(&request)?;
                 let notices = prompt.messages.iter().map(|notice| notice.worded(in_job)).collect();
                 Ok(json!(SongPrompt { tokens: prompt.ids[0].len(), text: prompt.text, notices }))
             }
             Prompter::Speech(prompter) => {
-                let overrides: speech::Overrides = json::read(&json::object(read_all::<SpeechText>(body)?))?;
+                let overrides: speech::Overrides = json::read(&text)?;
                 Ok(json!(SpeechPrompt { pieces: prompter.pieces(&overrides.request_among(&self.voices, None)?)? }))
             }
         }

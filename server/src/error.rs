@@ -6,12 +6,11 @@ use anyhow::Error;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use schemars::JsonSchema;
-use serde::Serialize;
-
 use m3_api::order::json::at_fault;
 pub use m3_api::order::json::{Wording, in_job};
 use m3_api::{Field, Kind, Message};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 const RETRY_SECONDS: u32 = 5;
 
@@ -62,7 +61,8 @@ impl Trouble {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Refusal {
     status: StatusCode,
     pub message: String,
@@ -96,14 +96,6 @@ impl Refusal {
         Self::of(error.into(), StatusCode::INTERNAL_SERVER_ERROR, in_job)
     }
 }
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Refusal {}
 
 #[derive(Serialize, JsonSchema)]
 pub struct Problem {

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Error, Result};
 use axum::http::StatusCode;
+use m3_api::Outlook;
 use m3_api::order::json;
 use m3_api::speech::Piece;
 use schemars::JsonSchema;
@@ -23,7 +24,6 @@ use super::error::{self, Refusal, Trouble, Wording};
 use super::lock;
 use super::record::{Record, Status};
 use super::tape::Tape;
-use m3_api::Outlook;
 
 /// Marks a folder that goes once nothing uses it, or at the next start.
 pub const DISCARD_FILE: &str = "discard";
@@ -69,6 +69,7 @@ pub struct View {
     revision: u64,
 }
 
+#[derive(Default)]
 pub struct State {
     pub record: Record,
     /// By stage.
@@ -110,25 +111,8 @@ impl Job {
     pub fn new(id: String, folder: PathBuf, call: Option<Call>, record: Record, board: Arc<Board>) -> Arc<Self> {
         let tapes =
             record.takes.iter().map(|take| (!record.status.is_over() && !take.done).then(Tape::default)).collect();
-        let state = State {
-            record,
-            progress: BTreeMap::new(),
-            outlook: None,
-            tapes,
-            position: 0,
-            revision: 0,
-            failure: None,
-            usage: None,
-        };
-        Arc::new(Self {
-            id,
-            folder,
-            call,
-            board,
-            state: watch::Sender::new(state),
-            saving: Mutex::default(),
-            discarded: false.into(),
-        })
+        let state = watch::Sender::new(State { record, tapes, ..State::default() });
+        Arc::new(Self { id, folder, call, board, state, saving: Mutex::default(), discarded: false.into() })
     }
 
     pub fn look<T>(&self, read: impl FnOnce(&State) -> T) -> T {

@@ -1,7 +1,7 @@
 //! The folder that has a folder for each job, and the way into the line.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use axum::http::StatusCode;
-use m3_files::atomic;
+use m3_files::{Lock, atomic};
 
 use super::board::Board;
 use super::error::{Refusal, Reply, Trouble};
@@ -25,7 +25,7 @@ pub struct Queue {
     pub board: Arc<Board>,
     pub root: PathBuf,
     /// Locked for as long as the process lives.
-    claim: OnceLock<File>,
+    claim: OnceLock<Lock>,
     /// By id, and so by age.
     kept: Mutex<BTreeMap<String, Arc<Job>>>,
     capacity: usize,
@@ -54,16 +54,13 @@ impl Queue {
             return Ok(());
         }
         let root = self.root.display();
-        let file = fs::create_dir_all(&self.root).and_then(|()| File::create(self.root.join(".lock")));
-        let file = file.with_context(|| format!("cannot write in {root}; choose another --songs"))?;
-        // Some network file systems have no locks, which is no reason to refuse them.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            bail!("another server is using {root}; choose another --songs");
-        }
+        let held = fs::create_dir_all(&self.root).and_then(|()| Lock::take(self.root.join(".lock")));
+        let held = held.with_context(|| format!("cannot write in {root}; choose another --songs"))?;
+        let held = held.with_context(|| format!("another server is using {root}; choose another --songs"))?;
         let mut ids =
             Vec::from_iter(fs::read_dir(&self.root)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok()));
         ids.retain(|id| id.len() == ID_DIGITS && id.bytes().all(|byte| byte.is_ascii_hexdigit()));
-        self.claim.get_or_init(|| file);
+        self.claim.get_or_init(|| held);
         for id in ids {
             if let Err(error) = self.recover(&id) {
                 (self.board.log)(&format!("note: leaving out {}: {error:#}", self.root.join(id).display()));

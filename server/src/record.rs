@@ -5,12 +5,11 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use m3_api::order::json::Object;
 use m3_files::read_up_to;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use m3_api::order::json::Object;
 
 const FORMAT: u32 = 2;
 const MAX_BYTES: u64 = 16 << 20;
@@ -29,9 +28,11 @@ pub struct Admitted {
     pub attachments: Vec<(&'static str, Vec<u8>)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
+    #[default]
     Queued,
     Running,
     Done,
@@ -45,17 +46,11 @@ impl Status {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Queued => "queued",
-            Self::Running => "running",
-            Self::Done => "done",
-            Self::Failed => "failed",
-            Self::Cancelled => "cancelled",
-        }
+        self.into()
     }
 }
 
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Record {
     /// The version of this format.
@@ -83,6 +78,7 @@ pub struct Take {
     /// Whether its file is whole.
     pub done: bool,
     /// `end`; or `duration` for a song that was cut, and `limit` for speech.
+    #[schemars(extend("enum" = ["end", "duration", "limit", null]))]
     pub stop_reason: Option<String>,
     pub warnings: Vec<String>,
     #[serde(default)]
@@ -97,17 +93,7 @@ impl Record {
 
     pub fn new(request: Object, seeds: Vec<u64>, created: u64) -> Self {
         let takes = seeds.into_iter().map(|seed| Take { seed, ..Take::default() }).collect();
-        Self {
-            m3_job: FORMAT,
-            created,
-            status: Status::Queued,
-            starts: 0,
-            error: None,
-            notices: Vec::new(),
-            request,
-            takes,
-            times: None,
-        }
+        Self { m3_job: FORMAT, created, request, takes, ..Self::default() }
     }
 
     pub fn is_whole(&self) -> bool {

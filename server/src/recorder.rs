@@ -50,7 +50,7 @@ impl Recorder {
             tape.load(&job.folder)?;
             let mut live = match &job.call {
                 Some(call) if call.is_streamed => AudioWriter::stream(tape.clone(), resolved.format, signal)?,
-                Some(_) => AudioWriter::seekable(tape.clone(), resolved.format, signal)?,
+                Some(_) => AudioWriter::seekable(tape.clone(), &job.folder, resolved.format, signal)?,
                 None => AudioWriter::stream(tape.clone(), Format::default(), signal)?,
             };
             resolved.tags.as_ref().map_or(Ok(()), |tags| live.set_tags(tags))?;

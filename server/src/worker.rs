@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-
 use m3_api::order::{self, WeightOptions};
 use m3_api::{Field, Message, Session};
 

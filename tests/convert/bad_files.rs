@@ -3,6 +3,7 @@
 use m3_convert::synthetic;
 use m3_model::config::Json;
 use m3_model::{Configs, Family, higgs};
+use m3_test_support::checkpoints;
 use serde_json::{Value, json};
 
 use crate::layouts::{write_original, write_shards};
@@ -225,7 +226,7 @@ fn the_keys_that_are_taken_from_the_original_config() {
 fn the_configs_of_higgs_audio() {
     let scratch = Scratch::empty();
     let (configs, tokenizer) = (synthetic::higgs::tiny_configs(), synthetic::higgs::tiny_tokenizer());
-    synthetic::higgs::write_checkpoint(&scratch.path("ckpt"), &configs, &tokenizer, 1).unwrap();
+    checkpoints::write_higgs_checkpoint(&scratch.path("ckpt"), &configs, &tokenizer, 1).unwrap();
     let path = "ckpt/config.json";
     let sound = scratch.read(path);
     for (section, key, value) in [

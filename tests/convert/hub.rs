@@ -6,6 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use m3_convert::synthetic::higgs;
+use m3_test_support::checkpoints;
 
 use crate::layouts::{comfy_pruned_text, write_comfy, write_original};
 use crate::mock_hub::{COMMIT, Fault, MockHub, SMALL_FILE};
@@ -179,7 +180,8 @@ fn repositories_in_other_layouts() {
 fn higgs_is_fetched_with_its_licence_and_another_version_is_refused_before_its_weights() {
     const ID: &str = "bosonai/higgs-tts-3-4b";
     let mut scratch = Scratch::empty();
-    higgs::write_checkpoint(&scratch.path("ckpt"), &higgs::tiny_configs(), &higgs::tiny_tokenizer(), 1).unwrap();
+    checkpoints::write_higgs_checkpoint(&scratch.path("ckpt"), &higgs::tiny_configs(), &higgs::tiny_tokenizer(), 1)
+        .unwrap();
     scratch.write("ckpt/LICENSE", "The terms.\n");
     scratch.run("ckpt --out expected");
     for name in ["README.md", "PROMPTING.md", "chat_template.jinja", "tokenizer_config.json"] {

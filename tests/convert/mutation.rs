@@ -73,7 +73,7 @@ fn hunt(scratch: &Scratch, options: &Options, file: &str, regions: &[Range<usize
             Ok(()) if round % 5 == 0 => {
                 let _ = std::fs::remove_dir_all(&options.out);
                 if m3_convert::convert(options, |_| {}).is_ok() {
-                    m3_convert::verify(&options.out, None, |_| {}).unwrap();
+                    m3_convert::verify(&options.out, None, None, |_| {}).unwrap();
                     assert!(!must_be_same || scratch.text("out/SHA256SUMS") == expected, "round {round}");
                 }
             }

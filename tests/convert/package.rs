@@ -1,8 +1,8 @@
 //! What a package holds, and how variants live together in one folder.
 
-use ggus::{GGmlType, GGuf, GGufMetaDataValueType, GGufMetaMapExt};
 use std::collections::BTreeMap;
 
+use ggus::{GGmlType, GGuf, GGufMetaDataValueType, GGufMetaMapExt};
 use m3_model::Component;
 use m3_quant::gguf::Gguf;
 use m3_quant::{Bytes, DType};
@@ -217,7 +217,7 @@ fn two_conversions_cannot_share_a_folder() {
 fn version_1_is_still_read_and_a_later_one_is_refused() {
     let scratch = Scratch::empty();
     let sample = fixture("package-v1");
-    assert!(m3_convert::verify(&sample, None, |_| {}).is_ok());
+    assert!(m3_convert::verify(&sample, None, None, |_| {}).is_ok());
     let weights = m3_model::package::open(&sample, None).unwrap();
     let norm = weights.tensor(Component::LanguageModel, "model.norm.weight").unwrap();
     assert_eq!((weights.name(), norm.to_f32()[0]), ("q4_0-slim", 0.58984375));

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use m3_convert::synthetic::higgs;
+use m3_test_support::checkpoints;
 use serde_json::Value;
 
 use crate::foreign::{write_audiocpp, write_minimaxmusic};
@@ -284,7 +285,8 @@ fn a_q4_k_variant_takes_the_q8_0_depth_decoder() {
 #[test]
 fn speech_is_fetched_too() {
     let mut scratch = Scratch::empty();
-    higgs::write_checkpoint(&scratch.path("ckpt"), &higgs::tiny_configs(), &higgs::tiny_tokenizer(), 1).unwrap();
+    checkpoints::write_higgs_checkpoint(&scratch.path("ckpt"), &higgs::tiny_configs(), &higgs::tiny_tokenizer(), 1)
+        .unwrap();
     scratch.run("ckpt --out package");
     let _hub = publish(&mut scratch, "package");
     let [local, fetched] = ["package", "me/repo"].map(|model| {

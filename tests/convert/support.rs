@@ -9,6 +9,7 @@ use m3_convert::synthetic;
 use m3_model::Configs;
 use m3_quant::gguf::Gguf;
 use m3_quant::{Bytes, DType, Tensor};
+use m3_test_support::checkpoints;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
@@ -72,7 +73,7 @@ impl Scratch {
     /// With a diffusers checkpoint in `ckpt`.
     pub fn with(configs: &Configs) -> Self {
         let scratch = Self::empty();
-        synthetic::write_checkpoint(&scratch.path("ckpt"), configs, &synthetic::tiny_tokenizer(), 1).unwrap();
+        checkpoints::write_checkpoint(&scratch.path("ckpt"), configs, &synthetic::tiny_tokenizer(), 1).unwrap();
         scratch
     }
 

@@ -1,6 +1,5 @@
 //! `m3-run calibrate` and `m3-convert --imatrix`.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
@@ -119,7 +118,12 @@ fn edited(ending: &str, edit: impl Fn(usize, f32) -> f32) -> Vec<u8> {
 #[test]
 fn a_wrong_file_is_refused_and_nothing_is_left() {
     let folder = Folder::new();
-    let file = |name: &str, values| m3_convert::importance_file(&BTreeMap::from([(name.into(), values)])).unwrap();
+    let file = |name: &str, values: Vec<f32>| {
+        let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+        let view = safetensors::tensor::TensorView::new(safetensors::Dtype::F32, vec![values.len()], &bytes).unwrap();
+        let (_, header) = safetensors::SafeTensors::read_metadata(SAMPLE).unwrap();
+        safetensors::serialize([(name, view)], header.metadata().clone()).unwrap()
+    };
     let version = SAMPLE.windows(3).position(|bytes| bytes == b"\"1\"").unwrap() + 1;
     let of_version = |digit: &[u8]| [&SAMPLE[..version], digit, &SAMPLE[version + 1..]].concat();
     for (contents, message) in [

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use m3_convert::synthetic;
+use m3_test_support::checkpoints;
 
 #[test]
 fn every_spec_gives_its_pinned_bytes_on_any_cpu_and_thread_count() {
@@ -19,7 +20,7 @@ fn every_spec_gives_its_pinned_bytes_on_any_cpu_and_thread_count() {
     configs.condition_encoder.condition_hidden_dim = 256;
     configs.transformer.ff_inner_dim = 256;
     let checkpoint = scratch.path().join("checkpoint");
-    synthetic::write_checkpoint(&checkpoint, &configs, &synthetic::tiny_tokenizer(), 0).unwrap();
+    checkpoints::write_checkpoint(&checkpoint, &configs, &synthetic::tiny_tokenizer(), 0).unwrap();
 
     for spec in m3_convert::shipped_specs() {
         let pinned = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/golden/checksums/{spec}.sha256"));
@@ -34,7 +35,7 @@ fn every_spec_gives_its_pinned_bytes_on_any_cpu_and_thread_count() {
             if isa == "portable" && std::env::var_os("M3_BLESS").is_some() {
                 fs::copy(out.join("SHA256SUMS"), &pinned).unwrap();
             }
-            if let Err(error) = m3_convert::verify(&out, Some(&pinned), |_| {}) {
+            if let Err(error) = m3_convert::verify(&out, None, Some(&pinned), |_| {}) {
                 panic!("{spec} on {isa} with {threads} threads: {error:#}");
             }
         }

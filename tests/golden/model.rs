@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use m3_convert::{Options, synthetic};
+use m3_convert::Options;
 use m3_model::{Configs, Weights};
+use m3_test_support::checkpoints;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -27,7 +28,7 @@ static VARIANTS: LazyLock<[Weights; 2]> = LazyLock::new(|| {
 
     let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (checkpoint, package) = (scratch.path().join("checkpoint"), scratch.path().join("package"));
-    synthetic::write_checkpoint(&checkpoint, &configs, str::from_utf8(&tokenizer).unwrap(), WEIGHT_SEED).unwrap();
+    checkpoints::write_checkpoint(&checkpoint, &configs, str::from_utf8(&tokenizer).unwrap(), WEIGHT_SEED).unwrap();
     [("f32", false), ("q8_0", true)].map(|(spec, slim_head)| {
         let mut options = Options::new([&checkpoint], &package);
         (options.spec, options.slim_head) = (spec.into(), slim_head);

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use m3::speech::Voice;
-use m3_audio::read::{Clip, read_mono};
+use m3_audio::read::{Clip, read_clip};
 use m3_test_support::common::Folder;
 
 fn clip_path(name: &str) -> PathBuf {
@@ -43,7 +43,8 @@ pub fn level(samples: &[f32], sample_rate: u32, hertz: f32) -> f32 {
 #[test]
 fn higgs_reads_what_phones_and_browsers_record() {
     for name in TONES {
-        let Clip { samples, sample_rate } = read_mono(std::fs::read(clip_path(name)).unwrap(), 100).unwrap();
+        let Clip { samples, sample_rate } =
+            read_clip(std::io::Cursor::new(std::fs::read(clip_path(name)).unwrap()), 100).unwrap();
         let seconds = samples.len() as f32 / sample_rate as f32;
         let tone = level(&samples[sample_rate as usize / 10..][..sample_rate as usize / 4], sample_rate, 440.0);
         // ffmpeg's tone has 0.125, which it shares between two channels. ADPCM is padded to whole blocks.
@@ -54,8 +55,15 @@ fn higgs_reads_what_phones_and_browsers_record() {
         );
         assert!(Voice::read(clip_path(name)).is_ok());
     }
-    assert_eq!(read_mono(std::fs::read(clip_path("stereo.opus")).unwrap(), 100).unwrap().samples.len(), 19_200);
-    assert_eq!(read_mono(std::fs::read(clip_path("adpcm.wav")).unwrap(), 100).unwrap().samples.len() / 1600, 15);
+    assert_eq!(
+        read_clip(std::io::Cursor::new(std::fs::read(clip_path("stereo.opus")).unwrap()), 100).unwrap().samples.len(),
+        19_200
+    );
+    assert_eq!(
+        read_clip(std::io::Cursor::new(std::fs::read(clip_path("adpcm.wav")).unwrap()), 100).unwrap().samples.len()
+            / 1600,
+        15
+    );
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::process::Output;
 
 use m3::audio::{AudioWriter, Container, Format, Signal};
-use m3_audio::read::read_mono;
+use m3_audio::read::read_clip;
 use m3_kernels::suite::snr_db;
 use m3_test_support::common::{self, Folder, ends_with};
 
@@ -29,7 +29,13 @@ fn speak(status: i32, folder: &Folder, words: &str) -> Output {
 fn write_clip(folder: &Folder, name: &str, sample_rate: u32, channels: u16, samples: &[f32]) {
     let mut format = Format::default();
     format.container = Container::of(&folder.path(name)).unwrap();
-    let mut writer = AudioWriter::create(folder.path(name), format, Signal { sample_rate, channels }).unwrap();
+    let mut writer = AudioWriter::seekable(
+        std::fs::File::create(folder.path(name)).unwrap(),
+        &folder.path(""),
+        format,
+        Signal { sample_rate, channels },
+    )
+    .unwrap();
     writer.write(samples).unwrap();
     writer.finish().unwrap();
 }
@@ -52,7 +58,7 @@ fn higgs_writes_mono_wav_flac_mp3_and_a_stream() {
     assert!(speak(0, &folder, "--out -").stdout.ends_with(&folder.read("out.wav")[100..]));
 
     speak(0, &folder, "--out out.mp3");
-    let mp3 = read_mono(folder.read("out.mp3"), 100).unwrap();
+    let mp3 = read_clip(std::io::Cursor::new(folder.read("out.mp3")), 100).unwrap();
     let snr = snr_db(&Vec::from_iter(samples.iter().map(|&sample| sample as f32 / 32768.0)), &mp3.samples);
     assert!(mp3.sample_rate == 24_000 && snr > 15.0, "{snr} dB in {} samples", mp3.samples.len());
 
@@ -94,7 +100,7 @@ fn higgs_clones_from_any_kind_of_file_by_the_mean_of_its_channels() {
 #[test]
 fn higgs_clips_are_read_whole_despite_wrong_lengths_and_tags() {
     let folder = Folder::new();
-    let read = |bytes: Vec<u8>| read_mono(bytes, 100).map(|clip| clip.samples);
+    let read = |bytes: Vec<u8>| read_clip(std::io::Cursor::new(bytes), 100).map(|clip| clip.samples);
     write_clip(&folder, "clip.wav", 16_000, 1, &clip(1, 16_000));
     let (wav, expected) = (folder.read("clip.wav"), read(folder.read("clip.wav")).unwrap());
     for (whole, data) in [(0u32, 0u32), (36, 0), (32_000, 32_000), (0x7fff_ffff, 0x7fff_ffff)] {

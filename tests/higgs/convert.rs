@@ -73,7 +73,7 @@ fn higgs_packages_have_their_pinned_bytes() {
     if std::env::var_os("M3_BLESS").is_some() {
         fs::copy(package.join("SHA256SUMS"), &pinned).unwrap();
     }
-    m3_convert::verify(&package, Some(&pinned), |_| {}).unwrap();
+    m3_convert::verify(&package, None, Some(&pinned), |_| {}).unwrap();
 }
 
 #[test]

@@ -24,6 +24,7 @@ use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::{Device, cuda, random};
 use m3_model::higgs::Weights;
 use m3_runtime::higgs::{Engine, Probe};
+use m3_test_support::checkpoints;
 use m3_test_support::common;
 
 const WEIGHT_SEED: u64 = 1;
@@ -35,8 +36,13 @@ const END: u32 = 1025;
 static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
     let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
     let checkpoint = root.join("checkpoint");
-    synthetic::write_checkpoint(&checkpoint, &synthetic::tiny_configs(), &synthetic::tiny_tokenizer(), WEIGHT_SEED)
-        .unwrap();
+    checkpoints::write_higgs_checkpoint(
+        &checkpoint,
+        &synthetic::tiny_configs(),
+        &synthetic::tiny_tokenizer(),
+        WEIGHT_SEED,
+    )
+    .unwrap();
     std::fs::write(checkpoint.join("LICENSE"), "The terms.\n").unwrap();
     common::convert(&checkpoint, &root.join("package"), &[("f32", false), ("q8_0", false)]);
     root

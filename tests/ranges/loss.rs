@@ -1,10 +1,9 @@
 //! What each `fast` path loses beside `exact` on the same weights, codes and noise.
 
 use m3::{DitArithmetic, KvType, Precision};
-use m3_kernels::Device;
 use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::suite::snr_db;
-use m3_kernels::wgpu;
+use m3_kernels::{Device, wgpu};
 use m3_runtime::music3::Seam;
 use m3_test_support::common::traced;
 use m3_test_support::wgpu::{adapter, device};

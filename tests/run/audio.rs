@@ -41,7 +41,9 @@ fn an_mp3_holds_a_tone_on_each_side() {
     let mut format = Format::default();
     format.container = Container::Mp3;
     let signal = Signal { sample_rate: 44_100, channels: 2 };
-    let mut writer = AudioWriter::create(folder.path("a.mp3"), format, signal).unwrap();
+    let mut writer =
+        AudioWriter::seekable(std::fs::File::create(folder.path("a.mp3")).unwrap(), &folder.path(""), format, signal)
+            .unwrap();
     tones.chunks(9000).for_each(|piece| writer.write(piece).unwrap());
     writer.finish().unwrap();
 
@@ -74,7 +76,9 @@ fn a_mono_wav_is_for_the_centre_speaker() {
         let mut format = Format::default();
         format.samples = Some(samples);
         let kind = Signal { sample_rate: 24_000, channels };
-        let mut file = AudioWriter::create(folder.path("a.wav"), format, kind).unwrap();
+        let mut file =
+            AudioWriter::seekable(std::fs::File::create(folder.path("a.wav")).unwrap(), &folder.path(""), format, kind)
+                .unwrap();
         file.write(&signal).unwrap();
         file.finish().unwrap();
         let mut stream =

@@ -148,10 +148,15 @@ fn a_tone_gets_the_loudness_that_the_standard_gives_it_and_clicks_are_limited() 
     let level = |samples: &[f32], lufs: f32| {
         let mut format = Format::default();
         (format.loudness, format.samples) = (Some(lufs), Some(m3::audio::SampleFormat::F32));
-        let mut writer =
-            AudioWriter::create(folder.path("a.wav"), format, Signal { sample_rate: 48_000, channels: 2 }).unwrap();
+        let mut writer = AudioWriter::seekable(
+            std::fs::File::create(folder.path("a.wav")).unwrap(),
+            &folder.path(""),
+            format,
+            Signal { sample_rate: 48_000, channels: 2 },
+        )
+        .unwrap();
         samples.chunks(1002).for_each(|piece| writer.write(piece).unwrap());
-        let warnings = writer.close().unwrap();
+        let warnings = writer.finish().unwrap();
         let output = folder.samples("a.wav");
         assert_eq!(output.len(), samples.len());
         (20.0 * output.iter().fold(0f32, |peak, it| peak.max(it.abs())).log10(), warnings.len())

@@ -6,6 +6,7 @@ use m3::{
 };
 use m3_convert::synthetic;
 use m3_model::Component;
+use m3_test_support::checkpoints;
 use m3_test_support::common::*;
 use m3_test_support::listener::jobs_do_not_hear_each_other;
 
@@ -67,7 +68,7 @@ fn a_longer_song_needs_only_more_kv_cache() {
     // Heads as wide as the real ones: the CPU's cache pads narrower ones.
     let (folder, mut configs) = (Folder::new(), configs());
     configs.language_model.head_dim = 128;
-    synthetic::write_checkpoint(&folder.path("checkpoint"), &configs, &synthetic::tiny_tokenizer(), 0).unwrap();
+    checkpoints::write_checkpoint(&folder.path("checkpoint"), &configs, &synthetic::tiny_tokenizer(), 0).unwrap();
     convert(&folder.path("checkpoint"), &folder.path("package"), &[("q4_0", true)]);
     let engine = engine(m3_model::package::open(&folder.path("package"), None).unwrap());
     let [short, long] = [900, 8999].map(|frames| engine.plan(&request(frames)).unwrap());

@@ -8,6 +8,7 @@ use m3_kernels::suite::snr_db;
 use m3_model::{Component, Weights};
 use m3_quant::DType;
 use m3_runtime::music3::Trace;
+use m3_test_support::checkpoints;
 use m3_test_support::common::*;
 
 #[test]
@@ -102,7 +103,7 @@ pub fn every_type() -> Vec<(DType, Weights)> {
     (configs.transformer.attention_head_dim, configs.transformer.num_attention_heads) = (64, 4);
     (configs.transformer.ff_inner_dim, configs.transformer.num_layers) = (256, 1);
     let folder = Folder::new();
-    synthetic::write_checkpoint(&folder.path("checkpoint"), &configs, &synthetic::tiny_tokenizer(), 0).unwrap();
+    checkpoints::write_checkpoint(&folder.path("checkpoint"), &configs, &synthetic::tiny_tokenizer(), 0).unwrap();
     let open = |dtype: DType| {
         convert(&folder.path("checkpoint"), &folder.path("package"), &[(&dtype.to_string(), true)]);
         (dtype, m3_model::package::open(&folder.path("package"), None).unwrap())

@@ -5,12 +5,13 @@ use std::io::Read;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use m3_convert::synthetic::higgs as synthetic;
+use m3_test_support::checkpoints;
 use m3_test_support::common::{Folder, convert, ends_with};
 use m3_test_support::server::{SPEECH, Server, until, with};
 use serde_json::{Value, json};
 
 pub fn write_package(folder: &Folder) {
-    synthetic::write_checkpoint(
+    checkpoints::write_higgs_checkpoint(
         &folder.path("checkpoint"),
         &synthetic::tiny_configs(),
         &synthetic::tiny_tokenizer(),

@@ -1,16 +1,16 @@
 //! The name that a take is to have, and what becomes of the files that have it now.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Seek};
+use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use m3_files::atomic::{self, AtomicFile};
-use m3_files::{check_writable, create_folder, folder_of, list, name_of, sha256_of_file};
-use same_file::Handle;
-
-use crate::{Family, Field, Message, message};
+use anyhow::{Context, Result, bail, ensure};
+use m3_audio::{Container, Format, Tags};
+use m3_files::{Lock, atomic, check_writable, create_folder, folder_of, list, name_of, resolved, sha256_of_file};
 use m3_runtime::higgs as speech;
+
+use super::draft::Draft;
+use crate::{Family, Field, Message, Recipe, message};
 
 /// Beside the file that was replaced.
 const REPLACED: &str = "m3-replaced";
@@ -23,18 +23,51 @@ pub struct Destination {
     pub(super) recipe: PathBuf,
     /// Whether to discard what it replaces.
     overwrite: bool,
-    /// The stem that those files get there, once it is chosen, and the files so far.
-    stem: Option<String>,
-    pub(super) kept: Vec<PathBuf>,
-    _lock: Lock,
+    earlier: Earlier,
+    /// The stem that those files get there, once it is chosen, and where each has come from and gone.
+    stem: Option<OsString>,
+    kept: Vec<[PathBuf; 2]>,
+    locks: Vec<Lock>,
+}
+
+/// The take that has a name already.
+struct Earlier {
+    /// Its files, until they are kept. Some may not exist.
+    files: Vec<PathBuf>,
+    /// Whether a song's recipe there is that of audio in another kind of file, which stays.
+    is_anothers: bool,
+    /// Whether the recipe is of a run that was stopped, and so not of the audio.
+    was_stopped: bool,
+}
+
+impl Earlier {
+    fn at(family: Family, audio: &Path) -> Self {
+        let spoken = speech::Recipe::read(speech::Recipe::path_for(audio)).ok();
+        let hash = Recipe::read(audio.with_extension("json")).ok().map(|recipe| recipe.audio_sha256);
+        let mut others = Container::FILES.iter().map(|kind| audio.with_extension(kind.extension()));
+        let is_anothers = hash.clone().flatten().is_some_and(|hash| {
+            others.any(|other| other != audio && sha256_of_file(&other).is_ok_and(|its| its == hash))
+        });
+        let mut files = vec![audio.into(), speech::Recipe::path_for(audio)];
+        files.extend(spoken.as_ref().and_then(speech::Recipe::subtitles));
+        if hash.is_some() && (family == Family::Music3 || audio.exists() && !is_anothers) {
+            files.extend(["json", "lrc"].map(|ending| audio.with_extension(ending)));
+        }
+        Self { files, is_anothers, was_stopped: hash == Some(None) || spoken.is_some_and(|it| !it.is_finished()) }
+    }
+}
+
+/// The file that a link leads to. A take's other files are beside that one.
+fn followed(audio: &Path) -> PathBuf {
+    audio.canonicalize().ok().filter(|_| audio.is_symlink()).unwrap_or(audio.into())
 }
 
 impl Destination {
     /// Where the recipe of some audio is.
     pub fn recipe_of(family: Family, audio: &Path) -> PathBuf {
         match family {
-            Family::Music3 => audio.with_extension("json"),
-            Family::Higgs => speech::Recipe::path_for(audio),
+            Family::Music3 => followed(audio).with_extension("json"),
+            Family::Higgs => speech::Recipe::path_for(followed(audio)),
         }
     }
 
@@ -65,11 +98,16 @@ impl Destination {
 
     fn claim(family: Family, audio: &Path, overwrite: bool) -> Result<Option<Self>> {
         let recipe = Self::recipe_of(family, audio);
-        check_writable(audio).and_then(|()| check_writable(&recipe))?;
-        // By the recipe's name, which songs in two kinds of file share.
-        let lock = Lock::take(recipe.with_file_name(format!(".{}.lock", name_of(&recipe))));
-        let lock = lock.with_context(|| format!("cannot write {}", audio.display()))?;
-        Ok(lock.map(|_lock| Self { audio: audio.into(), recipe, overwrite, stem: None, kept: Vec::new(), _lock }))
+        let audio = followed(audio);
+        check_writable(&audio).and_then(|()| check_writable(&recipe))?;
+        let folder = audio.with_file_name(REPLACED);
+        let in_the_way = format!("{} is a file, where what is replaced would go; rename it", folder.display());
+        ensure!(overwrite || !folder.is_file() || !(audio.exists() || recipe.exists()), message!(Output, in_the_way));
+        let lock = |file: &PathBuf| Lock::take(file.with_file_name(format!(".{}.lock", name_of(file))));
+        let locks = [&audio, &recipe].into_iter().map(lock).collect::<Result<_, _>>();
+        let Some(locks) = locks.with_context(|| format!("cannot write {}", audio.display()))? else { return Ok(None) };
+        let earlier = Earlier::at(family, &audio);
+        Ok(Some(Self { audio, recipe, overwrite, earlier, stem: None, kept: Vec::new(), locks }))
     }
 
     /// The audio's name.
@@ -82,135 +120,88 @@ impl Destination {
         &self.recipe
     }
 
-    /// Copies a file of the earlier take, which is about to change, unless it is not there or was copied already.
-    pub(super) fn keep(&mut self, file: &Path) -> Result<()> {
-        if self.overwrite || !file.metadata().is_ok_and(|it| it.len() > 0) {
-            return Ok(());
+    /// Does what [`audio::export`](crate::audio::export) does.
+    pub fn export(mut self, source: &Path, format: Format, tags: Option<&Tags>) -> Result<Vec<Message>> {
+        let mut draft = Draft::create(&self.audio)?;
+        let notices = crate::audio::export_into(source, &draft.file, folder_of(&self.audio), format, tags)?;
+        if self.audio.exists() && sha256_of_file(&self.audio)? != draft.sha256()? {
+            let is_its_own = resolved(source).with_extension("") == resolved(&self.audio).with_extension("");
+            self.make_way(|_| is_its_own)?;
         }
-        let folder = self.audio.with_file_name(REPLACED);
-        create_folder(&folder)?;
-        let stem = match (file == self.audio).then(|| self.stem_of_its_recipe(&folder)).flatten() {
-            Some(stem) => stem,
-            None => {
-                let stem = self.stem.take().map_or_else(|| self.choose_stem(&folder), Ok)?;
-                self.stem.insert(stem).clone()
+        draft.commit(None)?;
+        Ok(notices.into_iter().chain(self.notice()).collect())
+    }
+
+    /// Keeps all of the earlier take, once. Its audio waits to be replaced, and its other files go unless they `stay`.
+    pub(super) fn make_way(&mut self, stays: impl Fn(&Path) -> bool) -> Result<()> {
+        for file in std::mem::take(&mut self.earlier.files) {
+            self.keep(&file)?;
+            if file != self.audio && !stays(&file) {
+                m3_files::remove(&file)?;
             }
-        };
-        let place = folder.join(format!("{stem}.{}", self.ending(file)));
-        if !place.exists() {
-            atomic::copy(file, &place)
-                .with_context(|| format!("cannot keep {} in {}", file.display(), folder.display()))?;
-            self.kept.push(place);
         }
         Ok(())
     }
 
-    /// What follows the stem in a file's name: `wav`, or `wav.jsonl`.
-    fn ending(&self, file: &Path) -> String {
-        let extension = |file: &Path| file.extension().unwrap_or_default().display().to_string();
-        match file.with_extension("") == self.audio && file == self.recipe {
-            true => format!("{}.{}", extension(&self.audio), extension(file)),
-            false => extension(file),
+    /// Copies a file that is about to change, unless it is not there or was copied already.
+    pub(super) fn keep(&mut self, file: &Path) -> Result<()> {
+        let folder = self.audio.with_file_name(REPLACED);
+        let Ok(len @ 1..) = file.metadata().map(|it| it.len()) else { return Ok(()) };
+        let is_its_copy = |copy: &PathBuf| {
+            copy.metadata().is_ok_and(|it| it.len() == len) && sha256_of_file(copy).ok() == sha256_of_file(file).ok()
+        };
+        if self.overwrite && (file == self.audio || !self.earlier.is_anothers)
+            || self.kept.iter().any(|[from, _]| from == file)
+            || self.earlier.was_stopped && list(&folder).unwrap_or_default().iter().any(is_its_copy)
+        {
+            return Ok(());
         }
+        create_folder(&folder)?;
+        let stem = self.stem.take().map_or_else(|| self.choose_stem(&folder), Ok)?;
+        let mut name = self.stem.insert(stem).clone();
+        for named in (file == speech::Recipe::path_for(&self.audio)).then_some(&*self.audio).into_iter().chain([file]) {
+            name.extend([".".as_ref(), named.extension().unwrap_or_default()]);
+        }
+        let place = folder.join(name);
+        atomic::copy(file, &place)
+            .with_context(|| format!("cannot keep {} in {}", file.display(), folder.display()))?;
+        self.kept.push([file.into(), place]);
+        Ok(())
     }
 
     /// The audio's own, with a number if that is taken.
-    fn choose_stem(&self, folder: &Path) -> Result<String> {
-        let own = self.audio.file_stem().unwrap_or_default().display().to_string();
+    fn choose_stem(&self, folder: &Path) -> Result<OsString> {
+        let own = self.audio.file_stem().unwrap_or_default();
         let names = Vec::from_iter(list(folder)?.iter().map(|path| name_of(path).to_lowercase()));
-        let is_free = |stem: &String| !names.iter().any(|name| name.starts_with(&format!("{stem}.").to_lowercase()));
-        let mut stems = (1..).map(|number| if number == 1 { own.clone() } else { format!("{own}-{number}") });
-        Ok(stems.find(is_free).expect("the numbers never run out"))
+        let is_free = |stem: &OsString| {
+            !names.iter().any(|name| name.starts_with(&format!("{}.", stem.display()).to_lowercase()))
+        };
+        let numbered = (2..).map(|number| OsString::from_iter([own, format!("-{number}").as_ref()]));
+        Ok([own.into()].into_iter().chain(numbered).find(is_free).expect("the numbers never run out"))
     }
 
-    /// A run that was stopped may have kept the recipe of the audio that is there now, which is then to join it.
-    fn stem_of_its_recipe(&self, folder: &Path) -> Option<String> {
-        let hash = sha256_of_file(&self.audio).ok()?;
-        let ending = format!(".{}", self.ending(&self.recipe));
-        list(folder).ok()?.into_iter().find_map(|recipe| {
-            let stem = name_of(&recipe).strip_suffix(&ending)?.to_owned();
-            let is_alone = !folder.join(format!("{stem}.{}", self.ending(&self.audio))).exists();
-            (is_alone && fs::read_to_string(recipe).ok()?.contains(&hash)).then_some(stem)
-        })
-    }
-
-    /// Drops the copies, as the new take has turned out to be the earlier one again.
+    /// Undoes [`make_way`](Self::make_way), as the new take has turned out to be the earlier one again.
     pub(super) fn forget(&mut self) -> Result<()> {
-        for file in std::mem::take(&mut self.kept) {
-            m3_files::remove(&file)?;
+        for [file, copy] in std::mem::take(&mut self.kept) {
+            if file.exists() {
+                m3_files::remove(&copy)?
+            } else {
+                fs::rename(&copy, file)?
+            }
             // This fails unless it is empty.
-            let _ = fs::remove_dir(folder_of(&file));
+            let _ = fs::remove_dir(folder_of(&copy));
         }
         Ok(())
+    }
+
+    /// Frees the name for the next run.
+    pub(super) fn release(&mut self) {
+        self.locks.clear();
     }
 
     /// Says where the earlier files have gone.
     pub(super) fn notice(&self) -> Option<Message> {
-        let files = Vec::from_iter(self.kept.iter().map(|file| file.display().to_string())).join(", ");
+        let files = Vec::from_iter(self.kept.iter().map(|[_, copy]| copy.display().to_string())).join(", ");
         (!files.is_empty()).then(|| message!(Output, format!("what had this name is kept as {files}")))
-    }
-}
-
-/// A file that is being written. It has no name until it is whole, so a run that is killed leaves nothing.
-pub(super) struct Draft {
-    pub file: File,
-    pub path: PathBuf,
-}
-
-impl Draft {
-    pub fn create(path: &Path) -> Result<Self> {
-        check_writable(path)?;
-        let file =
-            tempfile::tempfile_in(folder_of(path)).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { file, path: path.into() })
-    }
-
-    pub fn sha256(&mut self) -> Result<String> {
-        self.file.rewind()?;
-        m3_files::sha256_of(self.file.by_ref())
-    }
-
-    /// Gives it its name, or that of the file which the name is a link to. A file of that name is kept, unless it is the same.
-    pub fn commit(mut self, destination: Option<&mut Destination>) -> Result<()> {
-        let mut whole = AtomicFile::create(&self.path.canonicalize().unwrap_or(self.path.clone()))?;
-        let copied = self.file.rewind().and_then(|()| io::copy(&mut self.file, &mut whole));
-        copied.with_context(|| format!("cannot write {}", self.path.display()))?;
-        if let Some(destination) = destination
-            && let Ok(earlier) = sha256_of_file(&self.path)
-            && earlier != self.sha256()?
-        {
-            destination.keep(&self.path)?;
-        }
-        whole.commit()
-    }
-}
-
-/// An empty file that one process holds, and removes when it is done.
-struct Lock {
-    path: PathBuf,
-    _held: Handle,
-}
-
-impl Lock {
-    /// None if another has it. Some network file systems have no locks, which is no reason to refuse them.
-    fn take(path: PathBuf) -> io::Result<Option<Self>> {
-        loop {
-            let file = File::options().write(true).create(true).truncate(false).open(&path)?;
-            if let Err(TryLockError::WouldBlock) = file.try_lock() {
-                return Ok(None);
-            }
-            // Its last holder may have removed it since it was opened.
-            let held = Handle::from_file(file)?;
-            if Handle::from_path(&path).is_ok_and(|named| named == held) {
-                return Ok(Some(Self { path, _held: held }));
-            }
-        }
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // If it stays, the next run takes it.
-        let _ = fs::remove_file(&self.path);
     }
 }

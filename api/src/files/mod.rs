@@ -1,6 +1,7 @@
 //! Where a take goes: its audio, its recipe and any lyrics or subtitles, none of them ever half written.
 
 mod destination;
+mod draft;
 mod simple;
 mod song;
 
@@ -8,18 +9,17 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use m3_audio::{AudioWriter, Container, Signal, Tags};
 use m3_files::{folder_of, name_of, sha256_of_file};
-use m3_runtime::higgs::{Journal, Output, Subtitles};
+use m3_runtime::higgs::{self as speech, Journal, Output, SubtitleFormat, Subtitles};
 
 pub use self::destination::Destination;
-use self::destination::Draft;
+use self::draft::Draft;
 pub use self::simple::{SongFiles, SpeechFiles};
 use self::song::SongRecipe;
 use crate::order::{Job, Work};
 use crate::session::{Part, Take};
 use crate::{Field, Message, message};
-use m3_audio::{AudioWriter, Container, Signal, Tags};
-use m3_runtime::higgs::{self as speech, SubtitleFormat};
 
 /// The files of one take, while they are written. Hand each of its parts to [`write`](Self::write).
 ///
@@ -28,10 +28,8 @@ pub struct TakeFiles {
     job: Job,
     /// None once the take is finished.
     writer: Option<AudioWriter>,
-    /// None for a stream.
+    /// None for a stream, and once the take is finished.
     audio: Option<Draft>,
-    /// The names of the audio and of the recipe, if they are files.
-    names: [Option<PathBuf>; 2],
     subtitles: Option<(Draft, Subtitles)>,
     /// None for a stream with no recipe.
     destination: Option<Destination>,
@@ -45,7 +43,7 @@ impl TakeFiles {
     /// The files for one of a job's takes.
     pub fn create(destination: Destination, job: &Job, signal: Signal) -> Result<Self> {
         let audio = Draft::create(destination.audio())?;
-        let writer = AudioWriter::seekable_in(folder_of(&audio.path), audio.file.try_clone()?, job.format, signal)?;
+        let writer = AudioWriter::seekable(audio.file.try_clone()?, folder_of(&audio.path), job.format, signal)?;
         let subtitles = job.subtitles.map(|kind| audio.path.with_extension(kind.extension()));
         let mut files = Self::new(job.clone(), writer, Some(audio), Some(destination))?;
         files.set_tags(job.tags.clone())?;
@@ -75,28 +73,13 @@ impl TakeFiles {
             }
             (_, None) => Default::default(),
         };
-        let names = [audio.as_ref().map(|it| it.path.clone()), destination.as_ref().map(|it| it.recipe.clone())];
-        Ok(Self {
-            job,
-            writer: Some(writer),
-            audio,
-            names,
-            subtitles: None,
-            destination,
-            song,
-            journal: None,
-            replaces_speech,
-        })
+        let writer = Some(writer);
+        Ok(Self { job, writer, audio, subtitles: None, destination, song, journal: None, replaces_speech })
     }
 
-    /// None for a stream.
-    pub fn audio(&self) -> Option<&Path> {
-        self.names[0].as_deref()
-    }
-
-    /// None for a stream that has none.
-    pub fn recipe(&self) -> Option<&Path> {
-        self.names[1].as_deref()
+    /// None for a stream with no recipe.
+    pub fn destination(&self) -> Option<&Destination> {
+        self.destination.as_ref()
     }
 
     fn set_tags(&mut self, tags: Option<Tags>) -> Result<()> {
@@ -143,7 +126,7 @@ impl TakeFiles {
                 writer.write(samples).with_context(|| cannot_write(self.audio.as_ref()))?;
             }
             (Part::Recipe(recipe), _, Some(destination), _) => self.song.save(recipe, &self.job, destination)?,
-            (Part::Lines(lines), ..) => self.add_to_journal(|journal| journal.add(lines))?,
+            (Part::Lines(lines), ..) => self.add_to_journal(lines)?,
             (Part::Piece(piece), .., Some((draft, subtitles))) => {
                 draft.file.write_all(subtitles.cues(piece).as_bytes()).with_context(|| cannot_write(Some(draft)))?;
             }
@@ -154,55 +137,57 @@ impl TakeFiles {
     }
 
     /// The file at the recipe's name changes only once there is something to save.
-    fn add_to_journal(&mut self, add: impl FnOnce(&mut Journal) -> Result<()>) -> Result<()> {
+    fn add_to_journal(&mut self, lines: &str) -> Result<()> {
         let (Work::Speech(request), Some(destination)) = (&self.job.work, &mut self.destination) else { return Ok(()) };
         let path = destination.recipe.clone();
         let mut open = || {
+            let is_in_place = request.recipe().is_some_and(|source| source.is_at(&path));
             // To finish a recipe in place loses nothing of it.
-            if self.replaces_speech || !request.recipe().is_some_and(|source| source.is_at(&path)) {
-                destination.keep(&path)?;
+            if self.replaces_speech || !is_in_place {
+                destination.make_way(|file| is_in_place || file == path)?;
             }
-            let mut output = Output::new(request.speed, self.job.format, self.job.tags.as_ref());
             let folder = |path: &Path| folder_of(path).canonicalize().ok();
             let subtitles = self.subtitles.as_ref().map(|(draft, _)| &draft.path);
-            output.subtitles = subtitles.filter(|subtitles| folder(subtitles) == folder(&path)).map(|it| name_of(it));
-            output.order_sha256 = self.job.order_sha256.clone();
+            let output = Output {
+                speed: Some(request.speed),
+                format: self.job.format,
+                tags: self.job.tags.clone().unwrap_or_default(),
+                subtitles: subtitles.filter(|subtitles| folder(subtitles) == folder(&path)).map(|it| name_of(it)),
+                order_sha256: self.job.order_sha256.clone(),
+            };
             Journal::open(&path, request.recipe(), output)
         };
         let journal = self.journal.take().map_or_else(&mut open, Ok);
-        journal.and_then(|it| add(self.journal.insert(it))).with_context(|| format!("cannot write {}", path.display()))
+        journal
+            .and_then(|it| self.journal.insert(it).add(lines))
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn finish(&mut self, take: &Take) -> Result<Vec<Message>> {
-        let closed = self.writer.take().context("the take is finished already")?.close();
+        let closed = self.writer.take().context("the take is finished already")?.finish();
         let mut notices = closed.with_context(|| cannot_write(self.audio.as_ref()))?;
-        let has_journal = matches!(&self.job.work, Work::Speech(it) if self.journal.is_some() || it.recipe().is_some());
-        if has_journal {
-            self.add_to_journal(|journal| journal.add(""))?;
+        if matches!(&self.job.work, Work::Speech(request) if request.recipe().is_some()) {
+            self.add_to_journal("")?;
         }
         let Some(destination) = &mut self.destination else {
             return self.subtitles.take().map_or(Ok(()), |(draft, _)| draft.commit(None)).map(|()| notices);
         };
 
-        let new = self.audio.as_mut().map(Draft::sha256).transpose()?;
         if let Some(recipe) = &take.recipe {
-            notices.extend(self.song.mismatch(recipe, new.as_ref(), &self.job));
-            self.song.make_way(recipe, new.as_ref(), &self.job, destination)?;
-        } else if self.replaces_speech && sha256_of_file(destination.audio()).ok() == new {
+            notices.extend(self.audio.as_mut().and_then(|audio| SongRecipe::mismatch(recipe, audio, &self.job)));
+            self.song.finish(take, self.audio.take(), &self.job, destination)?;
+        } else if self.replaces_speech
+            && sha256_of_file(destination.audio()).ok() == self.audio.as_mut().map(Draft::sha256).transpose()?
+        {
             destination.forget()?;
         }
         for draft in self.audio.take().into_iter().chain(self.subtitles.take().map(|(draft, _)| draft)) {
             draft.commit(Some(destination))?;
         }
-        if let Some(recipe) = &take.recipe {
-            self.song.finish(recipe, new, take.lrc.as_deref(), &self.job, destination)?;
-        }
         notices.extend(destination.notice());
-        if has_journal {
-            self.add_to_journal(Journal::finish)?;
-        }
-        // Which frees the name for the next run.
-        self.destination = None;
+        self.journal.take().map_or(Ok(()), |mut journal| journal.finish())?;
+        self.song.is_saved = false;
+        destination.release();
         Ok(notices)
     }
 

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
+use m3_audio::{Format, Signal, Tags};
+use m3_runtime::higgs as speech;
 
 use super::{Destination, TakeFiles};
 use crate::order::{Edit, FileOptions, Job, Origin, Source, Work};
 use crate::session::{Part, Take};
 use crate::{Message, Recipe, Request, Song};
-use m3_audio::{Format, Signal, Tags};
-use m3_runtime::higgs as speech;
 
 fn untagged(audio: &Path, work: Work, format: Format, signal: Signal) -> Result<TakeFiles> {
     let mut job = Job::new(work, Origin::default(), &FileOptions::default())?;

@@ -8,6 +8,7 @@ use m3_files::atomic;
 
 use super::{Destination, Draft};
 use crate::order::Job;
+use crate::session::Take;
 use crate::{Field, Message, Recipe, message};
 
 #[derive(Default)]
@@ -30,68 +31,53 @@ impl SongRecipe {
     /// Writes the recipe so far, unless the file has that much of this song already.
     pub fn save(&mut self, recipe: &Recipe, job: &Job, destination: &mut Destination) -> Result<()> {
         let recipe = stored(recipe, None, job);
-        match &self.held {
-            Some(held) if is_same_song(held, &recipe) && held.codes.len() >= recipe.codes.len() => {}
-            held => {
-                if !self.is_saved && held.as_ref().is_some_and(|held| !is_same_song(held, &recipe)) {
-                    destination.keep(&destination.recipe.clone())?;
-                }
-                atomic::write(destination.recipe(), recipe.to_json())?;
-                self.is_saved = true;
-            }
+        let same = self.held.as_ref().filter(|held| is_same_song(held, &recipe));
+        if same.is_some_and(|held| held.codes.len() >= recipe.codes.len()) {
+            return Ok(());
         }
-        Ok(())
+        if same.is_none_or(|held| held.audio_sha256.is_some()) {
+            make_way(destination)?;
+        }
+        if self.held.as_ref().is_some_and(|held| !held.codes.starts_with(&recipe.codes)) {
+            remove_lyrics(destination)?;
+        }
+        self.is_saved = true;
+        atomic::write(destination.recipe(), recipe.to_json())
     }
 
-    /// Keeps the earlier recipe, unless the finished song is that one again, or the rest of it.
-    pub fn make_way(
-        &self,
-        recipe: &Recipe,
-        hash: Option<&String>,
-        job: &Job,
-        destination: &mut Destination,
-    ) -> Result<()> {
-        let Some(held) = &self.held else { return Ok(()) };
-        let is_given_again = match &held.audio_sha256 {
-            Some(earlier) => Some(earlier) == hash && held.codes == recipe.codes,
-            None => is_same_song(held, &stored(recipe, None, job)) && held.codes.len() <= recipe.codes.len(),
-        };
-        match (is_given_again, self.is_saved) {
-            (true, _) => destination.forget(),
-            (false, false) => destination.keep(&destination.recipe.clone()),
-            // Its file has changed, and was copied first unless this song was going on from it.
-            (false, true) => Ok(()),
-        }
-    }
-
-    /// Saves the recipe with its audio's hash, and any lyrics. Those of another song go with that song.
+    /// Gives the audio its name, and saves the recipe with its hash, and any lyrics.
     pub fn finish(
         &self,
-        recipe: &Recipe,
-        hash: Option<String>,
-        lrc: Option<&str>,
+        take: &Take,
+        mut audio: Option<Draft>,
         job: &Job,
         destination: &mut Destination,
     ) -> Result<()> {
-        atomic::write(destination.recipe(), stored(recipe, hash, job).to_json())?;
-        let path = destination.recipe().with_extension("lrc");
+        let Some(recipe) = &take.recipe else { return Ok(()) };
+        let recipe = stored(recipe, audio.as_mut().map(Draft::sha256).transpose()?, job);
         match &self.held {
-            Some(held) if held.codes != recipe.codes => {
-                destination.keep(&path).and_then(|()| m3_files::remove(&path))?
+            Some(held) if held.codes == recipe.codes && held.audio_sha256 == recipe.audio_sha256 && audio.is_some() => {
+                destination.forget()?;
             }
-            Some(_) if !destination.kept.is_empty() => destination.keep(&path)?,
-            _ => {}
+            // It is the rest of that song.
+            Some(held) if held.audio_sha256.is_none() && is_same_song(held, &recipe) => {}
+            _ => make_way(destination)?,
         }
-        let Some(lrc) = lrc else { return Ok(()) };
-        let mut draft = Draft::create(&path)?;
+        if self.held.as_ref().is_some_and(|held| held.codes != recipe.codes) {
+            remove_lyrics(destination)?;
+        }
+        audio.map_or(Ok(()), |audio| audio.commit(Some(destination)))?;
+        atomic::write(destination.recipe(), recipe.to_json())?;
+        let Some(lrc) = &take.lrc else { return Ok(()) };
+        let mut draft = Draft::create(&destination.recipe().with_extension("lrc"))?;
         draft.file.write_all(lrc.as_bytes())?;
         draft.commit(Some(destination))
     }
 
     /// A warning, if a replay differs from the original in its audio and in nothing that would explain that.
-    pub fn mismatch(&self, recipe: &Recipe, hash: Option<&String>, job: &Job) -> Option<Message> {
+    pub fn mismatch(recipe: &Recipe, audio: &mut Draft, job: &Job) -> Option<Message> {
         let expected = job.origin.expected(job.format.container)?;
-        let misses = hash? != expected.audio_sha256.as_ref()?
+        let misses = audio.sha256().ok()? != *expected.audio_sha256.as_ref()?
             && essence(expected) == essence(&stored(recipe, None, job))
             && (expected.stop_reason, &expected.codes) == (recipe.stop_reason, &recipe.codes);
         misses.then(|| {
@@ -103,6 +89,16 @@ impl SongRecipe {
             )
         })
     }
+}
+
+fn make_way(destination: &mut Destination) -> Result<()> {
+    destination.make_way(|file| file.extension().is_some_and(|ending| ending == "json" || ending == "lrc"))
+}
+
+/// They are another song's.
+fn remove_lyrics(destination: &mut Destination) -> Result<()> {
+    let path = destination.recipe().with_extension("lrc");
+    destination.keep(&path).and_then(|()| m3_files::remove(&path))
 }
 
 fn stored(recipe: &Recipe, audio_sha256: Option<String>, job: &Job) -> Recipe {

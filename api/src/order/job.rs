@@ -1,13 +1,13 @@
 //! From an order to a job, by one rule: what was asked for comes first, then the recipe, and then the default.
 
 use anyhow::{Result, bail, ensure};
+use m3_audio::{Format, Tags};
 use m3_files::folder_of;
+use m3_runtime::higgs::{self as speech, SubtitleFormat};
 
 use super::json::Fault;
 use super::{Content, Edit, FileOptions, LoadOptions, Order, Origin, SongOrder, Source, SpeechOrder};
 use crate::{Adapter, Family, Field, Message, Options, Request, Start, message};
-use m3_audio::{Format, Tags};
-use m3_runtime::higgs::{self as speech, SubtitleFormat};
 
 /// An order with every value decided and checked, as far as that can be without a model.
 #[derive(Clone)]

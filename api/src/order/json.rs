@@ -1,7 +1,5 @@
 //! JSON objects from clients, read so that every error names its field in a client's words.
 
-use std::fmt;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::alphabet::STANDARD;
@@ -19,7 +17,8 @@ use crate::Field;
 pub type Object = Map<String, Value>;
 
 /// What is wrong with one field, which need not be one of the library's.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Fault {
     field: String,
     message: String,
@@ -31,14 +30,6 @@ impl Fault {
         Self { field: field.into(), message: message.into() }
     }
 }
-
-impl fmt::Display for Fault {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Fault {}
 
 /// How a front end words the library's fields.
 pub type Wording = fn(Field, Option<&str>) -> String;
@@ -152,18 +143,20 @@ pub fn schema_settings() -> SchemaSettings {
     settings.with_transform(RecursiveTransform(tidy)).with_transform(RecursiveTransform(tidy))
 }
 
+/// The schema of a type, as a client sends it.
+pub fn schema<T: JsonSchema>() -> Value {
+    schema_settings().into_generator().into_root_schema_for::<T>().into()
+}
+
 /// The schema of each of `T`'s fields: its type, its help and any default or range.
 pub fn properties<T: JsonSchema>() -> Object {
-    object(schema_settings().into_generator().into_root_schema_for::<T>().get("properties"))
+    object(&schema::<T>()["properties"])
 }
 
 /// Takes a field of text out of an object.
 pub fn take_text(object: &mut Object, name: &str) -> Result<Option<String>> {
-    match object.remove(name) {
-        None | Some(Value::Null) => Ok(None),
-        Some(Value::String(text)) => Ok(Some(text)),
-        Some(_) => bail!(Fault::new(name, format!("{name}: expected a string"))),
-    }
+    let text = serde_json::from_value(object.remove(name).unwrap_or_default());
+    text.map_err(|_| Fault::new(name, format!("{name}: expected a string")).into())
 }
 
 /// The bytes of a data URL, or none if this is not one. `base64` and its like break their lines, and some clients use

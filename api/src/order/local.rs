@@ -4,15 +4,15 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_audio::Cover;
 use m3_files::{decode_text, read_up_to};
+use m3_runtime::higgs::{self as speech, Voice, Voices};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::json::{self, Fault, Object};
 use super::{Content, Edit, FileOptions, Order, Source};
 use crate::{Family, Recipe};
-use m3_audio::Cover;
-use m3_runtime::higgs::{self as speech, Voice, Voices};
 
 const SOURCE_FORMS: &str = "replay, continue and replace take the name of a recipe's file, or {\"recipe\": ...}";
 

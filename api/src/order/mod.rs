@@ -16,6 +16,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use m3_runtime::higgs::{self as speech, SubtitleFormat, Voice, Voices};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +26,6 @@ pub use self::local::read_text;
 pub use self::options::{FileOptions, LoadOptions, WeightOptions, parse_size};
 pub use self::origin::Origin;
 use crate::{Adapter, Family, Overrides, Recipe};
-use m3_runtime::higgs::{self as speech, SubtitleFormat, Voice, Voices};
 
 /// What was asked for, with all that it names already read. Any of it may be left out.
 #[derive(Clone)]

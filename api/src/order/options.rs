@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use m3_audio::{CEILINGS, LOUDNESS_LEVELS, PEAK_LEVELS};
+use m3_audio::{CEILINGS, Container, Cover, Format, LOUDNESS_LEVELS, PEAK_LEVELS, RATES, SampleFormat, Tags};
 use schemars::{JsonSchema, Schema};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -13,7 +13,6 @@ use serde_json::Value;
 
 use super::json::Fault;
 use crate::{Backend, DitArithmetic, KvType, Options, Precision};
-use m3_audio::{Container, Cover, Format, SampleFormat, Tags};
 
 const MAX_THREADS: usize = 1024;
 
@@ -109,11 +108,10 @@ pub struct FileOptions {
     /// The kind of file.
     #[schemars(extend("default" = Container::Wav))]
     pub format: Option<Container>,
-    /// The samples of a WAV or FLAC file.
-    #[schemars(extend("default" = SampleFormat::S16))]
+    /// The samples of a WAV or FLAC file. By default they are the source's, or s16.
     pub sample_format: Option<SampleFormat>,
     /// Resample to this rate, such as 48000.
-    #[schemars(extend("x-value" = "HZ"))]
+    #[schemars(range(min = RATES[0], max = RATES[8]), extend("x-value" = "HZ"))]
     pub sample_rate: Option<u32>,
     /// The loudness in LUFS, such as -14 for streaming services.
     #[schemars(transform = within(LOUDNESS_LEVELS), extend("x-value" = "LUFS"))]

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use m3_audio::{Container, Format, Tags};
 use m3_files::sha256_of_file;
+use m3_runtime::higgs as speech;
 use serde::{Deserialize, Serialize};
 
 use super::{Edit, Source};
 use crate::{Recipe, RecipeTags, Request};
-use m3_audio::{Container, Format, Tags};
-use m3_runtime::higgs as speech;
 
 /// The file of the take that a job starts from. It is plain data, so that it can be kept with audio that is saved later.
 #[derive(Clone, Default, Serialize, Deserialize)]

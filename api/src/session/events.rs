@@ -1,11 +1,11 @@
 //! What a job tells while it runs, in the same terms for songs and speech.
 
 use anyhow::Result;
+use m3_runtime::higgs::{self as speech, Piece};
 use serde_json::{Value, json};
 
 use crate::order::Job;
 use crate::{Message, Outlook, Recipe, Report, Song, Stage};
-use m3_runtime::higgs::{self as speech, Piece};
 
 /// What a job's listener hears.
 #[derive(Clone, Copy)]
@@ -130,33 +130,6 @@ impl<E: FnMut(Event) -> Result<()>, O> Relay<E, O> {
         notices.iter().try_for_each(|notice| (self.on_event)(Event::Notice(notice)))
     }
 
-    pub fn song(&mut self, event: crate::Event) -> Result<()> {
-        match event {
-            crate::Event::Message(notice) => (self.on_event)(Event::Notice(notice)),
-            crate::Event::Progress { stage, done, total } => {
-                self.progress = Progress { stage, done, total, ..self.progress };
-                Ok(())
-            }
-            crate::Event::Outlook(it) => {
-                (self.on_event)(Event::Progress(Progress { outlook: Some(it), ..self.progress }))
-            }
-            crate::Event::Recipe { take, recipe } => (self.on_event)(Event::Take(take, Part::Recipe(recipe))),
-            crate::Event::Audio { take, samples } => (self.on_event)(Event::Take(take, Part::Audio(samples))),
-            crate::Event::Finished { take, song } => (self.on_event)(Event::Take(take, Part::Finished(&song.into()))),
-            _ => Ok(()),
-        }
-    }
-
-    pub fn speech(&mut self, event: speech::Event) -> Result<()> {
-        match event {
-            speech::Event::Message(notice) => (self.on_event)(Event::Notice(notice)),
-            speech::Event::Progress { piece: done, pieces: total, rows } => {
-                (self.on_event)(Event::Progress(Progress { stage: Stage::Speak, done, total, rows, outlook: None }))
-            }
-            _ => Part::of_speech(&event).map_or(Ok(()), |part| (self.on_event)(Event::Take(0, part))),
-        }
-    }
-
     pub fn spoken(&mut self, report: speech::Report) -> Result<Summary> {
         let stop_reason = report.stop_reason();
         let take =
@@ -179,7 +152,20 @@ impl<'a> Part<'a> {
 
 impl<E: FnMut(Event) -> Result<()>, O: FnMut(Result<Summary>)> crate::Listener for Relay<E, O> {
     fn event(&mut self, event: crate::Event) -> Result<()> {
-        self.song(event)
+        match event {
+            crate::Event::Message(notice) => (self.on_event)(Event::Notice(notice)),
+            crate::Event::Progress { stage, done, total } => {
+                self.progress = Progress { stage, done, total, ..self.progress };
+                Ok(())
+            }
+            crate::Event::Outlook(it) => {
+                (self.on_event)(Event::Progress(Progress { outlook: Some(it), ..self.progress }))
+            }
+            crate::Event::Recipe { take, recipe } => (self.on_event)(Event::Take(take, Part::Recipe(recipe))),
+            crate::Event::Audio { take, samples } => (self.on_event)(Event::Take(take, Part::Audio(samples))),
+            crate::Event::Finished { take, song } => (self.on_event)(Event::Take(take, Part::Finished(&song.into()))),
+            _ => Ok(()),
+        }
     }
 
     fn outcome(&mut self, outcome: Result<Report>) {
@@ -189,7 +175,13 @@ impl<E: FnMut(Event) -> Result<()>, O: FnMut(Result<Summary>)> crate::Listener f
 
 impl<E: FnMut(Event) -> Result<()>, O: FnMut(Result<Summary>)> speech::Listener for Relay<E, O> {
     fn event(&mut self, event: speech::Event) -> Result<()> {
-        self.speech(event)
+        match event {
+            speech::Event::Message(notice) => (self.on_event)(Event::Notice(notice)),
+            speech::Event::Progress { piece: done, pieces: total, rows } => {
+                (self.on_event)(Event::Progress(Progress { stage: Stage::Speak, done, total, rows, outlook: None }))
+            }
+            _ => Part::of_speech(&event).map_or(Ok(()), |part| (self.on_event)(Event::Take(0, part))),
+        }
     }
 
     fn outcome(&mut self, outcome: Result<speech::Report>) {

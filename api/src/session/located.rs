@@ -11,9 +11,8 @@ use m3_runtime::music3::Engine;
 use tempfile::TempDir;
 
 use super::Package;
-use crate::locate;
 use crate::order::LoadOptions;
-use crate::{DitArithmetic, Family, KvType, Loading, Message, Options, Preview, Request, demo};
+use crate::{DitArithmetic, Family, KvType, Loading, Message, Options, Preview, Request, demo, locate};
 
 /// The model that a user asks for.
 #[derive(Clone, Copy)]

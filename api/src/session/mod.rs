@@ -9,6 +9,8 @@ mod package;
 use std::cell::RefCell;
 
 use anyhow::{Result, bail, ensure};
+use m3_audio::Signal;
+use m3_runtime::higgs as speech;
 
 use self::events::Relay;
 pub use self::events::{Event, Part, Progress, Summary, Take};
@@ -20,8 +22,6 @@ pub use crate::locate::locate;
 use crate::order::{Job, Source, Work};
 use crate::speaker::Speaker;
 use crate::{DitArithmetic, Family, Field, Message, Model, Options, Report, Request, message};
-use m3_audio::Signal;
-use m3_runtime::higgs as speech;
 
 /// The loaded model of either family.
 #[allow(missing_docs, clippy::large_enum_variant)]
@@ -184,15 +184,15 @@ impl Session {
         mut listener: impl FnMut(Event) -> Result<()>,
     ) -> Result<Summary> {
         let model = self.load(&job.options, |notice| drop(listener(Event::Notice(notice))))?;
-        let mut relay = Relay::new(job, listener, ());
+        let mut relay = Relay::new(job, listener, drop);
         relay.tell(&model.notices(job))?;
         match (model, &job.work) {
             (Loaded::Songs(model), Work::Song(request)) => {
-                generate(model, request, &mut |event| relay.song(event)).map(Summary::from)
+                generate(model, request, &mut |event| crate::Listener::event(&mut relay, event)).map(Summary::from)
             }
             (Loaded::Speech(speaker), Work::Speech(request)) => {
                 speaker.prompter().pieces_to_say(request)?;
-                let report = speaker.speak(request, |event| relay.speech(event))?;
+                let report = speaker.speak(request, |event| speech::Listener::event(&mut relay, event))?;
                 relay.spoken(report)
             }
             _ => bail!(OTHER_FAMILY),

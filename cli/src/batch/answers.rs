@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
-
-use crate::terminal::{escaped, say};
 use m3_api::order::json::in_job;
 use m3_api::session::answers;
 use m3_api::{Error, Kind, Message};
+use serde_json::{Value, json};
+
+use crate::terminal::{escaped, say};
 
 /// Between two lines of one request's progress.
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);

@@ -7,10 +7,9 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use m3_api::order::json::Object;
 use m3_files::{decode_text, read_up_to};
 use serde_json::{Deserializer, Value};
-
-use m3_api::order::json::Object;
 
 /// Some hundred thousand songs with their lyrics.
 const MAX_FILE_BYTES: u64 = 1 << 30;

@@ -25,6 +25,7 @@ use self::answers::{Answers, Reply};
 pub use self::input::{Line, read};
 use self::names::Names;
 use self::task::Task;
+use crate::interrupt::stop_if_interrupted;
 use crate::terminal::say;
 
 /// How long a wait for input goes on before it looks for an interrupt.
@@ -38,8 +39,6 @@ pub struct Settings {
     pub folder: PathBuf,
     /// The most takes in a group.
     pub most_takes: usize,
-    /// Fails once the user has asked to stop.
-    pub ensure_wanted: fn() -> Result<()>,
 }
 
 /// A line, and the end of its default name.
@@ -92,7 +91,7 @@ impl<'a> Batch<'a> {
     /// The next line. Only if it `waits` does none mean the end of the input.
     fn next(&mut self, waits: bool) -> Result<Option<Waiting>> {
         loop {
-            (self.settings.ensure_wanted)()?;
+            stop_if_interrupted()?;
             if self.held.is_some() {
                 return Ok(self.held.take());
             }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
+use m3_api::order::json::{Fault, Object};
 use m3_files::resolved;
 
 use super::task::{Task, hash_of};
-use m3_api::order::json::{Fault, Object};
 
 struct Owner {
     line: usize,

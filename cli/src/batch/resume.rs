@@ -1,7 +1,5 @@
 //! What an earlier run has left of a line: takes that are whole, and those that it began.
 
-use std::path::Path;
-
 use anyhow::Result;
 use m3_api::order::Work;
 use m3_api::session::Loaded;
@@ -43,7 +41,7 @@ impl Task<'_> {
                 request.seed = recipe.seed.wrapping_sub(number as u64);
             }
             if (model.made(&recipe) || !insists)
-                && has_hash(audio, &recipe.audio_sha256)
+                && sha256_of_file(audio).is_ok_and(|hash| Some(hash) == recipe.audio_sha256)
                 && lyrics.iter().all(|it| it.exists())
             {
                 self.set_whole(number, recipe.seed, recipe.stop_reason.map_or("", |reason| reason.name()));
@@ -72,8 +70,4 @@ impl Task<'_> {
         }
         Ok((!has_its_weights).then(|| recipe.variant().into()))
     }
-}
-
-fn has_hash(audio: &Path, hash: &Option<String>) -> bool {
-    hash.is_some() && sha256_of_file(audio).ok() == *hash
 }

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::Settings;
 use super::answers::Reply;
+use crate::interrupt::stop_if_interrupted;
 
 pub struct Task<'a> {
     pub reply: Reply<'a>,
@@ -119,7 +120,7 @@ impl Listener for Task<'_> {
     fn event(&mut self, event: Event) -> Result<()> {
         if let Some(answer) = answers::event(event, in_job) {
             self.reply.say(answer);
-            return (self.settings.ensure_wanted)();
+            return stop_if_interrupted();
         }
         let Event::Take(number, part) = event else { return Ok(()) };
         let Some(files) = &mut self.takes[number].open else { return Ok(()) };

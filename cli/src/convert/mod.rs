@@ -8,12 +8,12 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
+use m3_api::demo;
 use m3_convert::Event;
 use serde::Serialize;
 
 use self::args::{Args, Command};
 use crate::terminal::{escaped, say, show_loading, worded};
-use m3_api::demo;
 
 /// Runs the program, whose name is the first of `words`, and returns its exit status.
 pub fn main(words: Vec<OsString>, version: &'static str) -> u8 {
@@ -35,7 +35,7 @@ pub fn call(words: Vec<OsString>, version: &'static str, listener: impl FnMut(Ev
 fn run(args: Args, listener: impl FnMut(Event)) -> Result<String> {
     Ok(match &args.command {
         Some(Command::Verify { dir, variant, against, same_tensors }) => {
-            let verified = m3_convert::verify_variant(dir, variant.as_deref(), against.as_deref(), listener)?;
+            let verified = m3_convert::verify(dir, variant.as_deref(), against.as_deref(), listener)?;
             let same = same_tensors.as_ref().map(|earlier| m3_convert::same_tensors(dir, earlier, variant.as_deref()));
             let lines =
                 same.transpose()?.into_iter().flatten().map(|name| format!("ok: variant {name}: the same tensors\n"));

@@ -1,12 +1,14 @@
 //! The options of a song, and those that the commands share.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
+use clap::builder::RangedU64ValueParser;
 use m3_api::audio::Container;
 use m3_api::order::{Edit, LoadOptions};
 use m3_api::session::{ModelName, Package};
+use m3_api::speech::Voices;
 use m3_api::{Family, Overrides};
 
 use super::flags::{Flags, choice};
@@ -88,7 +90,7 @@ pub struct Model {
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
 pub struct Output {
-    /// A .wav, .flac, .mp3, .opus or .aac file, or - to stream WAV [default: song.wav, never replacing a file]
+    /// A .wav, .flac, .mp3, .opus or .aac file, - to stream WAV, or a replay's .lrc alone [default: song.wav, never replacing a file]
     #[arg(long, value_name = "FILE", conflicts_with_all = ["out_dir", "format"])]
     pub out: Option<PathBuf>,
     /// A folder for take_01.wav, take_02.wav, ...
@@ -97,6 +99,12 @@ pub struct Output {
     /// The kind of file when there is no --out [default: wav]
     #[arg(long, value_parser = choice::<Container>())]
     pub format: Option<Container>,
+}
+
+impl Output {
+    pub fn is_stream(&self) -> bool {
+        self.out.as_deref().is_some_and(super::destinations::is_stream)
+    }
 }
 
 #[derive(Args)]
@@ -135,20 +143,41 @@ impl Model {
         load.variant = self.variant.clone();
         load
     }
+}
 
-    /// Finds a package of speech if it `speaks`, and otherwise of either family.
-    pub fn find(&self, speaks: bool, hardware: &Hardware) -> Result<Package> {
-        let family = speaks.then_some(Family::Higgs);
-        let package = Package::find(self.name(), family, &self.load_options(hardware), show_loading())?;
-        if speaks && holds_songs(&package.dir) {
-            let other =
-                format!("{} holds no Higgs Audio package, which --speech and --voices need", package.dir.display());
+/// A model that stays loaded for many orders.
+#[derive(Args)]
+pub struct Resident {
+    /// Make Higgs Audio's speech, and not songs; with --model, its package decides
+    #[arg(long)]
+    speech: bool,
+    /// A folder of clips, NAME.wav or the like, each with any words in NAME.txt; it implies --speech
+    #[arg(long, value_name = "DIR")]
+    voices: Option<PathBuf>,
+    /// The most takes to make at once, if memory allows; it changes no sample
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(32))]
+    pub batch: usize,
+    #[command(flatten)]
+    pub model: Model,
+    #[command(flatten, next_help_heading = "Hardware")]
+    hardware: Hardware,
+}
+
+impl Resident {
+    pub fn find(&self) -> Result<(Package, Voices)> {
+        let voices = self.voices.as_ref().map(Voices::open).transpose()?.unwrap_or_default();
+        let family = (self.speech || self.voices.is_some()).then_some(Family::Higgs);
+        let package =
+            Package::find(self.model.name(), family, &self.model.load_options(&self.hardware), show_loading())?;
+        let dir = &package.dir;
+        if family.is_some() && dir.exists() && Package::new(dir, LoadOptions::default()).family == Family::Music3 {
+            let other = format!("{} holds no Higgs Audio package, which --speech and --voices need", dir.display());
             return Err(super::usage(other));
         }
-        Ok(package)
+        Ok((package, voices))
     }
 }
 
-fn holds_songs(dir: &Path) -> bool {
-    dir.exists() && Package::new(dir, LoadOptions::default()).family == Family::Music3
+pub fn count(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
 }

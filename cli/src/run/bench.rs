@@ -1,21 +1,20 @@
 //! `m3-run bench`, and the table that `--profile` shares with it.
 
 use anyhow::Result;
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use m3_api::Family;
-use m3_api::parse_time;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use m3_api::{Event, Family, Request, parse_time};
 use m3_files::size;
+use m3_measure::bench::{self, Line, Part};
 
-use super::args::Hardware;
+use super::args::{Hardware, count};
 use super::progress::Progress;
 use super::{misuse, print, usage};
-use m3_api::{Event, Request};
-use m3_measure::bench::{self, Line, Part};
+use crate::terminal::note;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Songs, or speech
-    #[arg(long, default_value = "music3", value_parser = one_of(Family::ALL.map(|family| (family.name(), family))))]
+    #[arg(long, default_value = "music3", value_parser = PossibleValuesParser::new(Family::ALL.map(Family::name)).try_map(|name| name.parse::<Family>()))]
     family: Family,
     /// A type, or any spec that m3-convert knows
     #[arg(long = "type", value_name = "T", default_value = "q4_0")]
@@ -30,24 +29,16 @@ pub struct Args {
     #[arg(long, value_name = "K", default_value_t = 1)]
     takes: usize,
     /// Only this part at full size, and the others tiny
-    #[arg(long, value_parser = one_of([("ar", Part::Ar), ("dit", Part::Dit), ("vocoder", Part::Vocoder)]))]
+    #[arg(long)]
     only: Option<Part>,
     /// At most this many layers in the language model and in the DiT, for a small machine
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    #[arg(long, value_name = "N", value_parser = count(1000))]
     layers: Option<usize>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "Hardware")]
     hardware: Hardware,
-}
-
-/// A parser of names, for a type that has no schema.
-fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
-    choices: [(&'static str, T); N],
-) -> impl TypedValueParser<Value = T> {
-    let names = PossibleValuesParser::new(choices.map(|choice| choice.0));
-    names.map(move |name: String| choices.iter().find(|choice| choice.0 == name).expect("a listed name").1)
 }
 
 const HEAVIEST: usize = 14;
@@ -77,7 +68,7 @@ fn song(args: &Args) -> Result<bench::Results> {
     let mut progress = Progress::default();
     bench::run(weights, &args.hardware.options(), (args.duration, args.steps, args.takes), &mut |event| {
         match event {
-            Event::Message(notice) => progress.tell("note", notice),
+            Event::Message(notice) => progress.aside(|| note(notice)),
             Event::Progress { stage, done, total } => progress.count(stage, done, total),
             _ => {}
         }
@@ -96,7 +87,7 @@ fn speech(args: &Args) -> Result<bench::Results> {
         return Err(usage("--duration must be from 0 to 300 for speech"));
     }
     let weights = bench::speech::synthetic_weights(&bench::speech::configs(args.layers), &args.spec).map_err(misuse)?;
-    bench::speech::run(weights, &args.hardware.options(), args.duration, args.takes, crate::terminal::note)
+    bench::speech::run(weights, &args.hardware.options(), args.duration, args.takes, note)
 }
 
 pub fn run(args: &Args) -> Result<()> {

@@ -7,8 +7,9 @@ use m3_api::{DitArithmetic, Family};
 use m3_files::{atomic, check_writable};
 
 use super::args::Hardware;
+use super::print;
 use super::progress::Progress;
-use super::{material, print};
+use crate::terminal::show_loading;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +20,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    material: material::Args,
+    material: m3_measure::Material,
     #[command(flatten, next_help_heading = "Hardware")]
     hardware: Hardware,
 }
@@ -32,10 +33,9 @@ pub fn run(args: &Args) -> Result<()> {
     options.variant = args.variant.clone();
     // So that what is measured does not depend on what `auto` takes on this device.
     options.dit_arithmetic = args.hardware.dit_arithmetic.unwrap_or(DitArithmetic::Stored);
-    let dir = args.material.locate(Some(Family::Music3), &mut options)?;
+    let dir = args.material.locate(Some(Family::Music3), &mut options, show_loading())?;
     let mut progress = Progress::default();
-    let importance =
-        m3_measure::calibrate(&dir, &options, &args.material.material(), &mut move |step| progress.follow(step))?;
+    let importance = m3_measure::calibrate(&dir, &options, &args.material, &mut move |step| progress.follow(step))?;
     atomic::write(&out, importance)?;
     print(out.display())
 }

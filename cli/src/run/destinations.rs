@@ -5,12 +5,12 @@ use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use m3_api::audio::{Container, Signal};
+use m3_api::{Destination, Family, Job, TakeFiles};
 use m3_files::{check_writable, resolved};
 
 use super::args::Song;
 use super::{misuse, usage};
-use m3_api::audio::{Container, Signal};
-use m3_api::{Destination, Family, Job, TakeFiles};
 
 pub fn is_stream(out: &Path) -> bool {
     out == Path::new("-")
@@ -111,7 +111,7 @@ pub fn open(args: &Song, job: &Job, signal: Signal) -> Result<Vec<TakeFiles>> {
     // A song may replace the recipe that it comes from, but a report may not.
     all_differ(reports, args.editing.source().map(|(_, path)| path).into_iter())?;
 
-    let open = |destination| match out.is_some_and(is_stream) {
+    let open = |destination| match args.output.is_stream() {
         true => TakeFiles::stream(stdout(), Some(destination), job, signal),
         false => TakeFiles::create(destination, job, signal),
     };

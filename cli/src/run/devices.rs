@@ -1,12 +1,12 @@
 //! `m3-run devices`.
 
 use anyhow::Result;
+use m3_api::{Processor, Size, survey};
 use serde_json::json;
 
 use super::args::Hardware;
 use super::print;
 use crate::terminal::{note, worded};
-use m3_api::{Processor, Size, survey};
 
 pub fn run(as_json: bool, hardware: &Hardware) -> Result<()> {
     let found = survey(&hardware.options(), note);

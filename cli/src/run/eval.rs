@@ -1,23 +1,24 @@
 //! `m3-run eval`: measures variants against a reference, and reports and judges the differences.
 
-use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
-
-use super::args::Hardware;
-use super::flags::choice;
-use super::progress::Progress;
-use super::{material, print, usage};
+use m3_api::Family;
 use m3_api::session::Package;
-use m3_api::{DitArithmetic, Family, KvType, Preset};
 use m3_measure::eval::Results;
 use m3_measure::eval::card::{Card, repository_of};
 use m3_measure::eval::run::{self, Place, Setup};
 use m3_measure::eval::table::{Sizes, Table};
+use serde_json::{Value, json};
+
+use super::args::Hardware;
+use super::flags::Flags;
+use super::progress::Progress;
+use super::{print, usage};
+use crate::terminal::show_loading;
 
 #[derive(clap::Args)]
+#[command(mut_arg("steps", |arg| arg.conflicts_with_all(["preset", "reference_preset"])))]
 pub struct Args {
     /// The variant to measure from
     #[arg(long, value_name = "VARIANT")]
@@ -25,18 +26,8 @@ pub struct Args {
     /// The variant to measure, or several, such as q6_k,q4_0
     #[arg(long, value_name = "VARIANT", required = true, num_args = 1.., value_delimiter = ',')]
     variant: Vec<String>,
-    /// The preset that the reference renders with
-    #[arg(long, value_name = "PRESET", value_parser = choice::<Preset>(), conflicts_with = "steps")]
-    reference_preset: Option<Preset>,
-    /// The preset that the variant renders with [default: as the reference]
-    #[arg(long, value_parser = choice::<Preset>(), conflicts_with = "steps")]
-    preset: Option<Preset>,
-    /// The reference's arithmetic [default: stored if --dit-arithmetic, which is the variant's, is given; else auto]
-    #[arg(long, value_name = "KIND", value_parser = choice::<DitArithmetic>())]
-    reference_dit_arithmetic: Option<DitArithmetic>,
-    /// The reference's KV cache; --kv-type is the variant's alone
-    #[arg(long, value_name = "T", value_parser = choice::<KvType>(), default_value = "f16")]
-    reference_kv_type: KvType,
+    #[command(flatten)]
+    setup: Flags<Setup>,
     /// Fail if any head's mean KL is above this, in nats
     #[arg(long, value_name = "X", value_parser = finite)]
     max_kl: Option<f64>,
@@ -56,7 +47,7 @@ pub struct Args {
     #[arg(long, value_name = "OWNER/NAME", requires = "card", value_parser = repository)]
     repo: Option<String>,
     #[command(flatten)]
-    material: material::Args,
+    material: m3_measure::Material,
     #[command(flatten, next_help_heading = "Hardware")]
     hardware: Hardware,
 }
@@ -72,13 +63,12 @@ fn repository(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let on_hub = args.material.model.as_deref().and_then(repository_of);
-    let card =
-        args.card.as_ref().map(|path| Card::new(path, args.repo.clone().or(on_hub)).context("--card")).transpose()?;
+    let repository = args.repo.clone().or(args.material.model.as_deref().and_then(repository_of));
+    let card = args.card.as_ref().map(|path| Card::new(path, repository).context("--card")).transpose()?;
     let locate = |name: &String| {
         let mut options = args.hardware.options();
         options.variant = Some(name.clone());
-        anyhow::Ok((args.material.locate(None, &mut options)?, options.variant))
+        anyhow::Ok((args.material.locate(None, &mut options, show_loading())?, options.variant))
     };
     let (reference, variants) =
         (locate(&args.reference)?, args.variant.iter().map(locate).collect::<Result<Vec<_>>>()?);
@@ -86,17 +76,12 @@ pub fn run(args: &Args) -> Result<()> {
     let (reference_sizes, all_sizes) = (sizes(&reference)?, variants.iter().map(sizes).collect::<Result<Vec<_>>>()?);
 
     let family = Package::new(&reference.0, Default::default()).family;
-    let setup = Setup {
-        material: args.material.material(),
-        hardware: args.hardware.0.clone(),
-        preset: args.preset,
-        reference_preset: args.reference_preset,
-        reference_dit_arithmetic: args.reference_dit_arithmetic,
-        reference_kv_type: args.reference_kv_type,
-    };
     let measure = if family == Family::Music3 { run::songs } else { suits_speech(args).map(|()| run::speech)? };
     let mut progress = Progress::default();
-    let (results, samples, device) = measure(&setup, &reference, &variants, &mut move |step| progress.follow(step))?;
+    let (results, samples, device) =
+        measure((&args.setup, &args.material, &args.hardware), &reference, &variants, &mut move |step| {
+            progress.follow(step)
+        })?;
     let table =
         Table { family, reference: reference_sizes, variants: all_sizes.into_iter().zip(results).collect(), samples };
 
@@ -126,10 +111,10 @@ fn suits_speech(args: &Args) -> Result<()> {
     let for_songs = [
         ("--recipe", !args.material.recipes.is_empty()),
         ("--steps", args.material.steps.is_some()),
-        ("--preset", args.preset.is_some()),
-        ("--reference-preset", args.reference_preset.is_some()),
+        ("--preset", args.setup.preset.is_some()),
+        ("--reference-preset", args.setup.reference_preset.is_some()),
         ("--dit-arithmetic", args.hardware.dit_arithmetic.is_some()),
-        ("--reference-dit-arithmetic", args.reference_dit_arithmetic.is_some()),
+        ("--reference-dit-arithmetic", args.setup.reference_dit_arithmetic.is_some()),
         ("--min-latent-snr", args.min_latent_snr.is_some()),
     ];
     if let Some((option, _)) = for_songs.iter().find(|(_, is_given)| *is_given) {
@@ -141,18 +126,17 @@ fn suits_speech(args: &Args) -> Result<()> {
 /// All that the figures depend on, beside the weights.
 fn conditions(args: &Args, family: Family, device: &str) -> String {
     let options = args.hardware.options();
-    let word = |value: &dyn Debug| format!("{value:?}").to_lowercase();
     let mut settings = vec![
-        ("precision", Some(word(&options.precision))),
+        ("precision", Some(options.precision.to_string())),
         ("kv-type", Some(options.kv_type.to_string())),
-        ("reference-kv-type", Some(args.reference_kv_type.to_string())),
+        ("reference-kv-type", Some(args.setup.reference_kv_type.to_string())),
     ];
     if family == Family::Music3 {
         settings.extend([
             ("dit-arithmetic", Some(options.dit_arithmetic.to_string())),
-            ("reference-dit-arithmetic", args.reference_dit_arithmetic.map(|it| it.to_string())),
-            ("preset", args.preset.map(|it| word(&it))),
-            ("reference-preset", args.reference_preset.map(|it| word(&it))),
+            ("reference-dit-arithmetic", args.setup.reference_dit_arithmetic.map(|it| it.to_string())),
+            ("preset", args.setup.preset.map(|it| it.to_string())),
+            ("reference-preset", args.setup.reference_preset.map(|it| it.to_string())),
             ("steps", args.material.steps.map(|it| it.to_string())),
         ]);
     }

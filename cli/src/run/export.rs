@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use m3_api::{Destination, Family};
 
 use super::destinations::{all_differ, container, is_stream};
 use super::{finishing, misuse, print, usage};
-use crate::terminal::warn;
-use m3_api::audio;
+use crate::terminal::tell;
 
 const EXAMPLES: &str = "Examples:
   m3-run export song.wav --out single.flac --loudness -14 --title \"Tin Roof\" --artist \"Me\" --cover cover.jpg
@@ -34,6 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
     let format = file.given_format();
     let tags = format.validate().and_then(|()| file.given_tags()).map_err(misuse)?;
     all_differ([args.out.as_path()].into_iter(), args.finishing.cover.iter())?;
-    audio::export(&args.audio, &args.out, format, tags.as_ref())?.iter().for_each(warn);
+    let destination = Destination::new(Family::Higgs, &args.out, args.finishing.overwrite)?;
+    destination.export(&args.audio, format, tags.as_ref())?.iter().for_each(tell);
     print(args.out.display())
 }

@@ -76,7 +76,7 @@ fn flag<T: DeserializeOwned>(name: String, schema: &Value) -> Arg {
     };
     // Tried alone, so that clap names the flag in any error.
     let parse = move |text: &str| {
-        let number = text.parse::<u64>().map(Value::from).or(text.parse::<f64>().map(Value::from));
+        let number = text.parse::<Value>().or(text.parse::<f64>().map(Value::from));
         let value = if is_text { text.into() } else { number.ok().filter(Value::is_number).ok_or("give a number")? };
         let field = if is_list { vec![value.clone()].into() } else { value.clone() };
         let checked = json::read::<T>(&Object::from_iter([(name.clone(), field)]));
@@ -96,12 +96,12 @@ fn help(schema: &Value) -> String {
         (_, true) => format!("`{part}`"),
         (_, false) => format!("--{}", part.replace('_', "-")),
     };
-    let default = match &schema["default"] {
-        Value::Number(number) => format!(" [default: {}]", number.as_f64().unwrap_or_default()),
-        Value::String(name) if !name.is_empty() => format!(" [default: {name}]"),
-        _ => String::new(),
-    };
-    String::from_iter(parts.map(word)) + &default
+    let [least, most, usual] = ["minimum", "maximum", "default"].map(|key| match &schema[key] {
+        Value::Number(number) => number.as_f64().map(|number| number.to_string()),
+        value => value.as_str().filter(|name| !name.is_empty()).map(String::from),
+    });
+    let range = least.zip(most).map(|(least, most)| format!(" [{least} to {most}]"));
+    parts.map(word).chain(range).chain(usual.map(|usual| format!(" [default: {usual}]"))).collect()
 }
 
 fn names(schema: &Value) -> PossibleValuesParser {
@@ -112,6 +112,5 @@ fn names(schema: &Value) -> PossibleValuesParser {
 
 /// A parser of the names of an enum of the library's.
 pub fn choice<T: JsonSchema + DeserializeOwned + Clone + Send + Sync + 'static>() -> impl TypedValueParser<Value = T> {
-    let schema = json::schema_settings().into_generator().into_root_schema_for::<T>();
-    names(schema.as_value()).try_map(|name| serde_json::from_value(name.into()))
+    names(&json::schema::<T>()).try_map(|name| serde_json::from_value(name.into()))
 }

@@ -3,17 +3,35 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use m3_api::session::Summary;
-use serde_json::{Map, Value, json};
+use anyhow::{Context, Result};
+use m3_api::order::json::object;
+use m3_api::session::{Session, Summary, Take};
+use serde_json::json;
 
-/// Writes the fields of `run`, and its times and memory. Its times begin after `opening`, and these at the program's start.
-pub fn write(path: &Path, run: Value, summary: &Summary, started: Instant, opening: Duration) -> Result<()> {
-    let own = json!({
+/// The top level describes the first take. The summary's times begin after `opening`, and these at the program's start.
+pub fn write(path: &Path, session: &Session, summary: &Summary, started: Instant, opening: Duration) -> Result<()> {
+    let about = session.loaded().context("no model is loaded")?.about();
+    let describe = |take: &Take| {
+        let mut fields = object(json!({
+            "seed": take.seed, "samples": take.samples, "stop_reason": take.stop_reason,
+            "backend": about.backend, "variant": about.variant,
+        }));
+        fields.extend(object(match &take.recipe {
+            Some(recipe) => json!({
+                "frames": recipe.frames(), "log_likelihood": take.log_likelihood, "precision": recipe.precision,
+                "dit_arithmetic": recipe.dit_arithmetic, "kv_type": recipe.kv_type,
+            }),
+            None => json!({"frames": take.pieces.iter().map(|it| it.frames).sum::<usize>(), "pieces": take.pieces}),
+        }));
+        fields
+    };
+    let takes = Vec::from_iter(summary.takes.iter().map(describe));
+    let mut fields = takes[0].clone();
+    fields.extend(summary.takes[0].recipe.as_ref().map(|_| ("takes".into(), json!(takes))));
+    fields.extend(object(&summary.times));
+    fields.extend(object(json!({
         "m3_metrics": 1, "peak_host_bytes": m3_measure::peak_host_bytes(), "peak_device_bytes": summary.peak_device_bytes,
-    });
-    let mut fields =
-        Map::from_iter([&run, &summary.times, &own].into_iter().filter_map(Value::as_object).flat_map(Map::clone));
+    })));
     for key in ["load_s", "first_audio_s"] {
         fields[key] = json!(fields[key].as_f64().unwrap_or(0.0) + opening.as_secs_f64());
     }

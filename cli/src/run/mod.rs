@@ -12,12 +12,9 @@ mod export;
 mod finishing;
 mod flags;
 mod help;
-mod interrupt;
-mod material;
 mod metrics;
 mod preview;
 mod progress;
-mod selftest;
 mod serve;
 mod song;
 mod speak;
@@ -29,10 +26,10 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
-use m3_measure::{Usage, misuse, usage};
+use m3_measure::{Usage, misuse, selftest, usage};
 
 use self::commands::{Cli, Command};
-use crate::terminal::{be_quiet, escaped, say, worded};
+use crate::terminal::{be_quiet, escaped, note, say, worded};
 
 /// A result, on standard output.
 fn print(line: impl fmt::Display) -> Result<()> {
@@ -50,7 +47,7 @@ fn run(cli: Cli, version: &str) -> Result<()> {
         Some(Command::Speak(args)) => speak::run(&args),
         Some(Command::Export(args)) => export::run(&args),
         Some(Command::Devices { json, hardware }) => devices::run(json, &hardware),
-        Some(Command::Selftest { quick, hardware }) => selftest::run(quick, &hardware, version),
+        Some(Command::Selftest { quick, hardware }) => selftest::run(&hardware, quick, version, note, print),
         Some(Command::Bench(args)) => bench::run(&args),
         Some(Command::Eval(args)) => eval::run(&args),
         Some(Command::Calibrate(args)) => calibrate::run(&args),

@@ -1,15 +1,13 @@
 //! Progress on standard error: one bar on a terminal, and now and then a line in a log.
 
-use std::fmt::Display;
 use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use m3_api::Clock;
-
-use crate::terminal::{inform, is_quiet, say};
-use m3_api::{Field, Kind, Message, Outlook, Stage, session};
+use m3_api::{Clock, Outlook, Stage, session};
 use m3_measure::Step;
+
+use crate::terminal::{inform, is_quiet, note, say};
 
 const LOG_EVERY: Duration = Duration::from_secs(15);
 const BAR_UNITS: f64 = 1000.0;
@@ -31,22 +29,9 @@ impl Default for Progress {
 }
 
 impl Progress {
-    /// Even with `--quiet`.
-    pub fn say(&self, line: impl Display) {
-        self.bar.suspend(|| say(line));
-    }
-
-    pub fn inform(&self, line: impl Display) {
-        self.bar.suspend(|| inform(line));
-    }
-
-    pub fn tell(&self, label: &str, message: &Message) {
-        self.say(format_args!("{label}: {}", message.worded(Field::as_flag)));
-    }
-
-    /// As a warning, unless it only says where a file is, or what an option does.
-    pub fn tell_as_due(&self, message: &Message) {
-        self.tell(if matches!(message.kind(), Kind::Output | Kind::Other) { "note" } else { "warning" }, message);
+    /// Says something, with the bar out of the way.
+    pub fn aside(&self, say: impl FnOnce()) {
+        self.bar.suspend(say);
     }
 
     pub fn update(&mut self, session::Progress { stage, done, total, rows, outlook }: session::Progress) {
@@ -72,7 +57,7 @@ impl Progress {
                 *self = Self::default();
                 say(what);
             }
-            Step::Notice(notice) => self.tell("note", notice),
+            Step::Notice(notice) => self.aside(|| note(notice)),
             Step::Progress(stage, done, total) => self.count(stage, done, total),
         }
     }

@@ -5,13 +5,11 @@ use std::net::{AddrParseError, IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::builder::RangedU64ValueParser;
-use m3_api::speech::Voices;
+use m3_server::{Server, Settings};
 
-use super::args::{Hardware, Model};
+use super::args::{Resident, count};
 use super::{print, usage};
 use crate::terminal::say;
-use m3_server::{Server, Settings};
 
 #[derive(clap::Args)]
 #[command(
@@ -27,17 +25,11 @@ pub struct Args {
     /// The folder for jobs, songs and recipes
     #[arg(long, value_name = "DIR", default_value = "m3-songs")]
     songs: PathBuf,
-    /// Serve Higgs Audio's speech, and not songs; with --model, its package decides
-    #[arg(long, conflicts_with = "adapters")]
-    speech: bool,
-    /// A folder of clips, NAME.wav or the like, each with any words in NAME.txt; it implies --speech
-    #[arg(long, value_name = "DIR", conflicts_with = "adapters")]
-    voices: Option<PathBuf>,
     /// Draw a seed for a call to the speech route that gives none, so that a retry is a new take [default: seed 0]
     #[arg(long)]
     random_seeds: bool,
     /// A folder of adapters, which jobs may use by name
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["speech", "voices"])]
     adapters: Option<PathBuf>,
     /// The key that clients must send as a bearer token [default: $M3_API_KEY, which other users cannot see]
     #[arg(long, value_name = "KEY")]
@@ -54,13 +46,8 @@ pub struct Args {
     /// The most requests that may wait; more get status 429
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(10_000))]
     queue: usize,
-    /// The most takes that waiting requests may bring to one batch
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(32))]
-    batch: usize,
     #[command(flatten)]
-    model: Model,
-    #[command(flatten, next_help_heading = "Hardware")]
-    hardware: Hardware,
+    resident: Resident,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -72,9 +59,9 @@ pub fn run(args: &Args) -> Result<()> {
     let address = SocketAddr::new(args.host, args.port);
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
-    let voices = args.voices.as_ref().map(Voices::open).transpose()?.unwrap_or_default();
+    let (package, voices) = args.resident.find()?;
     let settings = Settings {
-        package: args.model.find(args.speech || args.voices.is_some(), &args.hardware)?,
+        package,
         adapters: args.adapters.clone(),
         voices,
         folder: args.songs.clone(),
@@ -82,7 +69,7 @@ pub fn run(args: &Args) -> Result<()> {
         hosts: args.allow_host.clone(),
         origins: args.allow_origin.clone(),
         queue: args.queue,
-        batch: args.batch,
+        batch: args.resident.batch,
         random_seeds: args.random_seeds,
         log: |line| say(line),
     };
@@ -113,10 +100,6 @@ impl Args {
             key => Ok(key),
         }
     }
-}
-
-fn count(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
 }
 
 fn address(text: &str) -> Result<IpAddr, AddrParseError> {

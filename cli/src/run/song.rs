@@ -6,15 +6,14 @@ use std::time::Instant;
 use anyhow::Result;
 use m3_api::order::json::Fault;
 use m3_api::order::{Content, SongOrder, Source, Work};
-use m3_api::session::{Event, Loaded, Located, Package, Part, Summary, Take};
+use m3_api::session::{Event, Loaded, Located, Package, Part, Take};
 use m3_api::{Backend, Family, Field, Job, Kind, Message, Model, Order, Recipe, Request, Session, TakeFiles};
 use m3_measure::Probes;
-use serde_json::json;
 
 use super::args::Song;
-use super::interrupt::{catch_interrupts, stop_if_interrupted};
 use super::progress::Progress;
 use super::{bench, destinations, metrics, misuse, preview, print, text, usage};
+use crate::interrupt::{catch_interrupts, stop_if_interrupted};
 use crate::terminal::{inform, note, say, show_loading};
 
 const DEMO_CAPTION: &str = "A music box, slow, in a major key";
@@ -113,10 +112,11 @@ pub fn run(args: &Song) -> Result<()> {
         say(bench::table(&kernels, None));
     }
     if let Some(path) = &inspect.metrics {
-        metrics::write(path, describe(&summary), &summary, started, opening)?;
+        metrics::write(path, &session, &summary, started, opening)?;
     }
     inform(format_args!("done in {:.1} s", started.elapsed().as_secs_f64()));
-    takes.iter().filter_map(TakeFiles::audio).try_for_each(|path| print(path.display()))
+    let mut files = takes.iter().filter_map(TakeFiles::destination).filter(|_| !args.output.is_stream());
+    files.try_for_each(|destination| print(destination.audio().display()))
 }
 
 fn order(args: &Song) -> Result<Order> {
@@ -134,7 +134,7 @@ fn order(args: &Song) -> Result<Order> {
         overrides.caption.get_or_insert(DEMO_CAPTION.into());
         overrides.instrumental = overrides.lyrics.is_none();
     }
-    let file = args.finishing.read(args.output.out.as_deref().is_some_and(destinations::is_stream))?;
+    let file = args.finishing.read(args.output.is_stream())?;
     let content = Content::Song(SongOrder { overrides, source, offered_adapters: None });
     Ok(Order { content, weights: Default::default(), file })
 }
@@ -155,22 +155,6 @@ fn sync_lyrics(package: &Package, job: &Job, mut recipe: Recipe, request: Reques
     print(out.display())
 }
 
-/// The top level describes the first take.
-fn describe(summary: &Summary) -> serde_json::Value {
-    let takes = summary.takes.iter().filter_map(|take| Some((take, take.recipe.as_ref()?)));
-    let describe = |(take, recipe): (&Take, &Recipe)| {
-        json!({
-            "seed": take.seed, "frames": recipe.frames(), "samples": take.samples, "stop_reason": take.stop_reason,
-            "log_likelihood": take.log_likelihood, "backend": recipe.backend, "variant": recipe.variant,
-            "precision": recipe.precision, "dit_arithmetic": recipe.dit_arithmetic, "kv_type": recipe.kv_type,
-        })
-    };
-    let takes = Vec::from_iter(takes.map(describe));
-    let mut run = takes[0].clone();
-    run["takes"] = takes.into();
-    run
-}
-
 /// Writes a song's takes, and tells the user of them.
 struct Account<'a> {
     args: &'a Song,
@@ -185,7 +169,7 @@ struct Account<'a> {
 impl Account<'_> {
     fn hear(&mut self, event: Event) -> Result<()> {
         match event {
-            Event::Notice(notice) => self.progress.tell("note", notice),
+            Event::Notice(notice) => self.progress.aside(|| note(notice)),
             Event::Progress(progress) => {
                 stop_if_interrupted()?;
                 self.progress.update(progress);
@@ -193,7 +177,7 @@ impl Account<'_> {
             Event::Take(number, part) => {
                 let notices = self.takes[number].write(part)?;
                 if let Part::Finished(take) = part {
-                    self.tell_of(&self.takes[number], take, &notices);
+                    self.progress.aside(|| self.tell_of(&self.takes[number], take, &notices));
                 }
             }
         }
@@ -201,9 +185,10 @@ impl Account<'_> {
     }
 
     fn tell_of(&self, files: &TakeFiles, take: &Take, notices: &[Message]) {
-        let Self { args, progress, .. } = self;
-        let name = files.audio().unwrap_or(Path::new("the stream")).display();
-        let recipe = files.recipe().unwrap_or(Path::new(""));
+        let args = self.args;
+        let Some(destination) = files.destination() else { return };
+        let name = if args.output.is_stream() { Path::new("the stream") } else { destination.audio() }.display();
+        let recipe = destination.recipe();
         let why = match self.request.settings.duration {
             _ if take.stop_reason == "end" => "the model ended the song",
             _ if args.inspect.force.is_some() => "the trace ended there, so it fades out",
@@ -217,23 +202,18 @@ impl Account<'_> {
             None => "the limit of 360 s cut the song, so it fades out",
         };
         let seconds = take.samples as f64 / f64::from(self.sample_rate);
-        progress.inform(format_args!("{name}: {seconds:.1} s; {why}; recipe in {}", recipe.display()));
+        inform(format_args!("{name}: {seconds:.1} s; {why}; recipe in {}", recipe.display()));
         if let Some(score) = take.log_likelihood {
-            progress.inform(format_args!(
-                "{name}: seed {}; what follows the span scores {score:.2} nats a frame",
-                take.seed
-            ));
+            inform(format_args!("{name}: seed {}; what follows the span scores {score:.2} nats a frame", take.seed));
         }
         if take.lrc.is_some() {
-            progress.inform(format_args!("{}: {UNVERIFIED}", recipe.with_extension("lrc").display()));
+            inform(format_args!("{}: {UNVERIFIED}", recipe.with_extension("lrc").display()));
         }
         for notice in notices.iter().chain(&take.warnings) {
             match notice.kind() {
-                Kind::Mismatch => {
-                    progress.say(format_args!("warning: {}:\n  {}", notice.worded(Field::as_flag), self.verify))
-                }
-                Kind::Quality => progress.tell(&format!("warning: {name}"), notice),
-                _ => progress.tell("note", notice),
+                Kind::Mismatch => say(format_args!("warning: {}:\n  {}", notice.worded(Field::as_flag), self.verify)),
+                Kind::Quality => say(format_args!("warning: {name}: {}", notice.worded(Field::as_flag))),
+                _ => note(notice),
             }
         }
     }

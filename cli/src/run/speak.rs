@@ -12,14 +12,13 @@ use m3_api::session::{Event, Loaded, Located, ModelName, Summary};
 use m3_api::speech::{CONSENT, Recipe, Request, Speaker, SubtitleFormat, Voice, Voices};
 use m3_api::{Destination, Family, Job, Order, Session, TakeFiles, demo};
 use m3_files::{check_writable, list};
-use serde_json::json;
 
 pub use self::args::Args;
 use super::destinations::{all_differ, container, is_stream, numbered};
-use super::interrupt::{catch_interrupts, stop_if_interrupted};
 use super::progress::Progress;
 use super::{metrics, misuse, print, text, usage};
-use crate::terminal::{inform, note, say, show_loading, warn};
+use crate::interrupt::{catch_interrupts, stop_if_interrupted};
+use crate::terminal::{inform, note, say, show_loading, tell, warn};
 
 const DEMO_TEXT: &str = "This is only a toy. It hums for as long as these words would take to say.";
 
@@ -37,7 +36,7 @@ impl Args {
     }
 
     fn has_text(&self) -> bool {
-        !self.overrides.text.is_empty() || self.text_file.is_some()
+        self.text.is_some() || self.text_file.is_some()
     }
 
     /// The order that the options make by themselves, or one that goes on from `replay`.
@@ -45,8 +44,8 @@ impl Args {
         let mut speech = SpeechOrder { overrides: self.overrides.0.clone(), ..SpeechOrder::default() };
         let overrides = &mut speech.overrides;
         if replay.is_none() {
-            let typed = Some(overrides.text.clone()).filter(|text| !text.is_empty() || !self.model.demo);
-            overrides.text = text::given("text", typed, self.text_file.as_deref())?.unwrap_or(DEMO_TEXT.into());
+            overrides.text =
+                text::given("text", self.text.clone(), self.text_file.as_deref())?.unwrap_or(DEMO_TEXT.into());
             overrides.reference_text = text::given("reference-text", overrides.reference_text.take(), None)?;
             let read = |path: &PathBuf| {
                 Voice::read(path).with_context(|| format!("cannot use --voice-ref {}", path.display()))
@@ -57,7 +56,7 @@ impl Args {
             return Err(usage("--redo keeps the recipe's voices; leave out --voice, --voices and --voice-ref"));
         } else {
             // With --redo, these only say which recipe is meant.
-            (overrides.text, overrides.voice, overrides.reference_text, overrides.piece_size) = Default::default();
+            (overrides.voice, overrides.reference_text, overrides.piece_size) = Default::default();
             speech.redo = self.redo.clone();
             speech.replay = replay;
         }
@@ -155,24 +154,13 @@ pub fn run(args: &Args) -> Result<()> {
     };
     subtitles.map_or(Ok(()), |path| files.set_subtitles(&path))?;
     drop(pieces);
-    let about = json!({"backend": speaker.backend(), "variant": speaker.variant()});
     let opening = started.elapsed();
     let summary = speak(&mut session, &job, files)?;
 
-    let take = &summary.takes[0];
     if let Some(path) = &args.metrics {
-        let run = json!({
-            "backend": about["backend"],
-            "variant": about["variant"],
-            "seed": take.seed,
-            "samples": take.samples,
-            "frames": take.pieces.iter().map(|piece| piece.frames).sum::<usize>(),
-            "stop_reason": take.stop_reason,
-            "pieces": take.pieces,
-        });
-        metrics::write(path, run, &summary, started, opening)?;
+        metrics::write(path, &session, &summary, started, opening)?;
     }
-    let seconds = take.samples as f64 / f64::from(signal.sample_rate);
+    let seconds = summary.takes[0].samples as f64 / f64::from(signal.sample_rate);
     inform(format_args!("{seconds:.1} s of speech in {:.1} s", started.elapsed().as_secs_f64()));
     if is_stream(&out) { Ok(()) } else { print(out.display()) }
 }
@@ -181,9 +169,9 @@ fn speak(session: &mut Session, job: &Job, mut files: TakeFiles) -> Result<Summa
     let mut progress = Progress::default();
     let outcome = session.run(job, |event| {
         match event {
-            Event::Notice(notice) => progress.tell_as_due(notice),
+            Event::Notice(notice) => progress.aside(|| tell(notice)),
             Event::Progress(now) => return stop_if_interrupted().map(|()| progress.update(now)),
-            Event::Take(_, part) => files.write(part)?.iter().for_each(|notice| progress.tell_as_due(notice)),
+            Event::Take(_, part) => files.write(part)?.iter().for_each(|notice| progress.aside(|| tell(notice))),
         }
         Ok(())
     });

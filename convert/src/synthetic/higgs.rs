@@ -57,13 +57,7 @@ pub fn tensors(configs: &Configs, spec: &str) -> Result<Vec<PlannedTensor>> {
 }
 
 /// Writes a checkpoint as Boson's is laid out, less the tensors that are never read. It is built in memory.
-pub fn write_checkpoint(dir: &Path, configs: &Configs, tokenizer_json: &str, seed: u64) -> Result<()> {
-    write_checkpoint_with(dir, configs, tokenizer_json, |component, name, shape| {
-        super::draw(seed, component, name, shape)
-    })
-}
-
-fn write_checkpoint_with(
+pub fn write_checkpoint_with(
     dir: &Path,
     configs: &Configs,
     tokenizer_json: &str,

@@ -1,4 +1,4 @@
-//! Checkpoints of seeded, untrained weights, for demos, tests and benchmarks.
+//! Seeded, untrained weights, for the toy that speaks, for benchmarks and for tests.
 //!
 //! Every value is an exact function of its place, simple enough to repeat in another language:
 //!
@@ -7,22 +7,15 @@
 //! u     = (top 24 bits of output number `index`, from 0, of SplitMix64 seeded with key) / 2^24
 //! value = f32(centre + width * (u - 0.5))                  computed in f64; centre and width are from `range`
 //! ```
-//!
-//! The head's stop row is then multiplied by 0.1 in f32, so that songs run to the duration asked for. Like the
-//! released ones, the language model and the depth decoder are stored as bf16, and the rest as f32.
 
 pub mod higgs;
 
-use std::path::Path;
-
-use anyhow::{Result, ensure};
-use m3_files as files;
-use m3_files::atomic;
+use anyhow::Result;
 use m3_model::config::{ConditionEncoder, DepthDecoder, LanguageModel, Transformer, Validate, Vocoder};
-use m3_model::inventory::{self, Form, HEAD, Inventory};
+use m3_model::inventory::{self, Form, Inventory};
 pub use m3_model::sidecars::released_configs;
-use m3_model::tokenizer::{self, CONTROL_TOKENS, Tokenizer};
-use m3_model::{Component, Configs, sidecars};
+use m3_model::tokenizer::{self, CONTROL_TOKENS};
+use m3_model::{Component, Configs};
 use m3_quant::{DType, Tensor};
 use safetensors::tensor::TensorView;
 
@@ -78,42 +71,12 @@ pub fn tensors(configs: &Configs, spec: &str, slim_head: bool) -> Result<Vec<Pla
 }
 
 fn typed(inventory: Inventory, spec: &str) -> Result<Vec<PlannedTensor>> {
-    let spec = Spec::load(&Options { spec: spec.into(), ..Options::new([""; 0], "") })?;
+    let spec = Spec::load(&Options { spec: spec.into(), ..Options::default() })?;
     plan::assign_types(inventory, &spec, &mut |_| {})
 }
 
-/// Writes a checkpoint in the diffusers layout. Each component is built in memory, so keep it small.
-pub fn write_checkpoint(dir: &Path, configs: &Configs, tokenizer_json: &str, seed: u64) -> Result<()> {
-    configs.validate()?;
-    let stop = Tokenizer::parse(tokenizer_json.into())?.stop;
-    ensure!(stop < configs.language_model.vocab_size, "the tokenizer has more tokens than vocab_size");
-    let write = |folder: &str, name: &str, contents: &[u8]| {
-        files::create_folder(&dir.join(folder))?;
-        atomic::write(&dir.join(folder).join(name), contents)
-    };
-    for component in Component::ALL {
-        let dtype = match component {
-            Component::LanguageModel | Component::DepthDecoder => DType::BF16,
-            _ => DType::F32,
-        };
-        let mut tensors = Vec::new();
-        for (name, shape) in inventory::tensors(configs, component, Form::default()) {
-            let mut values = draw(seed, component, &name, &shape);
-            if name == HEAD {
-                values[stop * shape[1]..][..shape[1]].iter_mut().for_each(|value| *value *= 0.1);
-            }
-            tensors.push((name, Tensor::encode(dtype, &shape, &values)));
-        }
-        let stem = if component == Component::LanguageModel { "model" } else { "diffusion_pytorch_model" };
-        write(component.name(), &format!("{stem}.safetensors"), &serialize(&tensors)?)?;
-        write(component.name(), "config.json", sidecars::render(configs, component).as_bytes())?;
-    }
-    write("tokenizer", "tokenizer.json", tokenizer_json.as_bytes())?;
-    write("tokenizer", "tokenizer_config.json", sidecars::TOKENIZER_CONFIG.as_bytes())
-}
-
 /// A safetensors file of bf16 and f32 tensors.
-fn serialize(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
+pub fn serialize(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
     let mut views = Vec::new();
     for (name, tensor) in tensors {
         let stored = if tensor.dtype() == DType::BF16 { safetensors::Dtype::BF16 } else { safetensors::Dtype::F32 };

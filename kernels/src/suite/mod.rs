@@ -11,7 +11,6 @@ mod rowwise;
 mod sample;
 
 use std::cell::Cell;
-use std::fmt;
 
 use anyhow::{Result, anyhow, ensure};
 use m3_quant::{DType, Tensor};
@@ -82,14 +81,9 @@ fn agree(reference: &[f64], values: &[f32], needed_db: f64) -> Result<f64> {
 }
 
 /// The failure of a case whose results should have had the same bits, and differ only as rounding would make them.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the last bits differ")]
 pub struct RoundsDifferently;
-
-impl fmt::Display for RoundsDifferently {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("the last bits differ")
-    }
-}
 
 fn identical(first: &[f32], second: &[f32], what: &str) -> Result<f64> {
     let same = first.iter().map(|value| value.to_bits()).eq(second.iter().map(|value| value.to_bits()));

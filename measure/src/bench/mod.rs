@@ -5,14 +5,13 @@ pub mod speech;
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
+use m3_api::{DitArithmetic, Event, KvType, Options, Request, Stage};
 use m3_convert::{PlannedTensor, synthetic};
 use m3_kernels::profile::{Kind, Profile, Tally};
 use m3_kernels::{Workload, random};
 use m3_model::{Configs, Weights};
 use m3_runtime::music3::{Engine, Probe};
 use serde::Serialize;
-
-use m3_api::{DitArithmetic, Event, KvType, Options, Request, Stage};
 
 /// About the length of a structured caption and a song's lyrics; on the CPU, a part of that.
 const PROMPT_TOKENS: [usize; 2] = [64, 512];
@@ -73,7 +72,7 @@ pub fn kernels(tallies: BTreeMap<Kind, Tally>) -> Vec<Line> {
 }
 
 /// A part of the model that can be measured alone.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Part {
     Ar,
     Dit,

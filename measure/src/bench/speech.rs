@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use m3_api::{Cancelled, Options};
 use m3_convert::synthetic::higgs as synthetic;
 use m3_kernels::profile::{Kind, Profile, Tally};
 use m3_kernels::{host, random};
@@ -12,7 +13,6 @@ use m3_runtime::music3::Devices;
 use serde::Serialize;
 
 use super::{PROMPT_TOKENS, Results, fill, kernels, stage};
-use m3_api::{Cancelled, Options};
 
 /// In Qwen's vocabulary, of English at an ordinary pace.
 const TOKENS_A_SECOND: f64 = 4.0;

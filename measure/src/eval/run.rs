@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use m3_api::order::LoadOptions;
+use m3_api::{DitArithmetic, KvType, Preset};
 use m3_model::package;
 use m3_runtime::higgs;
 use m3_runtime::music3::{Devices, Engine, Trace};
-
-use m3_api::order::LoadOptions;
-use m3_api::{DitArithmetic, KvType, Preset};
 
 use super::speech::Utterance;
 use super::{Comparison, Results};
@@ -18,16 +17,22 @@ use crate::{Listener, Step, prompts, usage};
 /// The reference's logits and audio wait in memory for the variant's: about 5 MB a second.
 const MOST_SECONDS: f64 = 1500.0;
 
-/// What to run, and how the reference differs from the variants beside its weights.
+/// How the reference differs from the variants, beside its weights.
+#[derive(Default, serde::Deserialize, schemars::JsonSchema)]
+#[serde(default)]
 pub struct Setup {
-    pub material: Material,
-    /// The variants' arithmetic, and the device of all.
-    pub hardware: LoadOptions,
-    pub preset: Option<Preset>,
+    /// The preset that the reference renders with.
     pub reference_preset: Option<Preset>,
+    /// The preset that the variant renders with. By default it is the reference's.
+    pub preset: Option<Preset>,
+    /// The reference's arithmetic. By default it is stored if `dit_arithmetic`, which is the variant's, is given; else auto.
     pub reference_dit_arithmetic: Option<DitArithmetic>,
+    /// The reference's KV cache; `kv_type` is the variant's alone.
     pub reference_kv_type: KvType,
 }
+
+/// With what to run, and the variants' arithmetic and device.
+type Asked<'a> = (&'a Setup, &'a Material, &'a LoadOptions);
 
 /// A variant's folder, and its name there.
 pub type Place = (PathBuf, Option<String>);
@@ -35,17 +40,22 @@ pub type Place = (PathBuf, Option<String>);
 /// Each variant's results, the number of songs or texts, and the device.
 type Measured = (Vec<Results>, usize, String);
 
-pub fn speech(setup: &Setup, reference: &Place, variants: &[Place], listener: Listener) -> Result<Measured> {
+pub fn speech(
+    (setup, material, hardware): Asked,
+    reference: &Place,
+    variants: &[Place],
+    listener: Listener,
+) -> Result<Measured> {
     let (reference, variants) =
         open_alike(reference, variants, package::open_higgs, m3_model::higgs::Weights::configs)?;
     let configs = reference.configs().clone();
     let mut requests = prompts::for_speech();
     for request in &mut requests {
-        request.max_rows = (setup.material.seconds() * configs.codec.frame_rate() as f64) as usize;
+        request.max_rows = (material.seconds() * configs.codec.frame_rate() as f64) as usize;
         request.validate().map_err(|_| usage("for speech, give a --duration of 1 to 300 seconds"))?;
     }
 
-    let options = setup.hardware.options();
+    let options = hardware.options();
     let engine = |weights: &m3_model::higgs::Weights, devices: &Devices, kv_type| {
         anyhow::Ok(
             higgs::Engine::new(weights.clone(), devices.compose.clone(), options.memory_limit)?.with_kv_type(kv_type),
@@ -73,10 +83,15 @@ pub fn speech(setup: &Setup, reference: &Place, variants: &[Place], listener: Li
     Ok((variants.iter().map(measure).collect::<Result<_>>()?, spoken.len(), devices.compose.backend().description()))
 }
 
-pub fn songs(setup: &Setup, reference: &Place, variants: &[Place], listener: Listener) -> Result<Measured> {
+pub fn songs(
+    (setup, material, hardware): Asked,
+    reference: &Place,
+    variants: &[Place],
+    listener: Listener,
+) -> Result<Measured> {
     let (reference, variants) = open_alike(reference, variants, package::open, m3_model::Weights::configs)?;
     let configs = reference.configs().clone();
-    let mut songs = setup.material.songs(prompts::for_evaluation(), &reference)?;
+    let mut songs = material.songs(prompts::for_evaluation(), &reference)?;
     if songs.iter().filter_map(|song| song.request.settings.duration).sum::<f64>() > MOST_SECONDS {
         return Err(usage(format_args!(
             "the songs may come to over {MOST_SECONDS} s; give fewer, or a shorter --duration"
@@ -86,8 +101,7 @@ pub fn songs(setup: &Setup, reference: &Place, variants: &[Place], listener: Lis
         songs.iter_mut().for_each(|song| preset.into_iter().for_each(|preset| song.request.settings.apply(preset)));
         Vec::from_iter(songs.iter().map(|song| song.request.settings.hop_frames))
     };
-    let dit_arithmetic =
-        setup.reference_dit_arithmetic.or(setup.hardware.dit_arithmetic.and(Some(DitArithmetic::Stored)));
+    let dit_arithmetic = setup.reference_dit_arithmetic.or(hardware.dit_arithmetic.and(Some(DitArithmetic::Stored)));
     let for_reference = |devices| Devices {
         dit_arithmetic: dit_arithmetic.unwrap_or_default(),
         kv_type: setup.reference_kv_type,
@@ -97,8 +111,7 @@ pub fn songs(setup: &Setup, reference: &Place, variants: &[Place], listener: Lis
         Song::check_all(&songs, &Engine::new(reference.clone(), for_reference(devices.clone()))?)?;
         variants.iter().try_for_each(|variant| Song::check_all(&songs, &Engine::new(variant.clone(), devices.clone())?))
     };
-    let devices =
-        m3_hardware::open_devices_for(&setup.hardware.options(), fits, |notice| listener(Step::Notice(notice)))?;
+    let devices = m3_hardware::open_devices_for(&hardware.options(), fits, |notice| listener(Step::Notice(notice)))?;
     fits(devices.clone())?;
 
     let hops = apply(&mut songs, setup.reference_preset);

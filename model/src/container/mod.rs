@@ -10,12 +10,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use m3_files as files;
 use m3_quant::fp8::Fp8;
 use m3_quant::gguf::Gguf;
 use m3_quant::{Bytes, DType, Tensor};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-
-use m3_files as files;
 
 const CUT_SHORT: &str = "it is cut short or damaged; download it again";
 

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
 use serde_json::{Value, json};
 
 use super::TOKENIZER;
 use crate::higgs::Configs;
 use crate::{Event, Listener, sidecars};
-use m3_files as files;
 
 pub const MODEL_TYPE: &str = "higgs_multimodal_qwen3";
 

@@ -5,13 +5,13 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use m3_files as files;
 use m3_files::atomic;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use super::file::{HashKind, RemoteFile};
 use super::settings;
-use m3_files as files;
 
 const PREFIX: &str = "models--";
 

@@ -3,10 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use m3_files as files;
 use serde::{Deserialize, Serialize};
 use sha2::Digest;
-
-use m3_files as files;
 
 /// Digits in a SHA-1 and in a SHA-256.
 const SHA1_LEN: usize = 40;

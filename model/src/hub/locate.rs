@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use m3_files::size;
 use m3_quant::DType;
 use serde_json::Value;
 
@@ -11,7 +12,6 @@ use super::{Address, Local, Missing, Published, Snapshot};
 use crate::design::Design;
 use crate::inventory::{HEAD, Types};
 use crate::{Component, Event, Family, Listener};
-use m3_files::size;
 
 /// What to take of a repository.
 pub struct Wanted<'a> {

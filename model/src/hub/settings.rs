@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use m3_files as files;
 use ureq::Proxy;
 use ureq::http::Uri;
-
-use m3_files as files;
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use m3_files as files;
 
 use super::address::Address;
 use super::cache::{self, Cache, Listing};
@@ -13,7 +14,6 @@ use super::file::RemoteFile;
 use super::retry::Transient;
 use super::settings;
 use crate::{Event, Listener};
-use m3_files as files;
 
 /// What to do about files that are not in the cache.
 #[derive(Clone, Copy, PartialEq)]

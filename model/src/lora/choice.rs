@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, ensure};
+use m3_files as files;
 
 use crate::package::AdapterRecord;
-use m3_files as files;
 
 const PEFT_FILE: &str = "adapter_model.safetensors";
 

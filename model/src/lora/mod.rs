@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_files as files;
 use serde_json::Value;
 
 pub use self::base::Base;
@@ -23,7 +24,6 @@ use crate::Component;
 use crate::container::{Container, Element, Format, Raw};
 use crate::rows::sum_of_squares;
 use crate::source::Model;
-use m3_files as files;
 
 /// One of an adapter's tensors.
 struct Part<'a> {

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_files as files;
 use serde::{Deserialize, Serialize};
 
 pub use self::open::{family, open, open_higgs, toy_notice, variants};
@@ -15,7 +16,6 @@ pub use self::sums::Sums;
 pub use crate::design::TOKENIZER;
 pub use crate::version::{ROTATED_VERSION, VERSION};
 use crate::{Component, Family, version};
-use m3_files as files;
 
 /// Of a variant file that records adapters.
 const ADAPTED_VERSION: usize = 2;

@@ -4,6 +4,7 @@ use std::path::Component::Normal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, bail, ensure};
+use m3_files as files;
 use m3_message::{Field, message};
 
 use super::loose::Label;
@@ -13,7 +14,6 @@ use crate::container::Container;
 use crate::design::Design;
 use crate::source::{Found, Model, Source};
 use crate::{Component, Family, Listener, WeightFile, Weights, higgs};
-use m3_files as files;
 
 /// A repository of Music 3 in GGUFs.
 const PUBLISHED: &str = "audio-cpp/MiniMax-Music3-GGUF";

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
 
 use super::{LATEST, SUMS};
-use m3_files as files;
 
 /// Hashes in hex by `/`-separated file name.
 #[derive(Default)]

@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
 use m3_quant::gguf::Gguf;
 use serde_json::{Value, json};
 
@@ -16,7 +17,6 @@ use crate::container::Format;
 use crate::inventory::{EMBEDDING, HEAD};
 use crate::tokenizer::{self, Tokenizer};
 use crate::{Component, Event, Listener, sidecars};
-use m3_files as files;
 
 impl Source {
     pub fn beside(&self, name: &str) -> Option<PathBuf> {

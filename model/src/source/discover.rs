@@ -6,11 +6,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
+use m3_files as files;
 
 use super::layout::{Foreign, Source};
 use crate::Family;
 use crate::container::{self, Container};
-use m3_files as files;
 
 /// How far below a named folder to look, and at how many entries in all.
 const DEEPEST: usize = 8;

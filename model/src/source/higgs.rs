@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use m3_files as files;
 use serde_json::{Value, json};
 
 use super::{Layout, Selection, Source, Tensors, count, dim};
@@ -13,7 +14,6 @@ use crate::design::higgs::{Higgs, MODEL_TYPE, check_tokenizer, released_configs}
 use crate::higgs::Configs;
 use crate::inventory::{EMBEDDING, higgs as names};
 use crate::{Component, Event, Family, Listener, version};
-use m3_files as files;
 
 /// The checkpoint's one file of tensors.
 pub const WEIGHTS: &str = "model.safetensors";

@@ -1,7 +1,6 @@
 //! Recognises a file by its tensors, and brings them to diffusers' names and row orders.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
@@ -22,44 +21,28 @@ pub const FREQUENCIES: &str = "diffusion_transformer.transformer.rotary_pos_emb.
 const UNUSED_PREFIXES: [&str; 4] = ["encoder.", "mean_proj.", "logs_proj.", "flow."];
 
 /// In order of preference, between files of equal precision.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Layout {
     Diffusers,
     Original,
+    #[strum(to_string = "Comfy-Org")]
     Comfy,
+    #[strum(to_string = "audio.cpp")]
     AudioCpp,
+    #[strum(to_string = "minimaxmusic.cpp")]
     MinimaxMusicCpp,
+    #[strum(to_string = "HOT-Step")]
     HotStep,
     M3,
-}
-
-impl fmt::Display for Layout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Diffusers => "diffusers",
-            Self::Original => "original",
-            Self::Comfy => "Comfy-Org",
-            Self::AudioCpp => "audio.cpp",
-            Self::MinimaxMusicCpp => "minimaxmusic.cpp",
-            Self::HotStep => "HOT-Step",
-            Self::M3 => "m3",
-        })
-    }
 }
 
 pub type Tensors = BTreeMap<String, Rows>;
 
 /// The error for a sound file of some other model, which is no fault when it merely shares a folder with ours.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0} is {1}")]
 pub struct Foreign(pub PathBuf, pub String);
-
-impl fmt::Display for Foreign {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} is {}", self.0.display(), self.1)
-    }
-}
-
-impl std::error::Error for Foreign {}
 
 /// A file, or a set of shards, that holds one or more components.
 pub struct Source {

@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use m3_files as files;
 use m3_quant::Tensor;
 
 pub use self::configs::{count, dim};
@@ -27,7 +28,6 @@ use crate::inventory::{EMBEDDING, Form, HEAD};
 use crate::rows::{Rows, Run};
 use crate::tokenizer::Tokenizer;
 use crate::{Component, Configs, Event, Family, Listener};
-use m3_files as files;
 
 /// The source of each of a family's components.
 pub type Selection<'a> = BTreeMap<Component, &'a Source>;

@@ -28,7 +28,10 @@ pub trait Format<const GROUP: usize> {
     fn decode(block: &[u8], out: &mut [f32]);
 
     /// The `(scale, offset)` with which one of a block's groups decodes, as `scale * code - offset`.
-    fn grid(block: &[u8], group: usize) -> (f32, f32);
+    #[inline(always)]
+    fn grid(block: &[u8], _group: usize) -> (f32, f32) {
+        (read_f16(block), 0.0)
+    }
 
     /// Stores a block's codes, and leaves its scales alone.
     fn pack(codes: &[i8], block: &mut [u8]);

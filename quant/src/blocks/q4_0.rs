@@ -30,11 +30,6 @@ impl Format<32> for Q4_0 {
     }
 
     #[inline(always)]
-    fn grid(block: &[u8], _: usize) -> (f32, f32) {
-        (read_f16(block), 0.0)
-    }
-
-    #[inline(always)]
     fn pack(codes: &[i8], block: &mut [u8]) {
         for i in 0..16 {
             block[2 + i] = codes[i].wrapping_add(8) as u8 | (codes[i + 16].wrapping_add(8) as u8) << 4;

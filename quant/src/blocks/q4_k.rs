@@ -10,14 +10,12 @@ use super::two_level::{self, HEADER};
 use super::unpack::{RUN, Run, Scales, Unpack, field};
 use crate::fit::{Groups, Weighting};
 
-const TOP: f32 = 15.0;
-
 pub struct Q4K;
 
 impl Format<32> for Q4K {
     const LEN: usize = 256;
     const BYTES: usize = 144;
-    const CODES: (f32, f32) = (0.0, TOP);
+    const CODES: (f32, f32) = (0.0, 15.0);
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -44,11 +42,7 @@ impl Format<32> for Q4K {
 
     #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
-        let headers = two_level::fit_headers(groups, TOP);
-        for ((block, values), header) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(256)).zip(headers) {
-            block[..HEADER].copy_from_slice(&header);
-            Self::pack(two_level::codes(&header, values, TOP).as_flattened(), block);
-        }
+        two_level::encode::<Self>(groups, values, out);
     }
 }
 

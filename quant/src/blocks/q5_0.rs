@@ -33,11 +33,6 @@ impl Format<32> for Q5_0 {
     }
 
     #[inline(always)]
-    fn grid(block: &[u8], _: usize) -> (f32, f32) {
-        (read_f16(block), 0.0)
-    }
-
-    #[inline(always)]
     fn pack(codes: &[i8], block: &mut [u8]) {
         // Adding 16 leaves a signed code's low bits alone, and sets the top bit unless the code is negative.
         let mut top_bits = 0u32;

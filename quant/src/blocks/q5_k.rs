@@ -11,7 +11,6 @@ use super::two_level::{self, HEADER};
 use super::unpack::{RUN, Run, Scales, Unpack, field, join};
 use crate::fit::{Groups, Weighting};
 
-const TOP: f32 = 31.0;
 const LOW_BITS: usize = HEADER + 32;
 
 pub struct Q5K;
@@ -19,7 +18,7 @@ pub struct Q5K;
 impl Format<32> for Q5K {
     const LEN: usize = 256;
     const BYTES: usize = 176;
-    const CODES: (f32, f32) = (0.0, TOP);
+    const CODES: (f32, f32) = (0.0, 31.0);
 
     #[inline(always)]
     fn decode(block: &[u8], out: &mut [f32]) {
@@ -55,11 +54,7 @@ impl Format<32> for Q5K {
 
     #[inline(always)]
     fn encode(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
-        let headers = two_level::fit_headers(groups, TOP);
-        for ((block, values), header) in out.chunks_exact_mut(Self::BYTES).zip(values.chunks_exact(256)).zip(headers) {
-            block[..HEADER].copy_from_slice(&header);
-            Self::pack(two_level::codes(&header, values, TOP).as_flattened(), block);
-        }
+        two_level::encode::<Self>(groups, values, out);
     }
 }
 

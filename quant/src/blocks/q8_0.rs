@@ -29,11 +29,6 @@ impl Format<32> for Q8_0 {
     }
 
     #[inline(always)]
-    fn grid(block: &[u8], _: usize) -> (f32, f32) {
-        (read_f16(block), 0.0)
-    }
-
-    #[inline(always)]
     fn pack(codes: &[i8], block: &mut [u8]) {
         block[2..].copy_from_slice(bytemuck::cast_slice(codes));
     }

@@ -6,7 +6,7 @@
 //! | 4..8, 8..12 | the 6-bit scales and mins of groups 0..4, under the top two bits of those of groups 4..8 |
 //! | 12..16 | the low four bits of the scales (low half) and mins (high half) of groups 4..8 |
 
-use super::{nearest_codes, read_f16, write_f16, write_unit};
+use super::{Format, nearest_codes, read_f16, write_f16, write_unit};
 use crate::fit::{Best, Grid, Groups, Weighting};
 use crate::lanes::{Lanes, max};
 
@@ -109,5 +109,14 @@ pub fn write_low_bits(codes: &[i8], out: &mut [u8]) {
         for i in 0..32 {
             out[i] = pair[i] as u8 & 15 | (pair[32 + i] as u8) << 4;
         }
+    }
+}
+
+#[inline(always)]
+pub fn encode<F: Format<32>>(groups: &Groups<32, impl Weighting>, values: &[f32], out: &mut [u8]) {
+    let headers = fit_headers(groups, F::CODES.1);
+    for ((block, values), header) in out.chunks_exact_mut(F::BYTES).zip(values.chunks_exact(256)).zip(headers) {
+        block[..HEADER].copy_from_slice(&header);
+        F::pack(codes(&header, values, F::CODES.1).as_flattened(), block);
     }
 }

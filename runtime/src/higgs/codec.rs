@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use m3_audio::read::Clip;
+use m3_audio::resample::Resampler;
 use m3_kernels::ops::{Activate, Function};
 use m3_kernels::{Device, Program, View, Workload};
 use m3_model::Component;
@@ -12,8 +14,6 @@ use super::delay::Codes;
 use super::report::Trace;
 use crate::nn::conv::Convolution;
 use crate::nn::{Loader, dac, hubert, non_finite, once, rvq};
-use m3_audio::read::Clip;
-use m3_audio::resample::Resampler;
 
 /// torchaudio's default, which the reference leaves as it is.
 const ZERO_CROSSINGS: usize = 6;

@@ -1,11 +1,11 @@
 //! From the frames of one piece after another to the request's audio.
 
 use anyhow::Result;
+use m3_audio::stretch::Stretcher;
 
 use super::codec::Decoder;
 use super::delay::Codes;
 use super::voice::is_silent;
-use m3_audio::stretch::Stretcher;
 
 /// The frames of the first and of the largest stretch of audio. While a piece is drawn, each is as long as all before
 /// it, so playback can keep up once drawing is twice as fast as speech.

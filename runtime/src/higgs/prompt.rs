@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use m3_audio::read::Clip;
 use m3_message::{Field, message};
 use m3_model::higgs::Weights;
 
@@ -16,7 +17,6 @@ use super::script::Script;
 use super::tags;
 use super::voice::{MAX_CLIP_SECONDS, Reference, Source};
 use crate::tokenizer::PlainTokenizer;
-use m3_audio::read::Clip;
 
 /// One position's input.
 #[derive(Clone, Debug, PartialEq, Eq)]

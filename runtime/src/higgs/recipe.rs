@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use m3_audio::{Container, Cover, Format, SampleFormat, Tags};
+use m3_audio::{Container, Format, Tags};
 use m3_files::{name_of, sha256};
 use m3_kernels::{Device, Precision};
 use m3_message::{Field, Message, message};
@@ -36,11 +36,8 @@ pub struct Header {
     made_by: String,
     pieces: usize,
     end_pause_s: f32,
-    seed: u64,
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    max_rows: usize,
+    #[serde(flatten)]
+    sampling: Sampling,
     variant: String,
     /// The SHA-256 of each of the variant's files, where the package lists it.
     files: BTreeMap<String, Option<String>>,
@@ -49,6 +46,21 @@ pub struct Header {
     kv_type: KvType,
     /// Of the pieces, the voices and the sampling, to know the same request by.
     request_sha256: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Sampling {
+    seed: u64,
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    max_rows: usize,
+}
+
+impl Sampling {
+    fn of(&Request { seed, temperature, top_k, top_p, max_rows, .. }: &Request) -> Self {
+        Self { seed, temperature, top_k, top_p, max_rows }
+    }
 }
 
 /// The codes that were kept for a piece.
@@ -71,60 +83,23 @@ pub struct Take {
 pub struct Run {
     /// The pieces to redo, from 1.
     redo: BTreeSet<usize>,
-    seed: u64,
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    max_rows: usize,
-}
-
-impl Run {
-    fn of(&Request { ref redo, seed, temperature, top_k, top_p, max_rows, .. }: &Request) -> Self {
-        Self { redo: redo.iter().map(|piece| piece + 1).collect(), seed, temperature, top_k, top_p, max_rows }
-    }
+    #[serde(flatten)]
+    sampling: Sampling,
 }
 
 /// How a run wrote its audio, so that the next can write the same bytes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Output {
-    speed: Option<f32>,
-    sample_format: Option<SampleFormat>,
-    sample_rate: Option<u32>,
-    normalize: Option<f32>,
-    loudness: Option<f32>,
-    true_peak: Option<f32>,
-    title: Option<String>,
-    artist: Option<String>,
-    album: Option<String>,
-    comment: Option<String>,
-    cover: Option<Cover>,
+    pub speed: Option<f32>,
+    #[serde(flatten)]
+    pub format: Format,
+    #[serde(flatten)]
+    pub tags: Tags,
     /// The name of their file, if it is beside the recipe.
     pub subtitles: Option<String>,
     /// Of the line that `m3-run batch` made it for, by which a later run knows that the line is done.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order_sha256: Option<String>,
-}
-
-impl Output {
-    pub fn new(speed: f32, format: Format, tags: Option<&Tags>) -> Self {
-        let Format { samples: sample_format, sample_rate, normalize, loudness, true_peak, .. } = format;
-        let Tags { title, artist, album, comment, cover, .. } = tags.cloned().unwrap_or_default();
-        Self {
-            speed: Some(speed),
-            sample_format,
-            sample_rate,
-            normalize,
-            loudness,
-            true_peak,
-            title,
-            artist,
-            album,
-            comment,
-            cover,
-            subtitles: None,
-            order_sha256: None,
-        }
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -173,7 +148,7 @@ impl Header {
         script: &Script,
         cast: &Cast,
     ) -> Self {
-        let Request { seed, temperature, top_k, top_p, max_rows, .. } = *request;
+        let sampling @ Sampling { temperature, top_k, top_p, max_rows, .. } = Sampling::of(request);
         let voices = Vec::from_iter(cast.iter().map(|(role, voice)| (role, voice.source.hash(), &voice.transcript)));
         let all = (&script.pieces, script.end_pause_s, voices, temperature, top_k, top_p, max_rows);
         Self {
@@ -181,11 +156,7 @@ impl Header {
             made_by: format!("m3 {}", env!("CARGO_PKG_VERSION")),
             pieces: script.pieces.len(),
             end_pause_s: script.end_pause_s,
-            seed,
-            temperature,
-            top_k,
-            top_p,
-            max_rows,
+            sampling,
             variant: weights.name().into(),
             files: weights.files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
             backend: Backend::of(device),
@@ -369,21 +340,19 @@ impl Recipe {
     /// A request for this speech again. Pieces that were saved are not drawn anew, and the others come out as they would
     /// have. The recipe has its own text and voices, so the request's are not used.
     pub fn replay(&self) -> Request {
-        let Header { seed, temperature, top_k, top_p, max_rows, .. } = self.0.header;
+        let stopped = self.0.stopped.clone().map(|(run, left)| (run.sampling, left));
+        let (Sampling { seed, temperature, top_k, top_p, max_rows }, redo) =
+            stopped.unwrap_or((self.0.header.sampling, BTreeSet::new()));
         let speed = self.0.output.as_ref().and_then(|output| output.speed).unwrap_or(1.0);
         let recipe = Some(self.clone());
-        let request =
-            Request { seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") };
-        let Some((Run { seed, temperature, top_k, top_p, max_rows, .. }, redo)) = self.0.stopped.clone() else {
-            return request;
-        };
-        Request { redo, seed, temperature, top_k, top_p, max_rows, ..request }
+        Request { redo, seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") }
     }
 
     /// The line that lets a later run finish what `request` begins, if one is needed.
     pub(super) fn intent(&self, request: &Request) -> String {
-        let run = Run::of(request);
-        if run == Run::of(&self.replay()) { String::new() } else { Line::Run(run).to_json() }
+        let run =
+            |it: &Request| Run { redo: it.redo.iter().map(|piece| piece + 1).collect(), sampling: Sampling::of(it) };
+        if run(request) == run(&self.replay()) { String::new() } else { Line::Run(run(request)).to_json() }
     }
 
     /// The same, but the pieces with these numbers, from 1, get a draw that they have not had yet. If a redo of
@@ -434,23 +403,12 @@ impl Recipe {
 
     /// That of its audio, if that has been written. The recipe's name says what kind of file it is.
     pub fn format(&self) -> Option<(Format, Option<Container>)> {
-        let output = self.0.output.as_ref()?;
-        let mut format = Format::default();
-        format.samples = output.sample_format;
-        format.sample_rate = output.sample_rate;
-        format.normalize = output.normalize;
-        format.loudness = output.loudness;
-        format.true_peak = output.true_peak;
-        Some((format, Container::of(&self.0.path.with_extension("")).ok()))
+        Some((self.0.output.as_ref()?.format, Container::of(&self.0.path.with_extension("")).ok()))
     }
 
     /// Those of its audio, if that has any.
     pub fn tags(&self) -> Option<Tags> {
-        let Output { title, artist, album, comment, cover, .. } = *self.0.output.clone()?;
-        let mut tags = Tags::named(title, artist, album);
-        tags.comment = comment;
-        tags.cover = cover;
-        (tags != Tags::default()).then_some(tags)
+        Some(self.0.output.as_ref()?.tags.clone()).filter(|tags| *tags != Tags::default())
     }
 
     /// The subtitles that were written beside it.

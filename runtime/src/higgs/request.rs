@@ -138,12 +138,8 @@ impl Request {
 }
 
 impl Overrides {
-    /// A checked request, in the voice of a recording, in a stock one, or in none.
-    pub fn request(&self, voice: Option<Voice>) -> Result<Request> {
-        self.request_among(&Voices::default(), voice)
-    }
-
-    /// The same, with names from `voices`. If their folder has a `default`, that is the voice when none is given.
+    /// A checked request, in the voice of a recording, in one of `voices`, or in none. If their folder has a `default`, that
+    /// is the voice when none is given.
     pub fn request_among(&self, voices: &Voices, recording: Option<Voice>) -> Result<Request> {
         let named = || match &self.voice {
             Some(name) => voices.get(name).map(Some),

@@ -10,8 +10,7 @@ use m3_kernels::{Prepared, Program, View, Workload};
 use super::delay::Undelay;
 use super::kv_cache::{KvCache, Seat};
 use super::prompt::Token;
-use super::report::Probe;
-use super::report::Trace;
+use super::report::{Probe, Trace};
 use super::request::Request;
 use super::talker::Talker;
 

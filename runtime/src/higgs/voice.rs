@@ -6,12 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use m3_audio::read::{Clip, read_clip};
 use m3_files::read_up_to;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::delay::Codes;
-use m3_audio::read::{Clip, read_clip};
 
 /// As the model's own server has it.
 pub const MAX_CLIP_SECONDS: usize = 100;

@@ -5,11 +5,11 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use m3_audio::read::EXTENSIONS;
 use m3_files::{self as files, decode_text, name_of, read_up_to};
 use m3_message::{Field, message};
 
 use super::voice::{Source, Voice};
-use m3_audio::read::EXTENSIONS;
 
 pub const DEFAULT: &str = "default";
 

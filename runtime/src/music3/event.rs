@@ -10,7 +10,8 @@ use super::trace::Trace;
 pub use crate::nn::{non_finite, timed};
 
 /// A part of the work. Composing and rendering overlap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Stage {
     /// Putting weights on the device, counted in halves of the model.
@@ -34,16 +35,7 @@ pub enum Stage {
 impl Stage {
     /// As JSON spells it, such as `compose`.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Load => "load",
-            Self::Prompt => "prompt",
-            Self::Compose => "compose",
-            Self::Flow => "flow",
-            Self::Vocoder => "vocoder",
-            Self::Audition => "audition",
-            Self::Lyrics => "lyrics",
-            Self::Speak => "speak",
-        }
+        self.into()
     }
 }
 

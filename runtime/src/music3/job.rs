@@ -11,7 +11,6 @@ use m3_message::{Field, Message, message};
 use m3_model::{Configs, Weights};
 
 use super::adapters::Overlays;
-
 use super::lrc::Aligner;
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::StopReason;

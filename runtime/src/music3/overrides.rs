@@ -24,16 +24,6 @@ pub enum Start<'a> {
     Replace(&'a Recipe),
 }
 
-impl<'a> Start<'a> {
-    /// The recipe, if there is one.
-    pub fn recipe(self) -> Option<&'a Recipe> {
-        match self {
-            Self::Afresh => None,
-            Self::Replay(recipe) | Self::Continue(recipe) | Self::Replace(recipe) => Some(recipe),
-        }
-    }
-}
-
 impl Overrides {
     /// A request, checked as far as it can be without a model.
     pub fn request(&self, start: Start) -> Result<Request> {
@@ -64,7 +54,7 @@ impl Overrides {
             }
         };
         self.apply(&mut request);
-        if let Some(recipe) = start.recipe() {
+        if let Start::Replay(recipe) | Start::Continue(recipe) | Start::Replace(recipe) = start {
             let differs = |ours: &str, theirs: &str| !ours.lines().eq(theirs.lines());
             request.literal_lyrics &= !differs(&request.lyrics, &recipe.lyrics);
             let is_new = differs(&request.lyrics, &recipe.lyrics) || differs(&request.caption, &recipe.caption);

@@ -81,10 +81,10 @@ pub struct Recipe {
     pub backend: Backend,
     pub precision: Precision,
     /// The one that was used, and so never `Auto`. A recipe of format 1 has none, and was made with `Stored`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub dit_arithmetic: Option<DitArithmetic>,
     /// A recipe of format 1 has none, and was made with `F16`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub kv_type: Option<KvType>,
     /// None while the song is still being composed.
     pub stop_reason: Option<StopReason>,
@@ -94,18 +94,18 @@ pub struct Recipe {
     pub normalize_db: Option<f32>,
     pub audio_sha256: Option<String>,
     /// The file's, if it is not the model's.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub sample_rate: Option<u32>,
     /// The loudness that the file was brought to, and any ceiling that was asked for.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub loudness_lufs: Option<f32>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub true_peak_db: Option<f32>,
     /// None if the file has no tags.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tags: Option<RecipeTags>,
     /// Of the line that `m3-run batch` made it for, by which a later run knows that the line is done.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub order_sha256: Option<String>,
     /// The codes of each step. Step 0 is never heard, so there is one more than there are frames.
     pub codes: Vec<Vec<u32>>,

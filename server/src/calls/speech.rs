@@ -1,12 +1,12 @@
 //! The body of the speech route, as OpenAI's clients and those of SGLang's server send it.
 
 use anyhow::{Result, bail, ensure};
+use m3_api::order::json::{self, Object};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::error::Refusal;
-use m3_api::order::json::{self, Object};
 
 /// Clients send these unasked, and the model has no use for them.
 pub const IGNORED: &[&str] = &["instructions", "language", "repetition_penalty", "speaker", "task_type"];
@@ -14,7 +14,7 @@ pub const IGNORED: &[&str] = &["instructions", "language", "repetition_penalty",
 /// Other fields, such as `model`, are ignored. X-Ignored names those that might be expected to matter.
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("required" = ["input"]))]
-pub struct Body {
+struct Body {
     /// The text, with any control tags.
     input: Option<String>,
     /// A name of /v1/audio/voices, or an object with one as its id.
@@ -29,10 +29,7 @@ pub struct Body {
     reference_text: Option<String>,
     #[schemars(length(max = 1))]
     references: Option<Vec<Reference>>,
-    speed: Option<f32>,
-    temperature: Option<f32>,
     top_k: Option<i32>,
-    top_p: Option<f32>,
     max_new_tokens: Option<usize>,
 }
 
@@ -49,8 +46,9 @@ struct Reference {
     text: Option<String>,
 }
 
-/// Completes the schema of a [`Body`] from the options that its fields stand for.
-pub fn schema(mut body: Value) -> Value {
+/// That of a [`Body`], with the options that its fields stand for.
+pub fn schema() -> Value {
+    let mut body = json::schema::<Body>();
     let options = json::properties::<m3_api::speech::Overrides>();
     for name in ["reference_codes", "reference_text", "speed", "temperature", "top_k", "top_p"] {
         body["properties"][name] = options[name].clone();
@@ -71,6 +69,7 @@ fn name(voice: Value) -> Result<Option<String>> {
 /// The fields of the job that a body stands for.
 pub fn job(body: Object) -> Result<Object> {
     let given: Body = json::read(&body)?;
+    let [speed, temperature, top_p] = ["speed", "temperature", "top_p"].map(|name| body.get(name).cloned());
     drop(body);
     let (mut references, own_clip) = (given.references.unwrap_or_default(), given.ref_audio.or(given.reference_audio));
     let count = references.len() + usize::from(own_clip.is_some());
@@ -96,11 +95,11 @@ pub fn job(body: Object) -> Result<Object> {
         "voice": given.voice.map(name).transpose()?,
         "reference_codes": codes,
         "reference_text": words,
-        "speed": given.speed,
-        "temperature": given.temperature,
+        "speed": speed,
+        "temperature": temperature,
         // Other servers take -1 for all.
         "top_k": given.top_k.map(|top_k| top_k.max(0)),
-        "top_p": given.top_p,
+        "top_p": top_p,
         "max_rows": given.max_new_tokens,
     }));
     job.insert("voice_ref".into(), clip.into());

@@ -1,22 +1,23 @@
 //! A take's audio: a stream while it is made, and then its file, whole or in part.
 
 use std::fs::File;
+use std::io;
 use std::sync::Arc;
 
-use axum::extract::{Path, State};
+use anyhow::Context;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{AppendHeaders, IntoResponse};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use http_range_header::RangeUnsatisfiableError::{FileSuffixOutOfBounds, ZeroSuffix};
 use http_range_header::{
     EndPosition as End, StartPosition as Start, SyntacticallyCorrectRange as Range, parse_range_header,
 };
-
-use super::{Server, blocking};
-use crate::error::{Refusal, Reply};
-use crate::job::Job;
-use crate::tape::Reader;
 use m3_api::audio::Container;
 use m3_api::order::FileOptions;
+
+use super::{OfTake, blocking};
+use crate::error::{Refusal, Reply, in_job};
+use crate::job::Job;
+use crate::tape::Reader;
 
 pub fn media_type(container: Container) -> String {
     match container {
@@ -26,13 +27,19 @@ pub fn media_type(container: Container) -> String {
     }
 }
 
+/// An answer with all of a file, which may be too large to hold in memory.
+pub fn all_of(file: File, media_type: String) -> io::Result<Response> {
+    let len = file.metadata()?.len();
+    let headers = [(header::CONTENT_TYPE, media_type), (header::CONTENT_LENGTH, len.to_string())];
+    Ok((headers, Reader::of(file, 0..len).into_body(())).into_response())
+}
+
 /// That of a job's files.
 pub fn container(job: &Job) -> Reply<Container> {
     Ok(job.request::<FileOptions>().map_err(Refusal::internal)?.format.unwrap_or_default())
 }
 
-pub async fn audio(State(server): Server, Path((id, take)): Path<(String, String)>, headers: HeaderMap) -> Reply {
-    let (job, take) = server.queue.take(&id, take.parse().ok())?;
+pub async fn audio(OfTake(job, take): OfTake, headers: HeaderMap) -> Reply {
     let (reader, done, seed) = job.look(|state| {
         let record = &state.record.takes[take];
         (state.tapes[take].as_ref().map(|tape| tape.reader()), record.done, record.seed)
@@ -49,14 +56,10 @@ async fn whole(job: Arc<Job>, take: usize, range: Option<&str>) -> Reply {
     let container = container(&job)?;
     let path = job.file(take, container.extension());
     let open = move || File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
-    let unread = |error| {
-        Refusal::of(
-            anyhow::Error::new(error).context("cannot read the audio"),
-            StatusCode::NOT_FOUND,
-            m3_api::Field::as_name,
-        )
-    };
-    let (len, file) = blocking(move || open().map_err(unread)).await?;
+    let missing = StatusCode::NOT_FOUND;
+    let (len, file) =
+        blocking(move || open().context("cannot read the audio").map_err(|error| Refusal::of(error, missing, in_job)))
+            .await?;
 
     // Anything but one well-formed range may be ignored.
     let part = |first: u64, last: u64| {

@@ -8,6 +8,8 @@ use anyhow::Result;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use m3_api::audio::Cover;
+use m3_api::order::json::{self, Object};
 use tempfile::SpooledTempFile;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -15,8 +17,6 @@ use tokio::sync::oneshot;
 use super::blocking;
 use crate::Shared;
 use crate::error::{Refusal, Reply, Wording};
-use m3_api::audio::Cover;
-use m3_api::order::json::{self, Object};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A larger body waits in a file.

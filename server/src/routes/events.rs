@@ -2,16 +2,15 @@
 
 use std::convert::Infallible;
 
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Server;
+use super::{OfJob, Server};
 use crate::board::{Change, PAUSE};
-use crate::error::Reply;
 
 fn event(name: &str, data: &impl Serialize) -> Event {
     Event::default().event(name).data(json!(data).to_string())
@@ -22,9 +21,8 @@ fn respond(events: impl Stream<Item = Event> + Send + 'static) -> Response {
 }
 
 /// From the job's state now to its last.
-pub async fn of_job(State(server): Server, Path(id): Path<String>) -> Reply {
-    let job = server.queue.get(&id)?;
-    Ok(respond(stream::unfold(Some((job.watch(), job, true)), async |next| {
+pub async fn of_job(OfJob(job): OfJob) -> Response {
+    respond(stream::unfold(Some((job.watch(), job, true)), async |next| {
         let (mut changes, job, is_first) = next?;
         if !is_first {
             tokio::time::sleep(PAUSE).await;
@@ -33,7 +31,7 @@ pub async fn of_job(State(server): Server, Path(id): Path<String>) -> Reply {
         // Read first: a job that is over never changes, so the view is then its last.
         let is_over = changes.borrow_and_update().record.status.is_over();
         Some((event("job", &job.view()), (!is_over).then_some((changes, job, false))))
-    })))
+    }))
 }
 
 /// Every change from now on. A browser has only six connections, so the page cannot have one for each job.

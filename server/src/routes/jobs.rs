@@ -5,18 +5,17 @@ use std::path::PathBuf;
 
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::{Query, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use m3_api::speech::Recipe;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Server, audio, blocking, body};
+use super::{OfJob, OfTake, Server, audio, blocking, body};
 use crate::error::{Refusal, Reply, in_job};
 use crate::job::{Job, View};
 use crate::record::Record;
-use crate::tape::Reader;
-use m3_api::speech::Recipe;
 
 pub async fn submit(State(server): Server, request: Request) -> Reply {
     body::handle(server, request, in_job, |server, body| {
@@ -74,53 +73,43 @@ pub async fn list(State(server): Server, page: Result<Query<Search>, QueryReject
     Ok(Json(Page { data, has_more: jobs.len() > limit }))
 }
 
-pub async fn show(State(server): Server, Path(id): Path<String>) -> Reply<Json<View>> {
-    Ok(Json(server.queue.get(&id)?.view()))
+pub async fn show(OfJob(job): OfJob) -> Json<View> {
+    Json(job.view())
 }
 
-pub async fn cancel(State(server): Server, Path(id): Path<String>) -> Reply<Json<View>> {
-    let job = server.queue.get(&id)?;
+pub async fn cancel(OfJob(job): OfJob) -> Reply<Json<View>> {
     let unsaved =
         |error: anyhow::Error| Refusal::internal(error.context("cannot record that; deleting the job needs no room"));
     blocking(move || job.cancel().map(|()| Json(job.view())).map_err(unsaved)).await
 }
 
-pub async fn delete(State(server): Server, Path(id): Path<String>) -> Reply<StatusCode> {
-    let job = server.queue.get(&id)?;
+pub async fn delete(State(server): Server, OfJob(job): OfJob) -> Reply<StatusCode> {
     blocking(move || server.queue.delete(&job).map(|()| StatusCode::NO_CONTENT).map_err(Refusal::internal)).await
 }
 
-/// The first of some files that is there, with its media type. A book's are too large to hold in memory.
+/// The first of some files that is there, with its media type.
 async fn first_of(files: Vec<(PathBuf, &'static str)>, missing: &'static str) -> Reply {
-    let open = |(path, kind)| File::open(path).and_then(|file| Ok((file.metadata()?.len(), file, kind))).ok();
-    let found = blocking(move || files.into_iter().find_map(open).ok_or_else(|| Refusal::missing(missing)));
-    let (len, file, kind) = found.await?;
-    let headers = [(header::CONTENT_TYPE, kind.into()), (header::CONTENT_LENGTH, len.to_string())];
-    Ok((headers, Reader::of(file, 0..len).into_body(())).into_response())
+    let open = |(path, kind): (_, &str)| File::open(path).and_then(|file| audio::all_of(file, kind.into())).ok();
+    blocking(move || files.into_iter().find_map(open).ok_or_else(|| Refusal::missing(missing))).await
 }
 
-pub async fn recipe(State(server): Server, Path((id, number)): Path<(String, String)>) -> Reply {
-    let (job, take) = server.queue.take(&id, number.parse().ok())?;
+pub async fn recipe(OfTake(job, take): OfTake) -> Reply {
     let audio = job.file(take, audio::container(&job)?.extension());
     let files = vec![(job.file(take, "json"), "application/json"), (Recipe::path_for(audio), "application/jsonl")];
     first_of(files, "that take has no recipe yet").await
 }
 
-pub async fn subtitles(State(server): Server, Path((id, number)): Path<(String, String)>) -> Reply {
-    let (job, take) = server.queue.take(&id, number.parse().ok())?;
+pub async fn subtitles(OfTake(job, take): OfTake) -> Reply {
     let kinds = [("srt", "application/x-subrip; charset=utf-8"), ("vtt", "text/vtt; charset=utf-8")];
     let files = kinds.map(|(extension, kind)| (job.file(take, extension), kind));
     first_of(files.into(), "that take is not whole, or its job asked for no subtitles").await
 }
 
-pub async fn lrc(State(server): Server, Path((id, number)): Path<(String, String)>) -> Reply {
-    let (job, take) = server.queue.take(&id, number.parse().ok())?;
-    let read = move || fs::read(job.file(take, "lrc")).map_err(|_| Refusal::missing("that take has no synced lyrics"));
-    Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], blocking(read).await?).into_response())
+pub async fn lrc(OfTake(job, take): OfTake) -> Reply {
+    first_of(vec![(job.file(take, "lrc"), "text/plain; charset=utf-8")], "that take has no synced lyrics").await
 }
 
 /// Empty until there is audio.
-pub async fn waveform(State(server): Server, Path((id, number)): Path<(String, String)>) -> Reply<Vec<u8>> {
-    let (job, take) = server.queue.take(&id, number.parse().ok())?;
+pub async fn waveform(OfTake(job, take): OfTake) -> Reply<Vec<u8>> {
     blocking(move || Ok(fs::read(job.file(take, "waveform")).unwrap_or_default())).await
 }

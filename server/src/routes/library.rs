@@ -1,43 +1,39 @@
 //! Looking after finished jobs: titles, favourites, trying again, and files for release.
 
-use std::fs::File;
-
 use anyhow::ensure;
 use axum::Json;
-use axum::extract::{Path, Request, State};
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse};
+use m3_api::audio::{Container, Tags, export_into};
+use m3_api::order::{FileOptions, json};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::{Server, audio, blocking, body, jobs};
-use crate::catalogue::read_all;
+use super::{OfJob, OfTake, Server, audio, blocking, body, jobs};
+use crate::catalogue::MANUAL;
 use crate::error::{Refusal, Reply, in_job};
 use crate::job::View;
 use crate::orders::{file_options, sent_cover};
 use crate::record::{Admitted, CLIP_FILE, COVER_FILE, SOURCE_FILE, Status};
-use crate::tape::Reader;
-use m3_api::audio::{Container, Tags};
-use m3_api::order::{FileOptions, json};
 
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[schemars(deny_unknown_fields)]
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct JobChange {
     title: Option<String>,
 }
 
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[schemars(deny_unknown_fields)]
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct TakeChange {
     favourite: Option<bool>,
 }
 
 /// A file that is written already keeps its tags, and so its hash. An export has the new title.
-pub async fn rename(State(server): Server, Path(id): Path<String>, request: Request) -> Reply<Json<View>> {
-    let job = server.queue.get(&id)?;
+pub async fn rename(State(server): Server, OfJob(job): OfJob, request: Request) -> Reply<Json<View>> {
     body::handle(server, request, in_job, move |_, body| {
         let is_given = body.contains_key("title");
-        let tags = Tags::named(read_all::<JobChange>(body)?.title, None, None);
+        let tags = Tags::named(json::read::<JobChange>(&body)?.title, None, None);
         tags.validate()?;
         if is_given {
             job.amend(|record| drop(record.request.insert("title".into(), tags.title.into())))
@@ -48,14 +44,9 @@ pub async fn rename(State(server): Server, Path(id): Path<String>, request: Requ
     .await
 }
 
-pub async fn mark(
-    State(server): Server,
-    Path((id, take)): Path<(String, String)>,
-    request: Request,
-) -> Reply<Json<View>> {
-    let (job, take) = server.queue.take(&id, take.parse().ok())?;
+pub async fn mark(State(server): Server, OfTake(job, take): OfTake, request: Request) -> Reply<Json<View>> {
     body::handle(server, request, in_job, move |_, body| {
-        if let Some(favourite) = read_all::<TakeChange>(body)?.favourite {
+        if let Some(favourite) = json::read::<TakeChange>(&body)?.favourite {
             job.amend(|record| record.takes[take].favourite = favourite).map_err(Refusal::internal)?;
         }
         Ok(Json(job.view()))
@@ -64,8 +55,7 @@ pub async fn mark(
 }
 
 /// A new job with all that this one had, even if the take that it came from is gone.
-pub async fn retry(State(server): Server, Path(id): Path<String>) -> Reply {
-    let job = server.queue.get(&id)?;
+pub async fn retry(State(server): Server, OfJob(job): OfJob) -> Reply {
     if !matches!(job.status(), Status::Failed | Status::Cancelled) {
         return Err(Refusal::new(StatusCode::CONFLICT, "only a job that failed or was cancelled can be tried again"));
     }
@@ -82,24 +72,18 @@ pub async fn retry(State(server): Server, Path(id): Path<String>) -> Reply {
     .await
 }
 
-pub async fn cover(State(server): Server, Path(id): Path<String>) -> Reply {
-    let job = server.queue.get(&id)?;
+pub async fn cover(OfJob(job): OfJob) -> Reply {
     let tags =
         blocking(move || file_options(&job).and_then(|file| file.given_tags()).map_err(Refusal::internal)).await?;
     let cover = tags.and_then(|tags| tags.cover).ok_or_else(|| Refusal::missing("that job has no cover"))?;
     Ok(([(header::CONTENT_TYPE, cover.media_type().to_owned())], cover.bytes().to_vec()).into_response())
 }
 
-pub async fn export(State(server): Server, Path((id, take)): Path<(String, String)>, request: Request) -> Reply {
-    let (job, take) = server.queue.take(&id, take.parse().ok())?;
+pub async fn export(State(server): Server, OfTake(job, take): OfTake, request: Request) -> Reply {
     body::handle(server, request, in_job, move |_, mut body| {
         let mut wanted: FileOptions = json::take(&mut body)?;
         wanted.cover = sent_cover(&mut body)?;
-        if let Some(name) = body.keys().next() {
-            return Err(
-                Refusal::field(name, format!("an export takes no `{name}`; /openapi.json lists its fields")).into()
-            );
-        }
+        json::ensure_empty(&body, MANUAL)?;
         let is_done = job.look(|state| state.record.takes[take].done);
         ensure!(is_done, Refusal::new(StatusCode::CONFLICT, "that take is not whole"));
         let own = audio::container(&job)?;
@@ -116,17 +100,13 @@ pub async fn export(State(server): Server, Path((id, take)): Path<(String, Strin
         tags.title.get_or_insert_default();
         format.validate()?;
 
-        // As it is hidden, the next start removes it if this process cannot.
-        let out = tempfile::NamedTempFile::new_in(&job.folder).map_err(Refusal::internal)?;
-        let (source, out) = (job.file(take, own.extension()), out.into_temp_path());
-        let tags = Some(&tags).filter(|_| has_tags);
-        let warnings = m3_api::audio::export(source, &out, format, tags).map_err(Refusal::internal)?;
-        let file = File::open(&out).map_err(Refusal::internal)?;
-        let len = file.metadata()?.len();
-        let headers =
-            [(header::CONTENT_TYPE, audio::media_type(format.container)), (header::CONTENT_LENGTH, len.to_string())];
+        let file = tempfile::tempfile_in(&job.folder).map_err(Refusal::internal)?;
+        let source = job.file(take, own.extension());
+        let warnings = export_into(&source, &file, &job.folder, format, Some(&tags).filter(|_| has_tags));
+        let warnings = warnings.map_err(Refusal::internal)?;
         let warnings = warnings.iter().map(|it| super::warning(it.worded(in_job)));
-        Ok((headers, AppendHeaders(Vec::from_iter(warnings)), Reader::of(file, 0..len).into_body(out)).into_response())
+        Ok((AppendHeaders(Vec::from_iter(warnings)), audio::all_of(file, audio::media_type(format.container))?)
+            .into_response())
     })
     .await
 }

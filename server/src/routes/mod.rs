@@ -12,20 +12,46 @@ mod table;
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Json, RequestPartsExt, Router};
 use serde_json::Value;
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 
 use self::openapi::Routes;
 use super::error::{Refusal, Reply, in_job};
+use super::job::Job;
 use super::{Shared, page};
 
 type Server = State<Arc<Shared>>;
+
+/// The job that a path names.
+pub struct OfJob(Arc<Job>);
+
+/// The same, and one of its takes, from 0.
+pub struct OfTake(Arc<Job>, usize);
+
+impl FromRequestParts<Arc<Shared>> for OfJob {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Shared>) -> Reply<Self> {
+        let Path(id) = parts.extract::<Path<String>>().await.unwrap_or(Path(String::new()));
+        server.queue.get(&id).map(Self)
+    }
+}
+
+impl FromRequestParts<Arc<Shared>> for OfTake {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Shared>) -> Reply<Self> {
+        let Path((id, take)) = parts.extract::<Path<(String, String)>>().await.unwrap_or(Path(Default::default()));
+        server.queue.take(&id, take.parse().ok()).map(|(job, take)| Self(job, take))
+    }
+}
 
 const HEADERS: [(HeaderName, &str); 4] = [
     (
@@ -48,8 +74,9 @@ pub fn router(server: Arc<Shared>) -> Router {
         .router
         .route("/openapi.json", get(Json(openapi::description(routes.paths, speaks))))
         .fallback(async || Refusal::missing("there is no such route; /openapi.json lists them"));
-    for &(name, text) in if speaks { page::SPEECH } else { page::SONGS } {
-        router = router.route(&page::path(name), get(([(header::CONTENT_TYPE, page::media_type(name))], text)));
+    for (name, bytes) in page::files(speaks) {
+        let path = format!("/{}", name.trim_end_matches("index.html"));
+        router = router.route(&path, get(([(header::CONTENT_TYPE, page::media_type(&name))], bytes)));
     }
     let origins = Vec::from_iter(server.guard.origins.iter().flat_map(|origin| origin.parse::<HeaderValue>()));
     if !origins.is_empty() {

@@ -6,19 +6,18 @@ use axum::Router;
 use axum::handler::Handler;
 use axum::http::Method;
 use axum::routing::on;
-use m3_api::order::json::{Object, properties, schema_settings};
+use m3_api::order::json::{Object, properties, schema, schema_settings};
 use m3_api::order::{FileOptions, SubtitleOptions, WeightOptions};
 use m3_api::{Overrides, speech};
 use schemars::JsonSchema;
 use serde_json::{Value, json};
 
 use super::speech::Delivery;
-use crate::Shared;
-use crate::calls;
-use crate::catalogue::{SongPrompt, SongText, SpeechPrompt, SpeechText};
+use crate::catalogue::{SONG_TEXT, SPEECH_TEXT, SongPrompt, SpeechPrompt};
 use crate::error::Problem;
 use crate::job::View;
 use crate::orders::{SentClip, SentCover, Sources};
+use crate::{Shared, calls};
 
 #[derive(Default)]
 pub struct Routes {
@@ -62,6 +61,12 @@ impl Operation<'_> {
         self
     }
 
+    pub fn takes_header(self, name: &str) -> Self {
+        let parameters = self.0["parameters"].as_array_mut().expect("every route has them");
+        parameters.push(json!({"name": name, "in": "header", "schema": {"type": "string"}}));
+        self
+    }
+
     /// With a body of one of some media `types`, or with none.
     pub fn gives(self, status: &str, description: &str, types: &[&str]) -> Self {
         let content = Object::from_iter(types.iter().map(|&kind| (kind.into(), json!({}))));
@@ -75,13 +80,18 @@ impl Operation<'_> {
         self
     }
 
-    /// The names and the meanings of a success's headers.
-    pub fn with_headers(self, headers: &[(&str, &str)]) -> Self {
-        for &(name, description) in headers {
-            self.0["responses"]["200"]["headers"][name] =
-                json!({"description": description, "schema": {"type": "string"}});
-        }
+    pub fn answers(self, schema: Value) -> Self {
+        self.gives_json("200", "OK.", schema)
+    }
+
+    pub fn header(self, status: &str, name: &str, description: &str) -> Self {
+        self.0["responses"][status]["headers"][name] =
+            json!({"description": description, "schema": {"type": "string"}});
         self
+    }
+
+    pub fn may_be_busy(self) -> Self {
+        self.gives_json("429", "The queue is full.", named("Error")).header("429", "Retry-After", "In seconds.")
     }
 
     pub fn needs_no_key(self) {
@@ -91,11 +101,6 @@ impl Operation<'_> {
 
 pub fn named(schema: &str) -> Value {
     json!({"$ref": format!("#/components/schemas/{schema}")})
-}
-
-/// Of a body that a client sends.
-pub fn sent<T: JsonSchema>() -> Value {
-    schema_settings().into_generator().into_root_schema_for::<T>().into()
 }
 
 /// Of an answer, which has all of its fields.
@@ -108,22 +113,14 @@ pub fn description(paths: Value, speaks: bool) -> Value {
     let join = |parts: &[Object]| Object::from_iter(parts.iter().flat_map(Object::clone));
     let strict = |about: &str, fields| json!({"type": "object", "description": about, "additionalProperties": false, "properties": fields});
     let file = join(&[properties::<FileOptions>(), properties::<SentCover>()]);
-    let (own, mut call, text, prompt) = match speaks {
-        true => {
-            let own =
-                join(&[properties::<speech::Overrides>(), properties::<SubtitleOptions>(), properties::<SentClip>()]);
-            (
-                own,
-                calls::speech::schema(sent::<calls::speech::Body>()),
-                sent::<SpeechText>(),
-                answered::<SpeechPrompt>(),
-            )
-        }
-        false => {
-            let own = join(&[properties::<Overrides>(), properties::<Sources>()]);
-            (own, sent::<calls::songs::Body>(), sent::<SongText>(), answered::<SongPrompt>())
-        }
+    let (own, mut call, text, prompt) = if speaks {
+        let own = [properties::<speech::Overrides>(), properties::<SubtitleOptions>(), properties::<SentClip>()];
+        (join(&own), calls::speech::schema(), SPEECH_TEXT, answered::<SpeechPrompt>())
+    } else {
+        let own = [properties::<Overrides>(), properties::<Sources>()];
+        (join(&own), schema::<calls::songs::Body>(), SONG_TEXT, answered::<SongPrompt>())
     };
+    let text = text.iter().map(|&name| (name.into(), own[name].clone())).collect();
     for (name, schema) in properties::<Delivery>() {
         call["properties"][name] = schema;
     }
@@ -143,7 +140,7 @@ pub fn description(paths: Value, speaks: bool) -> Value {
                 "Submission": strict("Each field is the option of `m3-run` with that name.", submission),
                 "Export": strict("The file to write. It keeps what these leave out.", file),
                 "Speech": call,
-                "Text": text,
+                "Text": strict("The fields of a job that decide its prompt.", text),
                 "Prompt": prompt,
                 "Job": answered::<View>(),
                 "Error": answered::<Problem>(),

@@ -9,6 +9,8 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use m3_api::audio::{Container, Signal};
+use m3_api::order::{FileOptions, json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -19,8 +21,6 @@ use crate::error::{Refusal, Reply, in_speech};
 use crate::job::Job;
 use crate::record::Status;
 use crate::tape::Reader;
-use m3_api::audio::{Container, Signal};
-use m3_api::order::{FileOptions, json};
 
 /// Proxies refuse an answer whose headers are long.
 const MOST_WARNINGS: usize = 4;

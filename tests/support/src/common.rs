@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::LazyLock;
 
+use crate::checkpoints;
 use m3::{Backend, Event, Options, Overrides, Recipe, Report, Request, Start};
 use m3_convert::synthetic;
 use m3_model::{Component, Configs, Weights};
@@ -33,7 +34,7 @@ pub fn convert(checkpoint: &Path, package: &Path, variants: &[(&str, bool)]) {
 pub static PACKAGE: LazyLock<PathBuf> = LazyLock::new(|| {
     // A static is never dropped, so its folder is where `cargo clean` finds it.
     let root = tempfile::tempdir_in(crate::programs().with_file_name("tmp")).unwrap().keep();
-    synthetic::write_checkpoint(&root.join("checkpoint"), &configs(), &synthetic::tiny_tokenizer(), 0).unwrap();
+    checkpoints::write_checkpoint(&root.join("checkpoint"), &configs(), &synthetic::tiny_tokenizer(), 0).unwrap();
     convert(&root.join("checkpoint"), &root.join("package"), &[("f32", false), ("q4_0", false), ("q4_0", true)]);
     root.join("package")
 });

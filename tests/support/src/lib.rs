@@ -1,6 +1,7 @@
 //! What the integration tests share: a tiny package, a folder to run the programs in, and a client for the server.
 
 pub mod adapters;
+pub mod checkpoints;
 pub mod common;
 pub mod editing;
 pub mod gpu;

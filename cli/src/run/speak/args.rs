@@ -3,11 +3,9 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
-
 use m3_api::speech::{Overrides, Request};
 
-use crate::run::args::{Hardware, Model};
+use crate::run::args::{Hardware, Model, count};
 use crate::run::finishing;
 use crate::run::flags::Flags;
 
@@ -21,9 +19,11 @@ const EXAMPLES: &str = "Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, mut_arg("demo", |demo| demo.help(DEMO)))]
-#[command(mut_arg("text", |arg| arg.allow_hyphen_values(true).required_unless_present_any(["text_file", "replay", "redo", "demo"])))]
 #[command(mut_arg("reference_text", |arg| arg.allow_hyphen_values(true).requires("voice_ref")))]
 pub struct Args {
+    /// What to say, as plain text or Markdown, with any control tags
+    #[arg(long, allow_hyphen_values = true, required_unless_present_any = ["text_file", "replay", "redo", "demo"])]
+    pub text: Option<String>,
     /// The text, from a file of up to 5 MB (- for standard input)
     #[arg(long, value_name = "FILE", conflicts_with = "text", help_heading = "Text")]
     pub text_file: Option<PathBuf>,
@@ -56,8 +56,7 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Drawing")]
     pub overrides: Flags<Overrides>,
     /// The most pieces to draw at once, if memory allows; it changes no sample
-    #[arg(long, value_name = "N", default_value_t = Request::default().batch)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=32))]
+    #[arg(long, value_name = "N", default_value_t = Request::default().batch, value_parser = count(32))]
     pub batch: usize,
     #[command(flatten, next_help_heading = "Hardware")]
     pub hardware: Hardware,

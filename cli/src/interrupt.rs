@@ -4,9 +4,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
+use m3_api::Cancelled;
 
 use crate::terminal::say;
-use m3_api::Cancelled;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
