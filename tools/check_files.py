@@ -33,6 +33,26 @@ def check(path: Path, lufs: float, ceiling: float, rate: int, cover: Path) -> No
     assert run("ffmpeg", "-i", path, "-an", "-c", "copy", "-f", "image2pipe", "-").stdout == cover.read_bytes()
 
 
+def check_foreign_tags(m3_run: Path, folder: Path) -> None:
+    """What ffmpeg wrote, it must read again from an export."""
+    tags = {"genre": "Folk", "date": "2026", "album_artist": "Zoë", "composer": "Ann", "track": "3"}
+    chapters = [(0.0, "Début"), (0.25, "Middle"), (1.25, "Close")]
+    lines = [";FFMETADATA1", *(f"{name}={text}" for name, text in tags.items())]
+    for (start, title), end in zip(chapters, (250, 1250, 2000), strict=True):
+        lines += ["[CHAPTER]", "TIMEBASE=1/1000", f"START={start * 1000:.0f}", f"END={end}", f"title={title}"]
+    (folder / "tags.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    for source in (folder / f"foreign.{kind}" for kind in ("mp3", "m4a", "opus")):
+        run("ffmpeg", "-f", "lavfi", "-i", "sine=d=2", "-i", folder / "tags.txt", "-map_metadata", "1", source)
+        for out in (source.with_name(f"from-{source.suffix[1:]}.{kind}") for kind in ("flac", "mp3", "opus", "wav")):
+            run(m3_run, "export", source, "--out", out)
+            probe = json.loads(run("ffprobe", "-of", "json", "-show_format", "-show_streams", "-show_chapters", out).stdout)
+            own = probe["format"].get("tags", {}) | probe["streams"][0].get("tags", {})
+            found = {name.lower(): text for name, text in own.items()}
+            assert tags.items() <= found.items(), (out, found)
+            heard = [(round(float(it["start_time"]), 2), it["tags"]["title"]) for it in probe["chapters"]]
+            assert heard == chapters, (out, heard)
+
+
 def main() -> None:
     m3_run = Path(sys.argv[1]).resolve() / "m3-run"
     with tempfile.TemporaryDirectory() as name:
@@ -51,6 +71,7 @@ def main() -> None:
                 options = [f"--loudness={lufs}", f"--true-peak={ceiling}", f"--sample-rate={rate}"]
                 run(m3_run, "export", song, *options, "--cover", jpeg, "--out", out)
                 check(out, lufs, ceiling, rate, jpeg)
+        check_foreign_tags(m3_run, folder)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 //! Writing audio to files and streams.
 
-use std::fs::File;
+use std::io::{Seek, Write};
 use std::path::Path;
 
 use anyhow::Result;
 pub use m3_audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags};
 
 use crate::order::Work;
-use crate::{Destination, Family, Message, Recipe};
+use crate::{Destination, Family, Message, Recipe, message};
 
 /// Writes the audio of a WAV, FLAC, MP3, M4A, Ogg or WebM file to `out`, which may be the same file. Any file of that
 /// name moves to `m3-replaced/`. Returns what the user should know.
@@ -22,16 +22,23 @@ pub fn export(
     Destination::new(Family::Higgs, out.as_ref(), false)?.export(source.as_ref(), format, tags)
 }
 
-/// The same, into a file that is open and empty. If their level is to be set, the samples wait in `folder`.
+/// The same, into something that is open and empty. If their level is to be set, the samples wait in `folder`.
 pub fn export_into(
     source: &Path,
-    out: &File,
+    out: impl Write + Seek + 'static,
     folder: &Path,
     format: Format,
     tags: Option<&Tags>,
 ) -> Result<Vec<Message>> {
+    tags.into_iter().try_for_each(Tags::validate)?;
     let is_its_own = |recipe: &Recipe| recipe.audio_sha256 == m3_files::sha256_of_file(source).ok();
     let recipe = Recipe::read(source.with_extension("json")).ok().filter(is_its_own);
-    let usual = recipe.map(|recipe| Work::Song(recipe.replay()).own_tags());
-    m3_audio::export(source, (out, folder), format, tags, usual.unwrap_or_default())
+    let usual = recipe.map(|recipe| Work::Song(recipe.replay()).own_tags()).unwrap_or_default();
+    let mut unread = None;
+    let notices = m3_audio::export(source, out, folder, format, |own| {
+        let Some(given) = tags.cloned() else { return Tags::default() };
+        let cannot_read = message!(Quality, format!("the tags of {} cannot be read", source.display()));
+        given.or(own.inspect_err(|error| unread = Some(cannot_read.because(error))).unwrap_or_default()).or(usual)
+    })?;
+    Ok(unread.into_iter().chain(notices).collect())
 }

@@ -5,7 +5,7 @@
 //! [`SpeechFiles`] saves the audio, and beside it a [`Recipe`] from which speech that was stopped goes on.
 
 pub use m3_runtime::higgs::{
-    Event, Listener, Overrides, Piece, Recipe, Report, Request, SubtitleFormat, Times, Voice, Voices,
+    Event, Listener, Overrides, Piece, Recipe, Report, Request, SubtitleFormat, Times, Voice, Voices, hide_voices,
 };
 
 pub use crate::files::SpeechFiles;

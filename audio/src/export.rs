@@ -10,35 +10,38 @@ use m3_message::{Message, message};
 use super::read::Decoder;
 use super::{AudioWriter, Container, Format, SampleFormat, Tags};
 
-/// Writes the audio of `source` into an empty file. Returns what the user should know.
+/// Writes the audio of `source` into something that is empty. If its level is to be set, the samples wait in `folder`.
+/// Returns what the user should know.
 ///
-/// Its tags are the given ones, then its own, and then the `usual` ones. With no `tags` at all, it gets none.
+/// It gets the tags that `choose` makes of those of the source that still hold.
 pub fn export(
     source: &Path,
-    (out, folder): (&File, &Path),
+    mut out: impl Write + Seek + 'static,
+    folder: &Path,
     mut format: Format,
-    tags: Option<&Tags>,
-    usual: Tags,
+    choose: impl FnOnce(Result<Tags>) -> Tags,
 ) -> Result<Vec<Message>> {
     let cannot_read = || format!("cannot read {}", source.display());
     let cannot_write = || format!("cannot write in {}", folder.display());
     format.validate()?;
-    tags.into_iter().try_for_each(Tags::validate)?;
     let mut decoder = File::open(source).map_err(Into::into).and_then(Decoder::new).with_context(cannot_read)?;
     let signal = decoder.signal;
     ensure!(signal.channels <= 2, "{} has {} channels; m3 exports mono and stereo", source.display(), signal.channels);
 
-    let mut notices = Vec::new();
-    let tags = tags.map_or_else(Tags::default, |tags| {
-        let own = Tags::read(source).unwrap_or_else(|error| {
-            notices.push(message!(Output, format!("the tags of {} cannot be read", source.display())).because(&error));
-            Tags::default()
-        });
-        tags.clone().or(own).or(usual)
-    });
     let keeps_samples = !format.sets_level() && format.sample_rate.is_none_or(|rate| rate == signal.sample_rate);
-    if decoder.is_mp3 && format.container == Container::Mp3 && keeps_samples {
-        return retag_mp3(source, out, &tags).with_context(cannot_write).map(|()| notices);
+    let keeps_frames = decoder.is_mp3 && format.container == Container::Mp3 && keeps_samples;
+    let tags = choose(Tags::read(source).map(|mut own| {
+        own.add_chapters(decoder.chapters());
+        own.forget(!keeps_frames, format.sets_level());
+        own
+    }));
+    let mut notices = Vec::new();
+    if let lost @ [_, ..] = &tags.lost_in(format.container)[..] {
+        let kind = format.container.extension();
+        notices.push(message!(Quality, format!("m3 cannot put these tags in a .{kind} file: {}", lost.join(", "))));
+    }
+    if keeps_frames {
+        return retag_mp3(source, &mut out, &tags).with_context(cannot_write).map(|()| notices);
     }
     if decoder.is_lossy {
         let kind = if decoder.is_mp3 { "an MP3" } else { "in a lossy format" };
@@ -52,7 +55,7 @@ pub fn export(
 
     let own_samples = decoder.samples.into_iter().chain(decoder.samples.map(|_| SampleFormat::S24));
     format.samples = format.samples.or(own_samples.into_iter().find(|&samples| format.container.holds(samples)));
-    let mut writer = AudioWriter::seekable(out.try_clone()?, folder, format, signal)?;
+    let mut writer = AudioWriter::seekable(out, folder, format, signal)?;
     writer.set_tags(&tags)?;
     let mut values = 0;
     while let Some(samples) = decoder.read().with_context(cannot_read)? {
@@ -67,7 +70,7 @@ pub fn export(
 }
 
 /// Copies the frames, as encoding them again would lose more.
-fn retag_mp3(source: &Path, mut out: &File, tags: &Tags) -> Result<()> {
+fn retag_mp3(source: &Path, out: &mut impl Write, tags: &Tags) -> Result<()> {
     const ID3V1_BYTES: u64 = 128;
     let mut source = BufReader::new(File::open(source)?);
     let (mut head, mut tail) = ([0; 10], [0; 3]);
@@ -84,5 +87,5 @@ fn retag_mp3(source: &Path, mut out: &File, tags: &Tags) -> Result<()> {
     let end = if &tail == b"TAG" { last } else { last + ID3V1_BYTES };
     source.seek(SeekFrom::Start(start))?;
     out.write_all(&tags.id3()?)?;
-    Ok(io::copy(&mut source.take(end.saturating_sub(start)), &mut out).map(drop)?)
+    Ok(io::copy(&mut source.take(end.saturating_sub(start)), out).map(drop)?)
 }

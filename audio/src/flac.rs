@@ -24,8 +24,8 @@ pub struct Flac {
     tags: Option<Tags>,
 }
 
-fn failed(error: impl std::fmt::Debug) -> anyhow::Error {
-    anyhow!("the FLAC encoder failed: {error:?}")
+fn failed(error: impl std::fmt::Display) -> anyhow::Error {
+    anyhow!("the FLAC encoder cannot store this audio ({error}); use .wav, or a sample rate of up to 96000")
 }
 
 fn bytes_of(component: &impl BitRepr) -> Result<Vec<u8>> {
@@ -40,7 +40,7 @@ impl Flac {
         Ok(Self {
             samples,
             values: channels * BLOCK,
-            config: flacenc::config::Encoder::default().into_verified().map_err(failed)?,
+            config: flacenc::config::Encoder::default().into_verified().map_err(|(_, error)| failed(error))?,
             info: StreamInfo::new(sample_rate as usize, channels, bits).map_err(failed)?,
             input: (FrameBuf::with_size(channels, BLOCK).map_err(failed)?, Context::new(bits, channels)),
             waiting: Vec::new(),

@@ -1,7 +1,6 @@
 //! Opus in Ogg, at 64 kbit/s a channel, with the marks that let players trim it to the exact length.
 
 use anyhow::Result;
-use lofty::tag::TagType;
 use ogg::{PacketWriteEndInfo as Ends, PacketWriter};
 use rusty_opus::{Application, OpusEncoder};
 
@@ -83,7 +82,7 @@ impl Opus {
 
 impl Encoder for Opus {
     fn set_tags(&mut self, tags: &Tags) -> Result<()> {
-        self.tags = tags.encoded(TagType::VorbisComments)?;
+        self.tags = tags.for_ogg()?;
         // They come with padding, which ffmpeg warns of.
         self.tags.truncate(self.tags.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
         Ok(())

@@ -8,10 +8,12 @@ use symphonia::core::codecs::audio::well_known::{
     CODEC_ID_AAC, CODEC_ID_MP3, CODEC_ID_OPUS, CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64LE, CODEC_ID_VORBIS,
 };
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder};
+use symphonia::core::errors::Error::IoError;
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::well_known::FORMAT_ID_ADTS;
+use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_ISOMP4};
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
+use symphonia::core::meta::{ChapterGroup, ChapterGroupItem, StandardTag};
 use symphonia::core::packet::Packet;
 use symphonia::default::{get_codecs, get_probe};
 
@@ -28,6 +30,9 @@ const DAMAGED: &str = "it is damaged; save it again";
 
 /// The most samples that an MP3 encoder adds at the end: two frames.
 const MAX_PADDING: u64 = 2304;
+
+/// So many packets of an MP3 may fail to decode, and be no more than bytes of a tag.
+const MOST_FALSE_FRAMES: usize = 8;
 
 /// More bytes than `flac` or `mpg123` puts before the samples of a WAV.
 const MAX_PIPED_HEADER: u64 = 128;
@@ -199,6 +204,9 @@ impl Decoder {
         // These two have no header, and their length is a guess from their first frames.
         let is_guessed = is_mp3 || format.format_info().format == FORMAT_ID_ADTS;
         let frames = track.num_frames.filter(|&frames| !is_guessed && !is_piped(frames));
+        // An encoder that notes its delay has also counted its frames, give or take the last.
+        let counted_mp3 =
+            track.num_frames.filter(|_| is_mp3 && track.delay.is_some()).map(|it| it.saturating_sub(MAX_PADDING));
         let of_all_tracks = || {
             let media = format.media_info();
             Some(media.time_base?.calc_duration(media.duration?)?.as_secs_f64()).filter(|_| is_lossy && !is_guessed)
@@ -211,7 +219,7 @@ impl Decoder {
             seconds: of_all_tracks().or(frames.map(|frames| frames as f64 / f64::from(signal.sample_rate))),
             codec,
             track: track.id,
-            owed: frames.filter(|_| !is_lossy).unwrap_or(0),
+            owed: frames.filter(|_| !is_lossy).or(counted_mp3).unwrap_or(0),
             format,
             held: None,
             good: 0,
@@ -240,8 +248,13 @@ impl Decoder {
             let mut packet = match self.format.next_packet() {
                 Ok(Some(packet)) if packet.track_id != self.track => continue,
                 Ok(Some(packet)) => packet,
-                // A WAV that was written to a pipe claims more data than it has.
-                Ok(None) | Err(symphonia::core::errors::Error::IoError(_)) => return Ok(None),
+                Ok(None) => return Ok(None),
+                // What was written to a pipe claims more data than it has. An MP4's index is written last, and is right.
+                Err(IoError(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    self.owed += u64::from(self.format.format_info().format == FORMAT_ID_ISOMP4);
+                    return Ok(None);
+                }
+                Err(IoError(error)) => return Err(error.into()),
                 Err(error) => return Err(error).context(DAMAGED),
             };
             let past_the_end = std::mem::take(&mut packet.trim_end).get();
@@ -265,9 +278,27 @@ impl Decoder {
         }
     }
 
-    /// Once it has been read, whether it had less audio than its header says.
+    /// Once it has been read, whether some of its audio is missing.
     pub fn is_cut_short(&self) -> bool {
-        self.owed > 0
+        self.owed > 0 || self.bad > if self.is_mp3 { MOST_FALSE_FRAMES } else { 0 }
+    }
+
+    /// Those that the container itself holds, as a FLAC's cue sheet does: each one's start in milliseconds, and its title.
+    pub fn chapters(&self) -> Vec<(u32, Option<String>)> {
+        fn all_in(group: &ChapterGroup) -> Vec<(u32, Option<String>)> {
+            let of_item = |item: &ChapterGroupItem| match item {
+                ChapterGroupItem::Group(group) => all_in(group),
+                ChapterGroupItem::Chapter(chapter) => {
+                    let title = chapter.tags.iter().find_map(|tag| match &tag.std {
+                        Some(StandardTag::ChapterTitle(title)) => Some(title.to_string()),
+                        _ => None,
+                    });
+                    vec![(chapter.start_time.as_millis() as u32, title)]
+                }
+            };
+            group.items.iter().flat_map(of_item).collect()
+        }
+        self.format.chapters().map(all_in).unwrap_or_default()
     }
 }
 
@@ -297,5 +328,32 @@ mod tests {
             \x16\0\x18\0\x04\0\0\0\x01\0\0\0\0\0\x10\0\x80\0\0\xaa\0\x38\x9b\x71data\0\0\0\0";
         let clip = read_clip(io::Cursor::new([&header[..], &[0, 0, 0x40].repeat(3001)].concat()), 1).unwrap();
         assert_eq!(clip.samples, [0.5; 3001]);
+    }
+
+    #[test]
+    fn a_disk_that_fails_midway_gives_an_error_and_no_shorter_clip() {
+        struct Failing(io::Cursor<Vec<u8>>);
+        impl Read for Failing {
+            fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+                if self.0.position() > 500_000 { Err(io::Error::other("bad sector")) } else { self.0.read(bytes) }
+            }
+        }
+        impl Seek for Failing {
+            fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+                self.0.seek(to)
+            }
+        }
+        impl MediaSource for Failing {
+            fn is_seekable(&self) -> bool {
+                false
+            }
+
+            fn byte_len(&self) -> Option<u64> {
+                None
+            }
+        }
+        let header = b"RIFF\0\0\0\0WAVEfmt \x10\0\0\0\x01\0\x01\0\x80\x3e\0\0\0\x7d\0\0\x02\0\x10\0data\0\0\0\0";
+        let source = Failing(io::Cursor::new([&header[..], &[1; 1_000_000]].concat()));
+        assert_eq!(read_clip(source, 100).err().unwrap().to_string(), "bad sector");
     }
 }

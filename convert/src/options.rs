@@ -35,7 +35,7 @@ pub struct Options {
     pub fit: Option<Fit>,
     /// If the source's address names a variant, take it as it is, whatever `spec` says.
     pub spec_is_default: bool,
-    /// By default the spec's name, plus `-slim` with a slim head, plus the adapters' names.
+    /// By default the spec's name, plus any other types, any calibration, `-slim` with a slim head, and any adapters.
     pub name: Option<VariantName>,
 }
 

@@ -13,6 +13,7 @@ use m3_model::source::{Found, Model};
 use m3_model::{Event, Listener};
 
 use crate::options::Options;
+use crate::provenance::adapters_in;
 
 pub struct Origin {
     pub model: Model,
@@ -37,7 +38,8 @@ impl Origin {
             listener(Event::notice(format!("reading the variant {name} of {}", path.display())));
             return Self::variant(options, path, name, listener);
         }
-        Ok(Self { model: found.best_model(listener)?, adapters: Vec::new(), copied: None })
+        let model = found.best_model(listener)?;
+        Ok(Self { adapters: adapters_in(&model)?, model, copied: None })
     }
 
     fn variant(options: &Options, dir: &Path, name: &str, listener: Listener) -> Result<Self> {
@@ -48,7 +50,7 @@ impl Origin {
         // Other projects' variants are brought to our specs' types, unless they are asked for as they are.
         let record = Variant::read(dir, name).ok();
         let is_copied = (record.is_some() || is_named) && options.plain_variant().is_some_and(is_wanted);
-        let adapters = record.map(|record| record.adapters).unwrap_or_default();
+        let adapters = record.map_or_else(|| adapters_in(&model), |record| Ok(record.adapters))?;
         Ok(Self { model, adapters, copied: is_copied.then(|| name.into()) })
     }
 }

@@ -9,7 +9,7 @@ use m3_files::size;
 use m3_kernels::cuda;
 use m3_model::design::Design;
 use m3_model::inventory::{Inventory, group_of};
-use m3_model::package::{AdapterRecord, loose};
+use m3_model::package::{AdapterRecord, CALIBRATED, loose};
 use m3_model::rows::Run;
 use m3_model::source::Model;
 use m3_model::{Component, Event, Family, Listener, package};
@@ -35,6 +35,8 @@ pub struct PlannedTensor {
     pub rule: String,
     /// Whether its shape refused the type that the rule asked for.
     pub(crate) fell_back: bool,
+    /// Whether the rule is the user's own.
+    is_tweaked: bool,
 }
 
 impl PlannedTensor {
@@ -78,7 +80,12 @@ impl Plan {
         listener: Listener,
     ) -> Result<Self> {
         let tensors = assign_types(design.inventory(), spec, listener)?;
-        Self::of(options, &spec.name, design, adapters, tensors, keys, |component| spec.main_type(component))
+        let mut stem = spec.name.clone();
+        if !options.keep_types.is_empty() {
+            let rules = String::from_iter(options.keep_types.iter().map(|it| format!("{}={}\n", it.glob, it.dtype)));
+            stem += &format!("-keep-{}", &files::sha256(rules)[..6]);
+        }
+        Self::of(options, &stem, design, adapters, tensors, keys, |component| spec.main_type(component))
     }
 
     /// Keeps the types that a published variant has.
@@ -94,6 +101,7 @@ impl Plan {
                     dtype,
                     rule: "as published".into(),
                     fell_back: false,
+                    is_tweaked: false,
                 });
             }
         }
@@ -107,7 +115,18 @@ impl Plan {
             let inherited = provenance::inherited(model, tensors[0].component)?;
             Ok(inherited.unwrap_or_else(|| provenance::general(model.design.family())))
         };
-        Self::of(options, stem.strip_suffix("-slim").unwrap_or(stem), &model.design, merged, tensors, &keys, main_type)
+        let stem = stem.strip_suffix("-slim").unwrap_or(stem);
+        let mut plan = Self::of(options, stem, &model.design, merged, tensors, &keys, main_type)?;
+        // A copy of one of our files has its name.
+        for file in &mut plan.files {
+            let source = &model.files[&file.component][0];
+            if source.metadata().is_ok_and(|it| it.len() == file.len)
+                && provenance::inherited(model, file.component)?.is_some()
+            {
+                file.name = files::name_of(source);
+            }
+        }
+        Ok(plan)
     }
 
     fn of(
@@ -119,16 +138,10 @@ impl Plan {
         keys: &Provenance,
         main_type: impl Fn(Component) -> DType,
     ) -> Result<Self> {
-        let slim = if design.has_slim_head() { "-slim" } else { "" };
-        let variant = match &options.name {
-            Some(name) => name.clone(),
-            None => VariantName::adapted(&format!("{stem}{slim}"), &adapters)
-                .context("the spec's file name will not do, so give --name")?,
-        };
         let mut files = Vec::new();
         for &component in design.family().components() {
             let dtype = main_type(component);
-            let name = match component {
+            let mut name = match component {
                 Component::LanguageModel if design.has_slim_head() => format!("{component}_{dtype}_slim.gguf"),
                 Component::LanguageModel | Component::DepthDecoder | Component::Transformer => {
                     format!("{component}_{dtype}.gguf")
@@ -147,6 +160,11 @@ impl Plan {
                 header.text("m3.tokenizer", design.tokenizer_json());
             }
             let bytes = header.to_bytes()?;
+            // Other runtimes open the usual name, which thus means one thing, whatever was converted first.
+            let is_plain = !provenance::tells_of_changes(&keys) && tensors.iter().all(|tensor| !tensor.is_tweaked);
+            if !is_plain && options.name.is_none() && name != format!("{component}.gguf") {
+                name = name.replace(".gguf", &format!("_{}.gguf", &files::sha256(&bytes)[..8]));
+            }
             files.push(PlannedFile {
                 component,
                 name,
@@ -156,6 +174,14 @@ impl Plan {
                 tensors,
             });
         }
+        let calibration = files.iter().find_map(|file| file.calibration.as_ref()?.get(..6));
+        let calibration = calibration.filter(|_| !stem.contains(CALIBRATED)).map(|hash| format!("{CALIBRATED}{hash}"));
+        let slim = if design.has_slim_head() { "-slim" } else { "" };
+        let variant = match &options.name {
+            Some(name) => name.clone(),
+            None => VariantName::adapted(&format!("{stem}{}{slim}", calibration.unwrap_or_default()), &adapters)
+                .context("the spec's file name will not do, so give --name")?,
+        };
         let seconds = options.fit.as_ref().map_or(60.0, |fit| fit.seconds);
         Ok(Self { variant, adapters, files, design: design.clone(), seconds })
     }
@@ -222,7 +248,16 @@ pub(crate) fn assign_types(inventory: Inventory, spec: &Spec, listener: Listener
                 *fallbacks.entry((component, format!("{wider}, as {reason}"))).or_insert(0) += 1;
                 (dtype, rule) = (wider, format!("{rule}, but {reason}"));
             }
-            tensors.push(PlannedTensor { component, name, shape, dtype, rule, fell_back: dtype != choice.dtype });
+            let is_tweaked = spec.is_tweaked(component, &name);
+            tensors.push(PlannedTensor {
+                component,
+                name,
+                shape,
+                dtype,
+                rule,
+                fell_back: dtype != choice.dtype,
+                is_tweaked,
+            });
         }
     }
     spec.check_rules(&tensors.iter().map(|tensor| (tensor.component, tensor.name.as_str())).collect::<Vec<_>>())?;

@@ -44,6 +44,23 @@ pub fn inherited(model: &Model, component: Component) -> Result<Option<Keys>> {
     Ok(gguf.has("m3.component").then(|| keys.filter_map(|key| Some((key, gguf.text(key)?.into()))).collect()))
 }
 
+/// Whether a file's tensors are calibrated or adapted.
+pub fn tells_of_changes(keys: &Keys) -> bool {
+    keys.contains_key(CALIBRATION) || keys.contains_key(ADAPTERS)
+}
+
+/// Those that are merged into a model's files already.
+pub fn adapters_in(model: &Model) -> Result<Vec<AdapterRecord>> {
+    let mut all = Vec::new();
+    for &component in model.files.keys() {
+        let own = inherited(model, component)?.and_then(|keys| serde_json::from_str(keys.get(ADAPTERS)?).ok());
+        let mut own: Vec<AdapterRecord> = own.unwrap_or_default();
+        own.retain(|adapter| !all.contains(adapter));
+        all.extend(own);
+    }
+    Ok(all)
+}
+
 /// For a file of these `tensors`.
 pub fn of_conversion(
     model: &Model,

@@ -13,6 +13,9 @@ use m3_model::{Family, folders};
 
 use crate::staging::Staging;
 
+/// Ends the name of the note of a removal that is under way.
+const NOTE: &str = ".removing";
+
 /// Displays as the summary that `m3-convert remove` prints.
 #[derive(Debug)]
 pub struct Removed {
@@ -36,7 +39,11 @@ pub fn remove(variant: &str, dir: Option<&Path>) -> Result<Removed> {
         return remove_cached(&address).with_context(|| format!("the cached copy of {address}"));
     }
     let defaults = Family::ALL.map(folders::package);
-    let holders = Vec::from_iter(defaults.iter().filter(|dir| Variant::names(dir).iter().any(|name| name == variant)));
+    let has_it = |dir: &&PathBuf| {
+        Variant::names(dir).iter().any(|name| name == variant)
+            || half_removed(dir).contains(&Variant::file_name(variant))
+    };
+    let holders = Vec::from_iter(defaults.iter().filter(has_it));
     match (dir, &holders[..]) {
         (Some(dir), _) => remove_local(dir, variant),
         (None, [first, second]) => {
@@ -46,10 +53,19 @@ pub fn remove(variant: &str, dir: Option<&Path>) -> Result<Removed> {
     }
 }
 
+/// A removal takes several steps. A note lists its files first, so that the package opens and verifies at every step, and
+/// the same command finishes it.
 fn remove_local(dir: &Path, name: &str) -> Result<Removed> {
+    let note = files::inside(dir, &format!("variants/.{name}{NOTE}"))?;
     let names = Variant::names(dir);
-    ensure!(!names.is_empty(), "{} has no variants that m3-convert wrote; `m3-convert list` shows them", dir.display());
-    open::ensure_known(dir, name, &names)?;
+    if !note.exists() {
+        ensure!(
+            !names.is_empty(),
+            "{} has no variants that m3-convert wrote; `m3-convert list` shows them",
+            dir.display()
+        );
+        open::ensure_known(dir, name, &names)?;
+    }
     let _lock = Staging::lock(dir)?;
 
     let others = Vec::from_iter(Variant::names(dir).into_iter().filter(|other| other != name));
@@ -61,40 +77,53 @@ fn remove_local(dir: &Path, name: &str) -> Result<Removed> {
         if others.is_empty() {
             doomed.extend(package::sidecar_names(variant.family()).into_iter().chain(package::LEGAL.map(String::from)));
         }
-        for other in &others {
-            let other =
-                Variant::read(dir, other).with_context(|| format!("mend or remove the variant {other} first"))?;
-            doomed.retain(|file| other.files().all(|used| used != file));
-        }
     }
     // Only what SHA256SUMS lists is known to be ours.
-    let (doomed, mut kept): (Vec<_>, Vec<_>) = doomed.into_iter().partition(|file| sums.0.contains_key(file));
-    kept.retain(|file| file.ends_with(".gguf") && dir.join(file).exists());
-    let mut notes = Vec::from_iter(kept.iter().map(|file| format!("{file} stays, since {SUMS} does not list it")));
-
-    // The variant file goes first, so that an interruption leaves spare files and never a broken variant.
-    let mut bytes = 0;
-    for file in [Variant::file_name(name)].into_iter().chain(doomed) {
-        let path = files::inside(dir, &file)?;
-        bytes += path.metadata().map_or(0, |metadata| metadata.len());
-        files::remove(&path)?;
-        sums.0.remove(&file);
+    let (mut doomed, mut kept): (BTreeSet<_>, BTreeSet<_>) =
+        doomed.into_iter().partition(|file| sums.0.contains_key(file));
+    // Others may have been converted since a note was written.
+    doomed.extend(lines_of(&note).into_iter().filter(|file| others.is_empty() || file.ends_with(".gguf")));
+    for other in others.iter().filter(|_| !doomed.is_empty() || !kept.is_empty()).collect::<Vec<_>>() {
+        let other = Variant::read(dir, other).with_context(|| format!("mend or remove the variant {other} first"))?;
+        for used in other.files() {
+            doomed.remove(used);
+            kept.remove(used);
+        }
     }
+    kept.retain(|file| file.ends_with(".gguf") && dir.join(file).exists() && !doomed.contains(file));
+    let mut notes = Vec::from_iter(kept.iter().map(|file| format!("{file} stays, since {SUMS} does not list it")));
+    let own = Variant::file_name(name);
+    doomed.insert(own.clone());
+    atomic::write(&note, String::from_iter(doomed.iter().map(|file| format!("{file}\n"))))?;
 
     let age = |other: &&String| dir.join(Variant::file_name(other)).metadata().and_then(|it| it.modified()).ok();
     let was_default = open::latest(dir).is_none_or(|latest| latest == name);
-    let new_default = others.iter().max_by_key(age).filter(|_| was_default).cloned();
-    if let Some(latest) = &new_default {
-        let text = format!("{latest}\n");
-        atomic::write(&dir.join(LATEST), &text)?;
+    if let Some(latest) = others.iter().max_by_key(age).filter(|_| was_default) {
+        atomic::write(&dir.join(LATEST), format!("{latest}\n"))?;
         notes.push(format!("The default variant is now {latest}"));
-    } else if others.is_empty() {
+    }
+    let paths = doomed.iter().map(|file| files::inside(dir, file)).collect::<Result<Vec<_>>>()?;
+    let bytes = paths.iter().flat_map(|path| path.metadata()).map(|metadata| metadata.len()).sum();
+    files::remove(&dir.join(own))?;
+    sums.0.retain(|file, _| !doomed.contains(file));
+    if sums.0.is_empty() { files::remove(&dir.join(SUMS)) } else { atomic::write(&dir.join(SUMS), sums.render()) }?;
+    paths.iter().chain([&note]).try_for_each(|path| files::remove(path))?;
+    if others.is_empty() {
         files::remove(&dir.join(LATEST))?;
         // Those that hold anything else stay.
         ["variants", "config", "tokenizer"].iter().for_each(|folder| drop(fs::remove_dir(dir.join(folder))));
     }
-    if sums.0.is_empty() { files::remove(&dir.join(SUMS)) } else { atomic::write(&dir.join(SUMS), sums.render()) }?;
     Ok(Removed { variant: name.into(), place: dir.display().to_string(), bytes, notes })
+}
+
+fn lines_of(note: &Path) -> Vec<String> {
+    files::read_text(note).unwrap_or_default().lines().map(String::from).collect()
+}
+
+/// The files that removals which were interrupted have yet to delete, or to take off the list.
+pub(crate) fn half_removed(dir: &Path) -> BTreeSet<String> {
+    let notes = files::list(&dir.join("variants")).unwrap_or_default();
+    notes.iter().filter(|path| files::name_of(path).ends_with(NOTE)).flat_map(|note| lines_of(note)).collect()
 }
 
 /// From every commit that has it, since they share their blobs.

@@ -104,7 +104,13 @@ pub struct Spec {
 impl Spec {
     pub fn load(options: &Options) -> Result<Self> {
         let name = files::name_of(Path::new(&options.spec));
-        let name = name.strip_suffix(".toml").unwrap_or(&name).into();
+        let mut name = name.strip_suffix(".toml").unwrap_or(&name).to_owned();
+        if name != options.spec && shipped_specs().any(|shipped| shipped.eq_ignore_ascii_case(&name)) {
+            name += "-own";
+        }
+        for (part, dtype) in [("lm", options.lm_type), ("depth", options.depth_type), ("dit", options.dit_type)] {
+            name.extend(dtype.map(|dtype| format!("-{part}-{dtype}")));
+        }
         let mut spec = Self { name, types: BTreeMap::new(), rules: Vec::new() };
         for (component, dtype, flag) in [
             (Component::LanguageModel, options.lm_type, "--lm-type"),
@@ -196,6 +202,11 @@ impl Spec {
 
     pub fn has_rule_for(&self, component: Component, name: &str) -> bool {
         self.rules.iter().any(|rule| rule.matches(component, name))
+    }
+
+    /// Whether the user's own rule decides a tensor.
+    pub fn is_tweaked(&self, component: Component, name: &str) -> bool {
+        self.rules.iter().find(|rule| rule.matches(component, name)).is_some_and(|rule| rule.is_users)
     }
 
     pub fn choose(&self, component: Component, name: &str) -> &Choice {

@@ -112,6 +112,17 @@ impl Audit<'_> {
     /// Each list must cover all of the package, and all that it lists must be there.
     fn hashes(&mut self, mut lists: Vec<(String, Sums)>, models: &[Model]) -> Result<()> {
         let mut members = self.members(models);
+        let is_read = |name: &String| {
+            !name.ends_with(".gguf") && self.dir.join(name).exists()
+                || models.iter().flat_map(|model| model.files.values().flatten()).any(|path| path.ends_with(name))
+        };
+        for name in crate::remove::half_removed(self.dir).iter().filter(|name| !is_read(name)) {
+            members.remove(name);
+            lists
+                .iter_mut()
+                .filter(|(list, _)| Path::new(list) == self.dir.join(SUMS))
+                .for_each(|(_, own)| drop(own.0.remove(name)));
+        }
         if self.part.is_some() {
             lists.iter_mut().for_each(|(_, sums)| sums.0.retain(|name, _| members.contains(name)));
         }

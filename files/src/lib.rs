@@ -82,6 +82,16 @@ pub fn create_folder(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create the folder {}", folder.display()))
 }
 
+/// Writes a file, in a folder that only its user can enter.
+pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
+    let folder = folder_of(path);
+    create_folder(folder)?;
+    #[cfg(unix)]
+    fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))
+        .with_context(|| format!("cannot make {} private", folder.display()))?;
+    atomic::write(path, contents)
+}
+
 /// Fails with the cure if `content` only stands in for a file that was never fetched.
 pub fn refuse_placeholder(content: &[u8]) -> Result<()> {
     ensure!(!content.is_empty(), "it is empty; download it again");
@@ -114,6 +124,12 @@ pub fn decode_text(bytes: &[u8]) -> Result<String> {
         _ => return Ok(text.into()),
     };
     bail!("it is {what}; save it as UTF-8 text")
+}
+
+/// A user's words, for a format in which a line is a unit. Whatever would end the line or steer a program is a space.
+pub fn one_line(text: &str) -> String {
+    let is_gap = |it: char| it.is_control() || ['\u{2028}', '\u{2029}'].contains(&it);
+    Vec::from_iter(text.split(is_gap).filter(|part| !part.is_empty())).join(" ")
 }
 
 pub fn read_text(path: &Path) -> Result<String> {

@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use m3_api::{Event, Model, Report, Request};
-use m3_files::atomic;
+use m3_api::{Destination, Event, Model, Report, Request};
 use m3_kernels::profile::Profile;
 use m3_runtime::music3::{Probe, Trace};
 
@@ -32,6 +31,7 @@ impl Probes {
         &self,
         model: &mut Model,
         request: &Request,
+        overwrite: bool,
         listener: &mut dyn FnMut(Event) -> Result<()>,
     ) -> Result<Report> {
         if self.profile.is_none() && self.force.is_none() && self.trace.is_none() {
@@ -44,7 +44,8 @@ impl Probes {
         let report =
             engine.generate(request, Probe { force: self.force.as_ref(), trace: self.trace.is_some() }, listener)?;
         if let Some((path, trace)) = self.trace.as_ref().zip(report.trace.as_ref()) {
-            atomic::write(path, trace.to_bytes()?)?;
+            let notice = Destination::replace(path, &trace.to_bytes()?, overwrite)?;
+            notice.map_or(Ok(()), |notice| listener(Event::Message(&notice)))?;
         }
         Ok(report)
     }

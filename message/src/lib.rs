@@ -13,10 +13,14 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod plain;
+
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
 use anyhow::Error;
+
+pub use self::plain::plainly;
 
 /// What a [`Message`] is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
@@ -98,6 +102,7 @@ fields! {
     Voice "voice",
     Voices "voices",
     VoiceRef "voice_ref",
+    KeepVoices "keep_voices",
     Speed "speed",
     Subtitles "subtitles",
     Redo "redo",
@@ -111,6 +116,7 @@ fields! {
     Artist "artist",
     Album "album",
     Cover "cover",
+    Tag "tag",
     Model "model",
     Variant "variant",
     Backend "backend",
@@ -224,7 +230,7 @@ impl Message {
     pub fn because(self, error: &Error) -> Self {
         error.chain().fold(self, |message, cause| match cause.downcast_ref::<Self>() {
             Some(inner) => inner.parts.iter().cloned().fold(message.then(": "), Self::then),
-            None => message.then(format!(": {cause}")),
+            None => message.then(format!(": {}", plainly(&cause.to_string()))),
         })
     }
 

@@ -1,7 +1,7 @@
 //! Where m3 keeps things unless it is told otherwise.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::Family;
 
@@ -14,4 +14,12 @@ pub fn cache(name: &str) -> PathBuf {
 /// The package that `m3-convert` writes and `m3-run` reads.
 pub fn package(family: Family) -> PathBuf {
     cache(family.name())
+}
+
+/// `OWNER/NAME@COMMIT`, if a folder is a snapshot in the hub's cache.
+pub fn hub_address(snapshot: &Path) -> Option<String> {
+    let mut parts = snapshot.iter().rev().map(|part| part.to_str());
+    let [commit, "snapshots", repository] = [parts.next()??, parts.next()??, parts.next()??] else { return None };
+    let (owner, name) = repository.strip_prefix("models--")?.split_once("--")?;
+    Some(format!("{owner}/{name}@{commit}"))
 }

@@ -72,6 +72,11 @@ impl<C: ?Sized> Weights<C> {
         self.files.values()
     }
 
+    /// The repository and the commit that they were fetched from.
+    pub fn hub_address(&self) -> Option<String> {
+        crate::folders::hub_address(self.folder.as_deref()?)
+    }
+
     pub fn watch(&self) -> FileWatch {
         // A component's tensors all come from one file.
         FileWatch(self.tensors.values().filter_map(|tensors| tensors.values().next().cloned()).collect())

@@ -43,6 +43,7 @@ class SongFields(TypedDict, total=False):
 
 
 class SpeechFields(TypedDict, total=False):
+    keep_voices: bool | None
     max_rows: int | None
     piece_size: int | None
     reference_text: str | None
@@ -61,6 +62,7 @@ class FileFields(TypedDict, total=False):
     normalize: float | None
     sample_format: Literal["s16", "s24", "f32"] | None
     sample_rate: int | None
+    tag: list[str] | None
     tags: bool | None
     title: str | None
     true_peak: float | None

@@ -93,7 +93,7 @@ class Speech(_Sound):
 
     @property
     def recipe(self) -> str:
-        """Its pieces, voices and codes, as JSON Lines: all that `replay` needs."""
+        """Its pieces and codes, as JSON Lines, for `replay`. A cloned voice is in it only with `keep_voices=True`."""
         return str(self._made["earlier_recipe"] + self._made["recipe"])
 
     @property

@@ -31,6 +31,7 @@ pub struct Made {
     lrc: Option<String>,
     /// Of speech, which alone has one.
     speed: Option<f32>,
+    keep_voices: bool,
     pieces: Vec<Piece>,
 }
 
@@ -47,6 +48,12 @@ impl Made {
         if let Work::Speech(request) = &job.work {
             made.speed = Some(request.speed);
             made.earlier_recipe = request.recipe().map(speech::Recipe::to_text).transpose()?.unwrap_or_default();
+            made.keep_voices = request.keep_voices;
+            for lines in [&mut made.recipe, &mut made.earlier_recipe].into_iter().filter(|_| !request.keep_voices) {
+                let mut hidden = Vec::new();
+                speech::hide_voices(lines.as_bytes(), &mut hidden, true)?;
+                *lines = String::from_utf8(hidden)?;
+            }
         }
         Ok(made)
     }
@@ -67,6 +74,7 @@ impl Made {
                     (!self.earlier_recipe.is_empty()).then(|| speech::Recipe::from_text(&self.earlier_recipe));
                 let mut request = earlier.transpose()?.map(|recipe| recipe.replay()).unwrap_or_default();
                 request.speed = speed;
+                request.keep_voices = self.keep_voices;
                 (Work::Speech(request), 1)
             }
         };

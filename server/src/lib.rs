@@ -47,6 +47,7 @@ use self::worker::{Worker, note};
 
 /// Threads for what the HTTP thread must not wait for: the disk and the tokenizer.
 const BLOCKING_THREADS: usize = 8;
+const EXPORTS_AT_ONCE: usize = 2;
 
 /// What to serve, and to whom.
 pub struct Settings {
@@ -63,7 +64,7 @@ pub struct Settings {
     /// The most jobs that wait, and the most takes in a batch.
     pub queue: usize,
     pub batch: usize,
-    /// Whether a call to the speech route that gives no seed gets a drawn one, and not 0.
+    /// Whether a song that the speech route is given no seed for gets a drawn one, and not 0.
     pub random_seeds: bool,
     pub log: fn(&str),
 }
@@ -77,6 +78,8 @@ struct Shared {
     /// Reading a clip takes several times its size in memory, which the allocator then keeps for that thread. So large
     /// bodies take turns on one thread.
     large_bodies: Runtime,
+    /// A book's takes minutes, which no other request must wait for.
+    exports: Runtime,
 }
 
 pub struct Server {
@@ -110,7 +113,9 @@ impl Server {
         let worker = Worker { session, most_takes: settings.batch, log: *log };
         let guard = Guard { key: settings.key, names: settings.hosts, origins: settings.origins };
         let large_bodies = Builder::new_current_thread().max_blocking_threads(1).build()?;
-        let shared = Arc::new(Shared { guard, catalogue, queue, random_seeds: settings.random_seeds, large_bodies });
+        let exports = Builder::new_current_thread().max_blocking_threads(EXPORTS_AT_ONCE).build()?;
+        let shared =
+            Arc::new(Shared { guard, catalogue, queue, random_seeds: settings.random_seeds, large_bodies, exports });
         Ok(Self { shared, worker, end: mpsc::unbounded_channel() })
     }
 

@@ -201,6 +201,8 @@ impl Catalogue {
         let mut resolved = self.package.resolve(order)?;
         if let Work::Speech(request) = &mut resolved.work {
             request.live = job.call.as_ref().is_some_and(|call| call.is_streamed);
+            // In the job's folder, they go when the job does. The recipe that a client gets has only their hashes.
+            request.keep_voices = true;
         }
         let takes = job.look(|state| state.record.takes.len());
         ensure!(resolved.work.seeds().len() == takes, "its record has the wrong number of takes");

@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 const MAX_BYTES: u64 = 16 << 20;
 
 /// The files in a job's folder of what came with it: a song's recipe, a voice's clip, and a cover.
@@ -128,7 +128,7 @@ impl Record {
     pub fn read(folder: &Path) -> Result<Self> {
         let json = read_up_to(File::open(folder.join(Self::FILE))?, MAX_BYTES)?;
         match serde_json::from_slice::<Value>(&json)?["m3_job"].as_u64() {
-            Some(1 | 2) => Ok(Self { m3_job: FORMAT, ..serde_json::from_slice(&json)? }),
+            Some(1..=3) => Ok(Self { m3_job: FORMAT, ..serde_json::from_slice(&json)? }),
             Some(format) => bail!("it has job format {format}, and this release reads up to {FORMAT}; update m3"),
             None => bail!("it is not a job"),
         }

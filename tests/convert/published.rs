@@ -22,7 +22,9 @@ pub fn publish(scratch: &mut Scratch, folder: &str) -> MockHub {
 pub fn ours() -> (Scratch, MockHub) {
     let mut scratch = Scratch::with(&runnable_configs());
     scratch.write("ckpt/LICENSE", "The terms.\n");
-    for options in ["--type f32", "--type q8_0", "--type q4_0 --slim-head --keep-type *.v_proj.weight=q5_0"] {
+    for options in
+        ["--type f32", "--type q8_0", "--type q4_0 --slim-head --keep-type *.v_proj.weight=q5_0 --name q4_0-slim"]
+    {
         scratch.run(&format!("ckpt --out package {options}"));
     }
     let hub = publish(&mut scratch, "package");
@@ -40,10 +42,11 @@ fn one_command_runs_a_variant_from_a_hub_that_pages_limits_and_rejects() {
     hub.state().expired_token = Some("old");
     hub.state().faults = vec![("cursor=14", Fault::RateLimit(1)), ("vocoder.gguf", Fault::Cut)];
     scratch.sings(0, "package --variant q4_0-slim");
-    let expected = (scratch.read("song.wav"), scratch.read("song.json"));
+    let mut expected = (scratch.read("song.wav"), serde_json::from_slice::<Value>(&scratch.read("song.json")).unwrap());
+    expected.1["hub"] = format!("me/repo@{}", hub.state().commit()).into();
 
     assert_mentions(&scratch.sings(0, "me/repo:q4_0"), &["rejects the token in HF_TOKEN", "429", "variant q4_0-slim"]);
-    assert!((scratch.read("song.wav"), scratch.read("song.json")) == expected);
+    assert!((scratch.read("song.wav"), serde_json::from_slice(&scratch.read("song.json")).unwrap()) == expected);
     let own = "condition_encoder.gguf language_model_q4_0_slim.gguf rvq_depth_decoder_q8_0.gguf transformer_q4_0.gguf";
     assert_eq!(ggufs(&hub), format!("{own} vocoder.gguf"));
     let snapshot = format!("hf/hub/models--me--repo/snapshots/{}", hub.state().commit());
@@ -319,4 +322,14 @@ fn a_published_variant_is_taken_and_not_made_again() {
     }
     let listing: Value = serde_json::from_str(&scratch.run("list --json")).unwrap();
     assert_eq!(listing["packages"][0]["model"], "me/repo");
+}
+
+#[test]
+fn a_recipe_is_all_that_someone_else_needs() {
+    let (scratch, _hub) = ours();
+    scratch.sings(0, "me/repo:q8_0");
+    std::fs::remove_dir_all(scratch.path("hf")).unwrap();
+    let mut replay = scratch.command(env!("CARGO_BIN_EXE_m3-run"));
+    m3_test_support::common::ends_with(0, replay.args("--replay song.json --backend cpu --out again.wav".split(' ')));
+    assert!(scratch.read("again.wav") == scratch.read("song.wav"));
 }

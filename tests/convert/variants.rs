@@ -126,3 +126,59 @@ fn names_from_files_cannot_steer_the_terminal() {
     assert_eq!(list(&scratch, "package")[0]["name"], "a\u{9b}b");
     assert!(!scratch.sings(1, "package").contains('\u{9b}'));
 }
+
+#[test]
+fn a_tweak_has_names_of_its_own_in_any_order() {
+    let scratch = Scratch::new();
+    scratch.write("q8_0.toml", "inherits = \"q4_0\"");
+    let mut tweaks = ["", "--depth-type q4_0", "--keep-type *.v_proj.weight=f16", "--spec q8_0.toml"];
+    for out in ["one", "other"] {
+        tweaks.iter().for_each(|tweak| drop(scratch.run(&format!("ckpt --out {out} --slim-head {tweak}"))));
+        tweaks.reverse();
+    }
+    assert_eq!(scratch.text("one/SHA256SUMS"), scratch.text("other/SHA256SUMS"));
+    let names = Vec::from_iter(list(&scratch, "one").iter().map(|it| it["name"].as_str().unwrap().to_owned()));
+    assert!(names[1].starts_with("q8_0-keep-"), "{names:?}");
+    assert_eq!([&names[0], &names[2], &names[3]], ["q8_0-depth-q4_0-slim", "q8_0-own-slim", "q8_0-slim"]);
+}
+
+#[test]
+fn a_variant_that_comes_of_an_adapted_one_says_so() {
+    let scratch = Scratch::new();
+    write_adapter(&scratch, "jazz.safetensors", 0.125);
+    scratch.run("ckpt --out first --type f16 --lora jazz.safetensors");
+    scratch.run("first --out second --type q4_0");
+    let [first, second] = ["first", "second"].map(|dir| list(&scratch, dir).remove(0));
+    assert!(second["name"].as_str().unwrap().starts_with("q4_0+jazz-") && second["adapters"] == first["adapters"]);
+}
+
+#[test]
+fn a_removal_that_stops_at_any_step_leaves_a_sound_package_and_can_be_finished() {
+    let scratch = Scratch::new();
+    scratch.run("ckpt --out package --type q6_k,q8_0");
+    let without = scratch.tree("package");
+    scratch.run("ckpt --out package --type q4_0");
+    let with = scratch.tree("package");
+
+    // A folder in a file's place stops it at that file.
+    scratch.remove("package/transformer_q4_0.gguf");
+    scratch.write("package/transformer_q4_0.gguf/in-the-way", "");
+    scratch.exits(1, "remove q4_0 --out package");
+    scratch.run("verify package");
+    assert!(m3_model::package::open::default_variant(&scratch.path("package")).is_ok());
+    std::fs::remove_dir_all(scratch.path("package/transformer_q4_0.gguf")).unwrap();
+    // And as it was a step earlier each time.
+    for name in ["transformer_q4_0.gguf", "language_model_q4_0.gguf", "SHA256SUMS", "variants/q4_0.toml"] {
+        scratch.write(&format!("package/{name}"), &with[name]);
+        scratch.run("verify package");
+        if name == "SHA256SUMS" {
+            scratch.tree("package").iter().for_each(|(name, bytes)| scratch.write(&format!("copy/{name}"), bytes));
+        }
+    }
+    for dir in ["package", "copy"] {
+        scratch.run(&format!("remove q4_0 --out {dir}"));
+        assert!(
+            scratch.tree(dir).keys().eq(without.keys()) && scratch.tree(dir)["SHA256SUMS"] == without["SHA256SUMS"]
+        );
+    }
+}

@@ -55,7 +55,9 @@ fn it_runs_through_on_the_simulator() {
     script(&folder, "compute-sanitizer", r#"echo "sanitizer got $1 $2 for $("$5" --version | cut -c -6) ${*:6}""#);
     says(0, on(&MACHINE, &Config::default(), on_a_card(&folder, built(), "")));
     let report = report(&folder, ["passed"; 6]);
-    [" SMs, CUDA ", "got --tool memcheck for m3-run selftest --quick --precision fast --backend cuda", "4 x 0.2 s"].iter().for_each(|words| contains(&report, words));
+    [" SMs, CUDA ", "got --tool memcheck for m3-run selftest --quick --precision fast --backend cuda", "4 x 0.2 s"]
+        .iter()
+        .for_each(|words| contains(&report, words));
 }
 
 #[test]

@@ -118,9 +118,12 @@ fn several_variants_share_one_run_of_the_reference_and_fill_a_card() {
     ] {
         assert!(card.contains(words), "{card}");
     }
+    fs::write(folder.path("package/README.md"), card.replace("## Licence", "My own words.\n\n## Licence")).unwrap();
     assert_eq!(fs::read_to_string(folder.path("package/kl-against-size.svg")).unwrap().matches("<circle").count(), 2);
 
     eval(0, "--variant f32 --card package/README.md");
+    let card = fs::read_to_string(folder.path("package/README.md")).unwrap();
+    assert!(card.contains("My own words.\n\n## Licence") && !card.contains(row), "{card}");
     fs::write(folder.path("package/README.md"), "Mine").unwrap();
     assert!(eval(1, "--variant q4_0 --card package/README.md").starts_with("error: --card"));
     assert!(eval(1, "--variant q4_0,q9").starts_with("error:"));

@@ -156,9 +156,9 @@ fn higgs_an_unfinished_recipe_is_never_lost_and_a_damaged_one_names_its_line() {
     speak(&folder, "--demo --text Two --out a.wav --overwrite");
     assert_eq!(folder.names(), ["a.wav", "a.wav.jsonl"]);
     let whole = String::from_utf8(folder.read("a.wav.jsonl")).unwrap();
-    let unfinished = whole.replace("{\"done\":{}}\n", "");
+    let unfinished = whole[..whole.rfind("{\"done\"").unwrap()].to_owned();
     folder.write("a.wav.jsonl", &unfinished);
-    contains(&speak(&folder, "--demo --text Three --out a.wav"), "kept as m3-replaced/a.wav.jsonl");
+    contains(&speak(&folder, "--demo --text Three --out a.wav"), "m3-replaced/a.wav.jsonl");
     assert!(folder.read("m3-replaced/a.wav.jsonl") == unfinished.as_bytes());
 
     for (from, to, message) in [
@@ -167,7 +167,7 @@ fn higgs_an_unfinished_recipe_is_never_lost_and_a_damaged_one_names_its_line() {
         ("{\"take\":{\"number\":1", "{\"take\":{\"number\":2", "line 4 is not the take of any piece"),
         ("\"pause_s\":0.0", "\"pause_s\":1e30", "a pause is not"),
         ("\"max_rows\":2048", "\"max_rows\":1", "out of range"),
-        ("_recipe\":1", "_recipe\":2", "update m3"),
+        ("_recipe\":2", "_recipe\":3", "update m3"),
     ] {
         folder.write("bad.wav.jsonl", whole.replace(from, to));
         contains(&says(1, folder.bare("speak --backend cpu --replay bad.wav.jsonl")), message);
@@ -290,4 +290,74 @@ fn higgs_texts_that_were_misread() {
         assert_eq!(pieces[0]["start_s"], if name == "scene-break" { 1.5 } else { 0.0 });
     }
     contains(&says(2, command("tag-with-space")), "is not a control tag");
+}
+
+#[test]
+fn higgs_the_first_command_again_keeps_redos_and_edits() {
+    let folder = Folder::new();
+    folder.write("book.md", BOOK);
+    for seed in ["", "--seed 1"] {
+        let first = format!("--demo --text-file book.md --piece-size 40 --out a.wav --subtitles a.srt {seed}");
+        speak(&folder, &format!("{first} --overwrite"));
+        folder.write("a.wav.jsonl", String::from_utf8(folder.read("a.wav.jsonl")).unwrap().replace("dawn", "noon"));
+        speak(&folder, &first);
+        contains(&String::from_utf8(folder.read("a.srt")).unwrap(), "At noon");
+        speak(&folder, &format!("{first} --overwrite"));
+        speak(&folder, "--out a.wav --redo 3");
+        let redone = folder.read("a.wav");
+        speak(&folder, &first);
+        assert!(folder.read("a.wav") == redone, "{seed}");
+    }
+}
+
+#[test]
+fn higgs_a_recipe_holds_a_cloned_voice_only_if_that_is_asked_for() {
+    let [mine, theirs] = [Folder::new(), Folder::new()];
+    for folder in [&mine, &theirs] {
+        std::fs::create_dir(folder.path("voices")).unwrap();
+        folder.write("voices/Ann.wav", include_bytes!("clips/adpcm.wav"));
+        folder.write("voices/Ann.txt", "Private words.");
+    }
+    let has_voice = |name| String::from_utf8(mine.read(name)).unwrap().lines().any(|it| it.contains("Private"));
+    speak(&mine, "--demo --text Hello --voices voices --voice ann --seed 1 --out a.wav");
+    let voice: Value =
+        serde_json::from_str(String::from_utf8(mine.read("a.wav.jsonl")).unwrap().lines().nth(1).unwrap()).unwrap();
+    assert!(voice["voice"]["codes"].is_null() && !has_voice("a.wav.jsonl"), "{voice}");
+    speak(&mine, "--replay a.wav.jsonl --redo 1 --out redone.wav");
+
+    theirs.write("a.wav.jsonl", mine.read("a.wav.jsonl"));
+    speak(&theirs, "--replay a.wav.jsonl");
+    assert!(theirs.read("a.wav") == mine.read("a.wav"));
+    let redo = "--replay a.wav.jsonl --redo 1 --out redone.wav";
+    contains(&says(2, theirs.bare(&format!("speak {redo}"))), "the recipe's voice Ann is not on this machine");
+    speak(&theirs, &format!("{redo} --voices voices"));
+    assert!(theirs.read("redone.wav") == mine.read("redone.wav"));
+
+    speak(&mine, "--replay a.wav.jsonl --keep-voices --out whole.wav");
+    speak(&mine, "--replay whole.wav.jsonl --out bare.wav");
+    assert!(has_voice("whole.wav.jsonl") && !has_voice("bare.wav.jsonl"));
+    let third = Folder::new();
+    third.write("a.wav.jsonl", mine.read("whole.wav.jsonl"));
+    speak(&third, redo);
+    assert!(third.read("redone.wav") == mine.read("redone.wav"));
+}
+
+/// The sample is never made again. It has a stock voice, and the hash of a cloned one.
+#[test]
+fn higgs_a_recipe_of_format_2_still_opens() {
+    let folder = Folder::new();
+    folder.write("a.wav.jsonl", include_str!("recipe-format-2.jsonl"));
+    speak(&folder, "--replay a.wav.jsonl --redo 1");
+    assert_eq!(m3::audio::Tags::read(folder.path("a.wav")).unwrap().more, [("GENRE".into(), "Play".into())]);
+    contains(&says(2, folder.bare("speak --replay a.wav.jsonl --redo 2")), "voice Ann is not on this machine");
+}
+
+#[test]
+fn higgs_subtitles_stay_text() {
+    let folder = Folder::new();
+    speak(&folder, "--demo --text Hello --out a.wav");
+    let recipe = String::from_utf8(folder.read("a.wav.jsonl")).unwrap();
+    folder.write("a.wav.jsonl", recipe.replace("Hello", r"He\u001b[2Jl\u0000lo\u009b"));
+    speak(&folder, "--replay a.wav.jsonl --subtitles a.vtt");
+    contains(&String::from_utf8(folder.read("a.vtt")).unwrap(), "\nHe [2Jl lo\n");
 }

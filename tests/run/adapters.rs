@@ -121,8 +121,20 @@ fn a_recipe_names_its_adapters_and_checks_them() {
     folder.write("lm.safetensors", include_bytes!("warm.safetensors"));
     contains(&folder.run("--lora lm.safetensors:0:1 --out b.wav"), "changes only the language model");
     adapters::write(&folder.path("warm.safetensors"), 0.6, false);
+    std::fs::remove_dir_all(folder.path("sent")).unwrap();
     folder.refuses("--replay a.json", 1, "not the adapter that the recipe was made with");
     folder.refuses("--lora a.json", 1, "cannot use --lora a.json");
     folder.refuses("--lora warm.safetensors:0,8", 1, "no such file");
     folder.refuses("--lora warm.safetensors:nan", 2, "strengths from");
+}
+
+#[test]
+fn a_recipe_does_not_tell_where_its_adapter_is_and_yet_finds_it() {
+    let [folder, home] = [Folder::new(), Folder::new()];
+    std::fs::create_dir_all(home.path("ann/peft")).unwrap();
+    adapters::write(&home.path("ann/peft/adapter_model.safetensors"), 0.5, false);
+    folder.run(&format!("--lora {} --out a.wav", home.path("ann/peft/adapter_model.safetensors").display()));
+    assert_eq!(folder.json("a.json")["adapters"][0]["path"], "peft");
+    folder.run("--replay a.json --out b.wav");
+    assert!(folder.read("a.wav") == folder.read("b.wav") && folder.read("a.json") == folder.read("b.json"));
 }

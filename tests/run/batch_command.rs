@@ -8,13 +8,13 @@ use m3_test_support::common::*;
 use serde_json::{Value, json};
 
 /// A short song, as `Folder::command` asks for it, with these fields as well.
-fn line(fields: Value) -> Value {
+pub fn line(fields: Value) -> Value {
     let mut line = json!({"caption": "folk", "lyrics": "la", "duration": 0.4, "steps": 2});
     line.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     line
 }
 
-fn write_lines(folder: &Folder, lines: &[Value]) {
+pub fn write_lines(folder: &Folder, lines: &[Value]) {
     folder.write("in.jsonl", String::from_iter(lines.iter().map(|line| format!("{line}\n"))));
 }
 
@@ -28,19 +28,19 @@ fn batch(folder: &Folder, words: &str) -> Command {
 
 /// Every line of standard output must be JSON.
 #[track_caller]
-fn answers(status: i32, folder: &Folder, words: &str) -> Vec<Value> {
+pub fn answers(status: i32, folder: &Folder, words: &str) -> Vec<Value> {
     let stdout = String::from_utf8(ends_with(status, &mut batch(folder, words)).stdout).unwrap();
     stdout.lines().map(|line| line.parse().unwrap()).collect()
 }
 
-fn only(event: &str, answers: &[Value]) -> Vec<Value> {
+pub fn only(event: &str, answers: &[Value]) -> Vec<Value> {
     let mut found = Vec::from_iter(answers.iter().filter(|answer| answer["event"] == event).cloned());
     found.sort_by_key(|answer| answer["line"].as_u64());
     found
 }
 
 /// Made, skipped and failed.
-fn counts(answers: &[Value]) -> [u64; 3] {
+pub fn counts(answers: &[Value]) -> [u64; 3] {
     ["made", "skipped", "failed"].map(|name| answers.last().unwrap()[name].as_u64().unwrap())
 }
 
@@ -275,7 +275,7 @@ fn speech_is_made_and_taken_up_in_the_same_way() {
     assert_eq!(counts(&answers(1, &folder, "in.jsonl --demo --speech")), [1, 1, 1]);
     assert!(folder.read("a.flac") == folder.read("b.flac"));
 
-    folder.write("a.flac", "");
+    folder.write("a.flac", "damaged");
     write_lines(&folder, &[spoken, json!({"text": "Hello.", "subtitles": "srt", "out": "a.mp3"})]);
     let said = answers(1, &folder, "in.jsonl --demo --speech");
     contains(only("error", &said)[0]["message"].as_str().unwrap(), "a.srt belongs to line 1");

@@ -155,3 +155,16 @@ fn continuing_adds_something_or_says_why_not() {
     folder.run("--replay a.json --duration 0.4 --out c.wav");
     assert_eq!(Recipe::read(folder.path("c.json")).unwrap().frames(), 26);
 }
+
+#[test]
+fn new_text_leaves_the_sound_of_what_is_kept() {
+    let folder = Folder::new();
+    folder.run("--duration 9 --min-duration 9 --steps 1 --sample-format f32 --out a.wav");
+    let opening = |name| folder.samples(name)[..values_of_windows(1)].to_vec();
+    for words in ["--continue a.json --duration 10 --lyrics oh --out b.wav", "--replay b.json --lyrics ah --out c.wav"]
+    {
+        folder.run(words);
+        assert!(opening(words.rsplit(' ').next().unwrap()) == opening("a.wav"), "{words}");
+    }
+    assert!(folder.samples("c.wav") != folder.samples("b.wav"));
+}

@@ -21,6 +21,7 @@ fn annotation(schema: &Value) -> String {
         "integer" => Some("int"),
         "number" => Some("float"),
         "string" => Some("str"),
+        "array" => Some("list[str]"),
         other => panic!("a field of type {other} needs a keyword of its own"),
     };
     Vec::from_iter(kinds.iter().filter_map(in_python)).join(" | ")

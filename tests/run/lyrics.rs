@@ -166,3 +166,14 @@ fn synced_lyrics_leave_the_audio_alone_and_need_known_heads() {
     add_heads(&folder.path("own"), &[(2, 0)]);
     folder.refuses("--model own --lrc", 1, "alignment.json: it lists a head that the model lacks");
 }
+
+#[test]
+fn synced_words_stay_text() {
+    let folder = Folder::new();
+    convert(&PACKAGE, &folder.path("own"), &[("f32", false)]);
+    add_heads(&folder.path("own"), &[(1, 3)]);
+    folder.write("words.txt", "a\x1b[2J\u{2028}b\x0cc <00:01.00>d");
+    folder.run("--model own --lrc --duration 3 --literal-lyrics --lyrics-file words.txt --out a.wav");
+    let lrc = String::from_utf8(folder.read("a.lrc")).unwrap();
+    assert!(lrc.lines().count() > 1 && !lrc.contains(['\x1b', '\x0c', '\u{2028}']) && !lrc.contains("<00:"), "{lrc}");
+}

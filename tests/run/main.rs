@@ -3,6 +3,7 @@
 mod adapters;
 mod arithmetic;
 mod audio;
+mod batch_changes;
 mod batch_command;
 mod batches;
 mod editing;
@@ -16,6 +17,8 @@ mod lyrics;
 mod memory;
 mod progress;
 mod recipes;
+mod replaced;
 mod results;
+mod tags;
 mod takes;
 mod version;

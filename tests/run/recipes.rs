@@ -155,18 +155,25 @@ fn ctrl_c_keeps_both_recipes_and_the_earlier_audio() {
 fn a_recipe_of_each_format_still_replays() {
     let folder = Folder::new();
     folder.write("warm.safetensors", include_bytes!("warm.safetensors"));
-    let third = include_str!("recipe-format-3.json");
-    assert_eq!(Recipe::from_json(third).unwrap().to_json(), third.replace('\r', ""));
-    for sample in [include_str!("recipe-format-1.json"), include_str!("recipe-format-2.json"), third] {
+    let later = [include_str!("recipe-format-3.json"), include_str!("recipe-format-4.json")];
+    later.iter().for_each(|sample| assert_eq!(Recipe::from_json(sample).unwrap().to_json(), sample.replace('\r', "")));
+    for sample in [include_str!("recipe-format-1.json"), include_str!("recipe-format-2.json")].into_iter().chain(later)
+    {
         folder.write("old.json", sample);
         folder.run("--replay old.json --out new.wav");
         let (old, new) = (folder.json("old.json"), folder.json("new.json"));
         for key in ["caption", "lyrics", "settings", "seed", "noise_seed", "stop_reason", "sample_format", "codes"] {
             assert_eq!(new[key], old[key], "{key}");
         }
-        for key in
-            ["/earlier_text", "/adapters/0/sha256", "/sample_rate", "/loudness_lufs", "/true_peak_db", "/tags/title"]
-        {
+        for key in [
+            "/earlier_text",
+            "/adapters/0/sha256",
+            "/sample_rate",
+            "/loudness_lufs",
+            "/true_peak_db",
+            "/tags/title",
+            "/tags/more",
+        ] {
             assert_eq!(new.pointer(key), old.pointer(key), "{key}");
         }
         assert_eq!(new["dit_arithmetic"], old["dit_arithmetic"].as_str().unwrap_or("stored"));
@@ -180,9 +187,10 @@ fn damaged_recipes_are_refused() {
     for (text, message) in [
         (good[..good.len() / 2].to_owned(), "not valid JSON"),
         ("[1]".to_owned(), "not a recipe"),
-        (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 4"), "update m3"),
+        (good.replace("\"m3_recipe\": 1", "\"m3_recipe\": 5"), "update m3"),
         (good.replace("\"steps\"", "\"stpes\""), "stpes"),
-        (good.replace("\"seed\": 3", "\"seed\": \"3\""), "at line 17"),
+        (good.replace("\"seed\": 3", "\"seed\": \"3\""), "expected a whole number from 0 to 2^64 - 1 at line 17"),
+        (good.replace("\"settings\": {", "\"tags\": 7, \"settings\": {"), "expected an object at line"),
         (good.replace("\"hop_frames\": 100", "\"hop_frames\": 0"), "hop_frames is 0"),
         (good.replace("\"normalize_db\": null", "\"normalize_db\": 6"), "normalize_db"),
         (format!("{}]]}}", &good[..good.find("],").unwrap()]), "no frames"),

@@ -101,7 +101,7 @@ fn titles_and_favourites_last_and_can_be_searched_and_exported() {
     folder.write("export.wav", server.post(&format!("{titled}/takes/1/export"), &json!({})).is(200).bytes);
     folder.write("replay.wav", server.audio(&server.submit(&json!({"replay": {"job": id(&titled)}})), 1));
     assert!(["export.wav", "replay.wav"].iter().all(|name| Tags::read(folder.path(name)).unwrap().title.is_none()));
-    server.post(&export, &json!({"steps": 3})).refuses(400, "takes no `steps`");
+    server.post(&export, &json!({"steps": 3})).refuses(400, "unknown field `steps`");
 }
 
 #[test]
@@ -119,4 +119,31 @@ fn a_cancelled_job_can_be_tried_again_after_its_source_is_gone() {
     server.send("DELETE", &first, &[], "").is(204);
     let again = server.post(&format!("{replay}/retry"), &json!({})).is(202);
     assert!(server.audio(again.header("location"), 1) == audio);
+}
+
+/// The sample is never made again: every later m3 must read it.
+#[test]
+fn a_job_of_format_3_still_runs() {
+    let folder = Folder::new();
+    std::fs::create_dir_all(folder.path("songs/01900000000000000001")).unwrap();
+    folder.write("songs/01900000000000000001/job.json", include_str!("job-format-3.json"));
+    folder.write("a.flac", Server::start(&folder, "").audio("/v1/jobs/01900000000000000001", 1));
+    assert_eq!(Tags::read(folder.path("a.flac")).unwrap().more, [("GENRE".into(), "Folk".into())]);
+}
+
+#[cfg(unix)]
+#[test]
+fn exports_that_never_end_hold_up_no_other_request() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    let job = server.submit(&song(json!({})));
+    server.audio(&job, 1);
+    // Reading a pipe that nobody writes to takes for ever.
+    let audio = folder.path(&format!("songs/{}/take_01.wav", id(&job)));
+    std::fs::remove_file(&audio).unwrap();
+    nix::unistd::mkfifo(&audio, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let _exports = [(); 12].map(|()| server.call(&format!("{job}/takes/1/export"), &json!({"format": "mp3"})));
+    for _ in 0..5 {
+        server.audio(&server.submit(&song(json!({}))), 1);
+    }
 }

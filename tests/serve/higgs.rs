@@ -27,7 +27,7 @@ fn start(folder: &Folder, words: &str) -> Server {
 }
 
 fn hello(more: Value) -> Value {
-    with(json!({"model": "any", "input": "Hello.", "max_new_tokens": 40}), more)
+    with(json!({"model": "any", "input": "Hello.", "max_new_tokens": 40, "seed": 0}), more)
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn higgs_answers_with_what_speak_writes() {
     }
 
     let cloned = speak(
-        "--seed 3 --temperature 1.5 --top-k 0 --top-p 0.9 --voice-ref plain.wav --reference-text Hi --out it.flac",
+        "--seed 3 --temperature 1.5 --top-k 0 --top-p 0.9 --voice-ref plain.wav --reference-text Hi --keep-voices --out it.flac",
     );
     let url = format!("data:audio/wav;base64,{}", BASE64_STANDARD.encode(plain));
     let options = json!({"seed": 3, "temperature": 1.5, "top_k": -1, "top_p": 0.9, "response_format": "flac"});
@@ -279,4 +279,22 @@ fn a_speech_job_of_format_1_is_still_run() {
     let server = start(&folder, "");
     let expected = server.post(SPEECH, &hello(json!({"seed": 4}))).is(200).bytes;
     assert!(server.audio(&format!("/v1/jobs/{id}"), 1) == expected);
+}
+
+#[test]
+fn higgs_draws_a_seed_and_keeps_a_clients_voice_only_with_its_job() {
+    let folder = Folder::new();
+    let server = start(&folder, "");
+    let [first, second] = [(); 2].map(|()| server.post(SPEECH, &hello(json!({"seed": null}))).is(200));
+    assert!(first.header("x-seed") != second.header("x-seed") && first.bytes != second.bytes);
+
+    let clip = format!("data:audio/wav;base64,{}", BASE64_STANDARD.encode(first.bytes));
+    for keeps in [false, true] {
+        let job = server.submit(&json!({"text": "Hi.", "max_rows": 20, "voice_ref": clip, "keep_voices": keeps}));
+        server.audio(&job, 1);
+        let recipe = String::from_utf8(server.get(&format!("{job}/takes/1/recipe")).is(200).bytes).unwrap();
+        let voice: Value = recipe.lines().nth(1).unwrap().parse().unwrap();
+        assert_eq!([voice["voice"]["codes"].is_array(), voice["voice"]["sha256"].is_null()], [keeps; 2]);
+    }
+    assert!(!folder.path("cache/m3/voices").exists());
 }

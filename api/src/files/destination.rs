@@ -120,10 +120,17 @@ impl Destination {
         &self.recipe
     }
 
+    /// Writes any other file by the same rule, and says where one of that name has gone.
+    pub fn replace(path: &Path, contents: &[u8], overwrite: bool) -> Result<Option<Message>> {
+        let mut destination = Self::new(Family::Higgs, path, overwrite)?;
+        Draft::of(destination.audio(), contents)?.commit(Some(&mut destination))?;
+        Ok(destination.notice())
+    }
+
     /// Does what [`audio::export`](crate::audio::export) does.
     pub fn export(mut self, source: &Path, format: Format, tags: Option<&Tags>) -> Result<Vec<Message>> {
         let mut draft = Draft::create(&self.audio)?;
-        let notices = crate::audio::export_into(source, &draft.file, folder_of(&self.audio), format, tags)?;
+        let notices = crate::audio::export_into(source, draft.file.try_clone()?, folder_of(&self.audio), format, tags)?;
         if self.audio.exists() && sha256_of_file(&self.audio)? != draft.sha256()? {
             let is_its_own = resolved(source).with_extension("") == resolved(&self.audio).with_extension("");
             self.make_way(|_| is_its_own)?;
@@ -160,7 +167,7 @@ impl Destination {
         let stem = self.stem.take().map_or_else(|| self.choose_stem(&folder), Ok)?;
         let mut name = self.stem.insert(stem).clone();
         for named in (file == speech::Recipe::path_for(&self.audio)).then_some(&*self.audio).into_iter().chain([file]) {
-            name.extend([".".as_ref(), named.extension().unwrap_or_default()]);
+            name.extend(named.extension().into_iter().flat_map(|ending| [".".as_ref(), ending]));
         }
         let place = folder.join(name);
         atomic::copy(file, &place)
@@ -174,7 +181,7 @@ impl Destination {
         let own = self.audio.file_stem().unwrap_or_default();
         let names = Vec::from_iter(list(folder)?.iter().map(|path| name_of(path).to_lowercase()));
         let is_free = |stem: &OsString| {
-            !names.iter().any(|name| name.starts_with(&format!("{}.", stem.display()).to_lowercase()))
+            !names.iter().any(|name| format!("{name}.").starts_with(&format!("{}.", stem.display()).to_lowercase()))
         };
         let numbered = (2..).map(|number| OsString::from_iter([own, format!("-{number}").as_ref()]));
         Ok([own.into()].into_iter().chain(numbered).find(is_free).expect("the numbers never run out"))
@@ -186,7 +193,7 @@ impl Destination {
             if file.exists() {
                 m3_files::remove(&copy)?
             } else {
-                fs::rename(&copy, file)?
+                fs::rename(&copy, &file).with_context(|| format!("cannot write {}", file.display()))?
             }
             // This fails unless it is empty.
             let _ = fs::remove_dir(folder_of(&copy));

@@ -1,7 +1,7 @@
 //! A file that is being written. It has no name until it is whole, so a run that is killed leaves nothing.
 
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -23,9 +23,14 @@ impl Draft {
         Ok(Self { file, path: path.into() })
     }
 
+    pub fn of(path: &Path, contents: &[u8]) -> Result<Self> {
+        let mut draft = Self::create(path)?;
+        draft.file.write_all(contents).with_context(|| format!("cannot write {}", path.display())).map(|()| draft)
+    }
+
     pub fn sha256(&mut self) -> Result<String> {
         self.file.rewind()?;
-        m3_files::sha256_of(&self.file)
+        m3_files::sha256_of(&self.file).with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     /// Gives it its name. A file of that name is kept, unless it is the same.

@@ -1,5 +1,6 @@
 //! Where a take goes: its audio, its recipe and any lyrics or subtitles, none of them ever half written.
 
+mod copy;
 mod destination;
 mod draft;
 mod simple;
@@ -10,9 +11,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use m3_audio::{AudioWriter, Container, Signal, Tags};
-use m3_files::{folder_of, name_of, sha256_of_file};
+use m3_files::{folder_of, name_of, resolved, sha256_of_file};
 use m3_runtime::higgs::{self as speech, Journal, Output, SubtitleFormat, Subtitles};
 
+pub use self::copy::SongCopy;
 pub use self::destination::Destination;
 use self::draft::Draft;
 pub use self::simple::{SongFiles, SpeechFiles};
@@ -65,7 +67,7 @@ impl TakeFiles {
         Self::new(job, writer, None, destination)
     }
 
-    fn new(job: Job, writer: AudioWriter, audio: Option<Draft>, destination: Option<Destination>) -> Result<Self> {
+    fn new(mut job: Job, writer: AudioWriter, audio: Option<Draft>, destination: Option<Destination>) -> Result<Self> {
         let (song, replaces_speech) = match (&job.work, &destination) {
             (Work::Song(_), Some(destination)) => (SongRecipe::open(destination.recipe())?, false),
             (Work::Speech(_), Some(destination)) => {
@@ -73,6 +75,18 @@ impl TakeFiles {
             }
             (_, None) => Default::default(),
         };
+        // A take that is edited in place still answers its line of a batch.
+        let recipe = destination.as_ref().map(Destination::recipe);
+        let answered = match (&job.work, &job.source) {
+            (Work::Speech(request), _) => {
+                request.recipe().filter(|it| recipe.is_some_and(|path| it.is_at(path))).and_then(|it| it.order_sha256())
+            }
+            (_, Some(source)) if source.path.as_deref().map(resolved) == recipe.map(resolved) => {
+                source.recipe.order_sha256.as_deref()
+            }
+            _ => None,
+        };
+        job.order_sha256 = job.order_sha256.clone().or(answered.map(Into::into));
         let writer = Some(writer);
         Ok(Self { job, writer, audio, subtitles: None, destination, song, journal: None, replaces_speech })
     }
@@ -93,9 +107,7 @@ impl TakeFiles {
     /// Also writes subtitles, as SRT or WebVTT by the file's extension. Call it before any part is written.
     pub fn set_subtitles(&mut self, path: &Path) -> Result<()> {
         let subtitles = Subtitles::new(SubtitleFormat::of(path)?);
-        let mut draft = Draft::create(path)?;
-        draft.file.write_all(subtitles.header().as_bytes()).with_context(|| cannot_write(Some(&draft)))?;
-        self.subtitles = Some((draft, subtitles));
+        self.subtitles = Some((Draft::of(path, subtitles.header().as_bytes())?, subtitles));
         Ok(())
     }
 
@@ -155,7 +167,7 @@ impl TakeFiles {
                 subtitles: subtitles.filter(|subtitles| folder(subtitles) == folder(&path)).map(|it| name_of(it)),
                 order_sha256: self.job.order_sha256.clone(),
             };
-            Journal::open(&path, request.recipe(), output)
+            Journal::open(&path, request, output)
         };
         let journal = self.journal.take().map_or_else(&mut open, Ok);
         journal
@@ -173,19 +185,19 @@ impl TakeFiles {
             return self.subtitles.take().map_or(Ok(()), |(draft, _)| draft.commit(None)).map(|()| notices);
         };
 
+        let hash = self.audio.as_mut().filter(|_| take.recipe.is_none()).map(Draft::sha256).transpose()?;
         if let Some(recipe) = &take.recipe {
             notices.extend(self.audio.as_mut().and_then(|audio| SongRecipe::mismatch(recipe, audio, &self.job)));
             self.song.finish(take, self.audio.take(), &self.job, destination)?;
-        } else if self.replaces_speech
-            && sha256_of_file(destination.audio()).ok() == self.audio.as_mut().map(Draft::sha256).transpose()?
-        {
+        } else if self.replaces_speech && sha256_of_file(destination.audio()).ok() == hash {
             destination.forget()?;
         }
         for draft in self.audio.take().into_iter().chain(self.subtitles.take().map(|(draft, _)| draft)) {
             draft.commit(Some(destination))?;
         }
         notices.extend(destination.notice());
-        self.journal.take().map_or(Ok(()), |mut journal| journal.finish())?;
+        let finished = self.journal.take().map_or(Ok(()), |mut journal| journal.finish(hash));
+        finished.with_context(|| format!("cannot write {}", destination.recipe().display()))?;
         self.song.is_saved = false;
         destination.release();
         Ok(notices)

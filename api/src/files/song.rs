@@ -1,6 +1,5 @@
 //! A song's recipe and lyrics on disk, and those of any song that they replace.
 
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, bail};
@@ -69,9 +68,7 @@ impl SongRecipe {
         audio.map_or(Ok(()), |audio| audio.commit(Some(destination)))?;
         atomic::write(destination.recipe(), recipe.to_json())?;
         let Some(lrc) = &take.lrc else { return Ok(()) };
-        let mut draft = Draft::create(&destination.recipe().with_extension("lrc"))?;
-        draft.file.write_all(lrc.as_bytes())?;
-        draft.commit(Some(destination))
+        Draft::of(&destination.recipe().with_extension("lrc"), lrc.as_bytes())?.commit(Some(destination))
     }
 
     /// A warning, if a replay differs from the original in its audio and in nothing that would explain that.
@@ -115,6 +112,8 @@ fn essence(recipe: &Recipe) -> Recipe {
     essence.dit_arithmetic = request.dit_arithmetic;
     essence.kv_type = request.kv_type;
     (essence.m3_recipe, essence.made_by, essence.order_sha256) = Default::default();
+    essence.hub = None;
+    essence.adapters.iter_mut().for_each(|adapter| adapter.path.clear());
     (essence.stop_reason, essence.audio_sha256, essence.codes) = Default::default();
     essence
 }

@@ -1,5 +1,7 @@
 //! From an order to a job, by one rule: what was asked for comes first, then the recipe, and then the default.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Result, bail, ensure};
 use m3_audio::{Format, Tags};
 use m3_files::folder_of;
@@ -95,12 +97,19 @@ impl Job {
         })
     }
 
+    /// The repository and the commit that its recipe's weights came from, as an address.
+    pub fn hub(&self) -> Option<PathBuf> {
+        let hub = match &self.work {
+            Work::Song(_) => self.source.as_ref()?.recipe.hub.as_deref(),
+            Work::Speech(request) => request.recipe()?.hub(),
+        };
+        Some(format!("hf://{}", hub?).into())
+    }
+
     /// Has speech go on from a recipe that this same job began.
     pub fn take_up(&mut self, recipe: &speech::Recipe) {
         if let Work::Speech(request) = &mut self.work {
-            let asked = std::mem::replace(request, recipe.replay());
-            request.speed = asked.speed;
-            request.batch = asked.batch;
+            *request = std::mem::take(request).resumed(recipe);
         }
     }
 }
@@ -185,9 +194,7 @@ fn pick(adapter: &mut Adapter, offered: &[Adapter]) -> Result<()> {
 }
 
 fn find(adapter: &mut Adapter, source: Option<&Source>) -> Result<()> {
-    if let Some(recipe) = source.and_then(|source| source.path.as_deref()) {
-        adapter.look_in(folder_of(recipe));
-    }
+    adapter.look_in(source.and_then(|source| source.path.as_deref()).map_or(Path::new(""), folder_of));
     // The engine says more of one that a recipe names.
     let missing = "there is no such file; a strength follows a colon, as in :0.8";
     let fault = || Fault::new("lora", format!("cannot use the adapter {}: {missing}", adapter.path.display()));
@@ -206,9 +213,16 @@ impl SpeechOrder {
                 let speech::Overrides { text, voice, reference_codes, reference_text, .. } = &overrides;
                 let has_voice =
                     clip.is_some() || reference_codes.is_some() || voice.as_ref().or(reference_text.as_ref()).is_some();
-                let own =
-                    message!(Invalid, "a recipe has its own text and voices; leave them out with ", Field::Replay);
-                ensure!(text.is_empty() && !has_voice && overrides.piece_size.is_none(), own);
+                let own = message!(Invalid, "a recipe has its own text; leave that out with ", Field::Replay);
+                ensure!(text.is_empty() && overrides.piece_size.is_none(), own);
+                let kept = message!(
+                    Invalid,
+                    "a replay keeps the recipe's voices; leave out ",
+                    Field::Voice,
+                    " and ",
+                    Field::VoiceRef
+                );
+                ensure!(!has_voice || recipe.lacks_own_voice(), kept);
                 let speech::Overrides { seed, temperature, top_k, top_p, max_rows, .. } = overrides;
                 let draws = seed.is_some() || temperature.or(top_p).is_some() || top_k.is_some() || max_rows.is_some();
                 if draws && recipe.is_finished() && redo.is_empty() {
@@ -216,7 +230,10 @@ impl SpeechOrder {
                         "every piece is saved, so the seed and the sampling change nothing; name pieces to draw with ";
                     notices.push(message!(Other, saved, Field::Redo));
                 }
-                overrides.apply(recipe.redo(redo.into_iter().flatten())?)?
+                let mut request = recipe.redo(redo.into_iter().flatten())?;
+                request.voice = has_voice.then(|| overrides.voice_among(&voices, clip)).transpose()?.flatten();
+                request.voices = voices;
+                overrides.apply(request)?
             }
         };
         request.live = false;

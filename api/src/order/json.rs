@@ -59,18 +59,6 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// Rust's types, as serde's errors have them.
-const PLAINLY: [(&str, &str); 8] = [
-    ("expected usize", "expected a whole number from 0 up"),
-    ("expected u64", "expected a whole number from 0 to 2^64 - 1"),
-    ("expected u32", "expected a whole number from 0 to 2^32 - 1"),
-    ("expected i32", "expected a whole number"),
-    ("expected f32", "expected a number"),
-    ("expected f64", "expected a number"),
-    ("expected a sequence", "expected an array"),
-    ("expected string or map", "expected a string"),
-];
-
 /// Reads a JSON object, in any encoding that a text file may have.
 pub fn parse(bytes: &[u8]) -> Result<Object> {
     let text = m3_files::decode_text(bytes).map_err(|error| anyhow!("cannot read the body: {error}"))?;
@@ -95,7 +83,7 @@ pub fn read<T: DeserializeOwned>(object: &Object) -> Result<T> {
         let error = error.into_inner().to_string();
         let message = match error.split_once("`, expected ").filter(|_| error.starts_with("unknown variant")) {
             Some((_, choices)) => format!("{name} must be one of: {}", choices.replace("one of ", "").replace('`', "")),
-            None => PLAINLY.iter().fold(format!("{name}: {error}"), |text, (rust, plain)| text.replace(rust, plain)),
+            None => format!("{name}: {}", m3_message::plainly(&error)),
         };
         Fault::new(&name, message).into()
     })

@@ -25,6 +25,7 @@ use self::json::Object;
 pub use self::local::read_text;
 pub use self::options::{FileOptions, LoadOptions, WeightOptions, parse_size};
 pub use self::origin::Origin;
+pub(crate) use self::origin::songs_beside;
 use crate::{Adapter, Family, Overrides, Recipe};
 
 /// What was asked for, with all that it names already read. Any of it may be left out.

@@ -131,6 +131,9 @@ pub struct FileOptions {
     /// The album in the file's tags.
     #[schemars(length(max = Tags::MAX_CHARACTERS))]
     pub album: Option<String>,
+    /// Any other tags, each as KEY=VALUE, such as genre=Folk. A key may come several times; an empty value removes it.
+    #[schemars(extend("x-value" = "KEY=VALUE"))]
+    pub tag: Option<Vec<String>>,
     /// Each front end has its own way to send one.
     #[serde(skip)]
     pub cover: Option<Cover>,
@@ -163,6 +166,7 @@ impl FileOptions {
     pub fn given_tags(&self) -> Result<Option<Tags>> {
         let mut tags = Tags::named(self.title.clone(), self.artist.clone(), self.album.clone());
         tags.cover = self.cover.clone();
+        self.tag.iter().flatten().try_for_each(|pair| tags.add(pair))?;
         tags.validate()?;
         Ok((self.tags != Some(false)).then_some(tags))
     }

@@ -43,9 +43,10 @@ impl Origin {
             format: recipe.sample_format.map(|_| recipe.format()),
             kinds: beside.iter().flat_map(|audio| Container::of(audio)).collect(),
             has_lost_cover: cover_sha256.is_some() && cover.is_none(),
-            tags: recipe.tags.clone().map(|RecipeTags { title, artist, album, .. }| {
+            tags: recipe.tags.clone().map(|RecipeTags { title, artist, album, more, .. }| {
                 let mut tags = Tags::named(title, artist, album);
                 tags.cover = cover;
+                tags.more = more;
                 tags
             }),
             is_repeated: *request == replay,
@@ -88,6 +89,6 @@ impl Origin {
 }
 
 /// The audio files that share a file's stem.
-fn songs_beside(path: &Path) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn songs_beside(path: &Path) -> impl Iterator<Item = PathBuf> {
     Container::FILES.iter().map(|kind| path.with_extension(kind.extension())).filter(|audio| audio.exists())
 }

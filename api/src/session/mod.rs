@@ -89,8 +89,9 @@ impl Loaded {
         let made_with = message!(Mismatch, "the recipe was made with ");
         let is_alike = model.made(recipe) && recipe.precision == job.options.precision;
         if !model.made(recipe) {
-            notices
-                .push(made_with.then(format!("other weights (variant {}), so the sound will differ", recipe.variant)));
+            let hub = recipe.hub.as_ref().map(|hub| format!(" of {hub}")).unwrap_or_default();
+            let other = format!("other weights (variant {}{hub}), so the sound will differ", recipe.variant);
+            notices.push(made_with.then(other));
         } else if !is_alike {
             notices.push(made_with.then((Field::Precision, recipe.precision)).then(", so the samples will differ"));
         } else if recipe.backend.to_string() != model.backend() {

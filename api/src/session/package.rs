@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use m3_model::package;
 use tempfile::TempDir;
 
 use crate::order::{Job, LoadOptions, Order};
@@ -27,7 +28,7 @@ impl Package {
     /// What is amiss with the folder shows when a [`Session`](super::Session) opens it.
     pub fn new(dir: impl Into<PathBuf>, load: LoadOptions) -> Self {
         let dir = dir.into();
-        Self { family: m3_model::package::family(&dir), dir, variant: load.variant.clone(), load, demo: None }
+        Self { family: package::family(&dir), dir, variant: load.variant.clone(), load, demo: None }
     }
 
     /// Those of a job that asks for nothing.
@@ -50,7 +51,7 @@ impl Package {
 
     /// What to tell users in place of the real model's licence, if it is a toy.
     pub fn toy_notice(&self) -> Option<&'static str> {
-        m3_model::package::toy_notice(&self.dir, self.variant.as_deref())
+        package::toy_notice(&self.dir, self.variant.as_deref())
     }
 
     /// What users must be told of the model: its licence, or that it is a toy.
@@ -64,6 +65,7 @@ impl Package {
         let Options { variant, preferred_variant, .. } = &mut job.options;
         let variants = self.variants()?;
         let unknown = || message!(Invalid, Field::Variant, format!(" must be one of: {}", variants.join(", ")));
+        *variant = variant.take().map(|name| package::or_calibrated(&variants, &name).into());
         ensure!(variant.as_ref().is_none_or(|name| variants.contains(name)), unknown());
         let of_recipe = preferred_variant.take().filter(|name| variants.contains(name));
         *variant = variant.take().or(of_recipe).or(self.variant.clone());

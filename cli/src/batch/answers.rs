@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use m3_api::order::json::in_job;
@@ -78,6 +79,17 @@ impl<'a> Reply<'a> {
         let count = if times.is_some() { &self.answers.made } else { &self.answers.skipped };
         count.update(|count| count + 1);
         self.say(json!({"event": "done", "skipped": times.is_none(), "takes": takes, "times": times}));
+    }
+
+    /// For a dry run: what would be done, and the files that would be written.
+    pub fn plan<'p>(&mut self, action: &str, files: impl Iterator<Item = &'p PathBuf> + Clone) {
+        let count = if action == "skip" { &self.answers.skipped } else { &self.answers.made };
+        count.update(|count| count + 1);
+        let name = |file: &PathBuf| file.display().to_string();
+        let replaces = Vec::from_iter(files.clone().filter(|file| file.exists()).map(name));
+        self.say(
+            json!({"event": "plan", "action": action, "writes": Vec::from_iter(files.map(name)), "replaces": replaces}),
+        );
     }
 
     /// `kind` is for an error that has none of its own.

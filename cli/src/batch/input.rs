@@ -24,8 +24,13 @@ pub struct Line {
     pub fields: Result<Object>,
 }
 
+pub enum Input {
+    File(Vec<Line>),
+    Pipe(Receiver<Line>),
+}
+
 /// `-` is standard input.
-pub fn read(path: &Path) -> Result<Receiver<Line>> {
+pub fn read(path: &Path) -> Result<Input> {
     let open = || {
         if path != Path::new("-") {
             return from_file(File::open(path)?);
@@ -39,7 +44,7 @@ pub fn read(path: &Path) -> Result<Receiver<Line>> {
     open().with_context(|| format!("cannot read the requests in {}", path.display()))
 }
 
-fn from_file(file: File) -> Result<Receiver<Line>> {
+fn from_file(file: File) -> Result<Input> {
     let metadata = file.metadata()?;
     ensure!(!metadata.is_dir(), "it is a folder");
     if !metadata.is_file() {
@@ -51,12 +56,10 @@ fn from_file(file: File) -> Result<Receiver<Line>> {
         Err(_) if bytes.starts_with(b"{\"") && !bytes.contains(&0) => return follow(io::Cursor::new(bytes)),
         text => text?,
     };
-    let (sender, lines) = mpsc::channel();
-    split(&text).into_iter().try_for_each(|line| sender.send(line))?;
-    Ok(lines)
+    Ok(Input::File(split(&text)))
 }
 
-fn follow(pipe: impl Read + Send + 'static) -> Result<Receiver<Line>> {
+fn follow(pipe: impl Read + Send + 'static) -> Result<Input> {
     let (sender, lines) = mpsc::sync_channel(MAX_WAITING);
     let mut pipe = BufReader::new(pipe);
     thread::Builder::new().name("input".into()).spawn(move || {
@@ -77,7 +80,7 @@ fn follow(pipe: impl Read + Send + 'static) -> Result<Receiver<Line>> {
             }
         }
     })?;
-    Ok(lines)
+    Ok(Input::Pipe(lines))
 }
 
 fn object(value: Value) -> Result<Object> {

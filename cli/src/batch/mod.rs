@@ -4,26 +4,32 @@
 //! what is done, however the last run ended.
 
 mod answers;
+mod identity;
 mod input;
 mod names;
 mod resume;
+mod strays;
 mod task;
 
+use std::collections::{HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use m3_api::order::LoadOptions;
 use m3_api::order::json::Object;
 use m3_api::session::Package;
 use m3_api::speech::Voices;
-use m3_api::{Kind, Session};
+use m3_api::{Destination, Kind, Session};
 use m3_files::resolved;
 use serde_json::json;
 
 use self::answers::{Answers, Reply};
-pub use self::input::{Line, read};
-use self::names::Names;
+pub use self::input::read;
+use self::input::{Input, Line};
+use self::names::{Names, audio_of};
+use self::strays::Strays;
 use self::task::Task;
 use crate::interrupt::stop_if_interrupted;
 use crate::terminal::say;
@@ -33,8 +39,9 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Settings {
     pub voices: Voices,
-    /// Whether the user named the variant. The default one changes with each conversion, which must not undo a night's work.
-    pub insists_on_variant: bool,
+    /// What the user named of the weights and the arithmetic.
+    pub asked: LoadOptions,
+    pub dry_run: bool,
     pub overwrite: bool,
     pub folder: PathBuf,
     /// The most takes in a group.
@@ -47,21 +54,24 @@ struct Waiting(Line, String);
 struct Batch<'a> {
     settings: &'a Settings,
     answers: &'a Answers,
-    lines: Receiver<Line>,
-    /// One that could not join the last group, and leads the next.
-    held: Option<Waiting>,
+    pipe: Option<Receiver<Line>>,
+    /// Those of a file, or one that could not join the last group and leads the next.
+    held: VecDeque<Waiting>,
     names: Names,
+    strays: Strays,
+    /// In a dry run, the files that would have been written by now.
+    unwritten: HashSet<PathBuf>,
     session: Session,
 }
 
 /// Answers each line until the input ends. It fails if any line did.
-pub fn run(package: Package, settings: &Settings, lines: Receiver<Line>) -> Result<()> {
+pub fn run(package: Package, settings: &Settings, input: Input) -> Result<()> {
     let answers = Answers::default();
     let session = Session::open(package, |notice| answers.notice(notice))?;
     let mut ready = json!(session.loaded().map(|model| model.about()));
     ready["event"] = "ready".into();
     answers.say(&ready);
-    let outcome = Batch { settings, answers: &answers, lines, held: None, names: Names::default(), session }.run();
+    let outcome = Batch::new(settings, &answers, session, input).run();
     let (made, skipped, failed) = (answers.made.get(), answers.skipped.get(), answers.failed.get());
     answers.say(&json!({"event": "end", "made": made, "skipped": skipped, "failed": failed}));
     outcome.context("the batch has stopped, and the same command goes on with it")?;
@@ -73,6 +83,31 @@ pub fn run(package: Package, settings: &Settings, lines: Receiver<Line>) -> Resu
 }
 
 impl<'a> Batch<'a> {
+    fn new(settings: &'a Settings, answers: &'a Answers, session: Session, input: Input) -> Self {
+        let (pipe, held, names, strays, unwritten) = Default::default();
+        let mut batch = Self { settings, answers, pipe, held, names, strays, unwritten, session };
+        match input {
+            Input::Pipe(pipe) => batch.pipe = Some(pipe),
+            Input::File(lines) => {
+                batch.held = lines.into_iter().map(|line| batch.named(line)).collect();
+                batch.strays = Strays::under(&settings.folder);
+            }
+        }
+        let family = batch.session.package().family;
+        for Waiting(line, name) in &batch.held {
+            let Ok(fields) = &line.fields else { continue };
+            for audio in audio_of(fields, name, family, &settings.folder) {
+                batch.strays.plan(family, identity::of_performance(fields), &audio);
+            }
+        }
+        batch
+    }
+
+    fn named(&mut self, line: Line) -> Waiting {
+        let name = line.fields.as_ref().map(|fields| self.names.tell_apart(fields)).unwrap_or_default();
+        Waiting(line, name)
+    }
+
     fn run(mut self) -> Result<()> {
         loop {
             let group = self.gather()?;
@@ -92,14 +127,11 @@ impl<'a> Batch<'a> {
     fn next(&mut self, waits: bool) -> Result<Option<Waiting>> {
         loop {
             stop_if_interrupted()?;
-            if self.held.is_some() {
-                return Ok(self.held.take());
-            }
-            match self.lines.recv_timeout(if waits { PATIENCE } else { Duration::ZERO }) {
-                Ok(line) => {
-                    let name = line.fields.as_ref().map(|fields| self.names.tell_apart(fields)).unwrap_or_default();
-                    return Ok(Some(Waiting(line, name)));
-                }
+            let Some(pipe) = self.pipe.as_ref().filter(|_| self.held.is_empty()) else {
+                return Ok(self.held.pop_front());
+            };
+            match pipe.recv_timeout(if waits { PATIENCE } else { Duration::ZERO }) {
+                Ok(line) => return Ok(Some(self.named(line))),
                 Err(RecvTimeoutError::Timeout) if waits => {}
                 Err(_) => return Ok(None),
             }
@@ -120,17 +152,40 @@ impl<'a> Batch<'a> {
                     continue;
                 }
             };
+            // What it starts from cannot be read yet.
+            if task::sources(fields).any(|source| self.unwritten.contains(&resolved(source))) {
+                let family = self.session.package().family;
+                let with_recipe = |audio: PathBuf| [Destination::recipe_of(family, &audio), audio];
+                let files = audio_of(fields, &name, family, &self.settings.folder).into_iter().flat_map(with_recipe);
+                self.foretell(&mut reply(), "make", files.collect());
+                continue;
+            }
             match self.admit(fields, &name, reply(), &group) {
                 Err(error) => reply().fail(&error, Kind::Invalid),
-                Ok(Some(mut task)) if task.is_whole() => task.end(None),
-                Ok(Some(task)) => group.push(task),
+                Ok(Some(mut task)) if self.settings.dry_run => {
+                    let (action, files) = (task.action(), task.changed_files().cloned().collect());
+                    self.foretell(&mut task.reply, action, files);
+                }
+                Ok(Some(mut task)) => {
+                    let signal = self.session.loaded().context("no model is loaded")?.signal();
+                    match task.rewrite(&mut self.session, signal) {
+                        Err(error) => task.reply.fail(&error, Kind::Other),
+                        Ok(()) if task.needs_its_job() => group.push(task),
+                        Ok(()) => task.end((task.action() != "skip").then(|| json!({}))),
+                    }
+                }
                 Ok(None) => {
-                    self.held = Some(Waiting(line, name));
+                    self.held.push_front(Waiting(line, name));
                     break;
                 }
             }
         }
         Ok(group)
+    }
+
+    fn foretell(&mut self, reply: &mut Reply, action: &str, files: Vec<PathBuf>) {
+        reply.plan(action, files.iter());
+        self.unwritten.extend(files.iter().map(|file| resolved(file)));
     }
 
     /// None if the line must wait until `group` is made.
@@ -146,12 +201,16 @@ impl<'a> Batch<'a> {
         }
         self.names.ensure_free(&task)?;
         let model = self.session.load(&task.job.options, |notice| self.answers.notice(notice))?;
-        task.resume(model, self.settings.insists_on_variant)?;
+        task.resume(model, &mut self.strays)?;
         let jobs = Vec::from_iter(group.iter().map(|task| &task.job));
-        if !jobs.is_empty() && !task.is_whole() && !self.session.can_join(&jobs, &task.job, self.settings.most_takes) {
+        if !jobs.is_empty()
+            && task.needs_its_job()
+            && !self.session.can_join(&jobs, &task.job, self.settings.most_takes)
+        {
             return Ok(None);
         }
         self.names.claim(&task);
+        task.takes.iter().filter_map(|take| take.seed).for_each(|seed| self.strays.take(&task.identity.hash, seed));
         Ok(Some(task))
     }
 }

@@ -1,17 +1,19 @@
 //! Which files a line gets. They must be the same in every run, and no other line's.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use m3_api::Family;
 use m3_api::order::json::{Fault, Object};
 use m3_files::resolved;
 
-use super::task::{Task, hash_of};
+use super::identity::hash_of;
+use super::task::Task;
 
 struct Owner {
     line: usize,
-    hash: Option<String>,
+    hash: String,
     audio: PathBuf,
 }
 
@@ -39,7 +41,7 @@ impl Names {
             match self
                 .owners
                 .get(&resolved(file))
-                .filter(|owner| owner.hash != task.job.order_sha256 && owner.audio.exists())
+                .filter(|owner| owner.hash != task.identity.of_line && owner.audio.exists())
             {
                 None => Ok(()),
                 Some(Owner { line, .. }) => {
@@ -52,8 +54,24 @@ impl Names {
     pub fn claim(&mut self, task: &Task) {
         for take in &task.takes {
             let owner =
-                || Owner { line: task.reply.line, hash: task.job.order_sha256.clone(), audio: take.files[0].clone() };
+                || Owner { line: task.reply.line, hash: task.identity.of_line.clone(), audio: take.files[0].clone() };
             self.owners.extend(take.files.iter().map(|file| (resolved(file), owner())));
         }
+    }
+}
+
+/// The audio of each of a line's takes: `song.wav` for one, and `song_01.wav`, `song_02.wav`, ... for several. `name` ends
+/// the default. What is amiss with the line is left for its order to report.
+pub fn audio_of(line: &Object, name: &str, family: Family, folder: &Path) -> Vec<PathBuf> {
+    let text = |field| line.get(field).and_then(|value| value.as_str());
+    let noun = if family == Family::Music3 { "song" } else { "speech" };
+    let out = folder
+        .join(text("out").map_or_else(|| format!("{noun}-{name}.{}", text("format").unwrap_or("wav")), Into::into));
+    let [stem, extension] = [out.file_stem(), out.extension()].map(|part| part.unwrap_or_default().display());
+    match line.get("takes").and_then(|takes| takes.as_u64()) {
+        Some(takes @ 2..=99) => {
+            (1..=takes).map(|take| out.with_file_name(format!("{stem}_{take:02}.{extension}"))).collect()
+        }
+        _ => vec![out],
     }
 }

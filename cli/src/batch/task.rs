@@ -1,35 +1,60 @@
 //! A line that has been read and checked, and its files while it is made.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use m3_api::audio::Signal;
-use m3_api::order::Work;
 use m3_api::order::json::{self, Fault, Object, in_job};
+use m3_api::order::{WeightOptions, Work};
 use m3_api::session::{Event, Listener, Package, Part, Summary, answers};
-use m3_api::{Destination, Family, Job, Kind, Order, TakeFiles};
-use m3_files::{create_folder, folder_of, resolved, sha256};
+use m3_api::{Destination, Job, Kind, Order, Recipe, Session, SongCopy, TakeFiles};
+use m3_files::{create_folder, folder_of, resolved};
 use serde_json::{Value, json};
 
 use super::Settings;
 use super::answers::Reply;
+use super::identity::{Identity, of_performance};
+use super::names::audio_of;
 use crate::interrupt::stop_if_interrupted;
 
 pub struct Task<'a> {
     pub reply: Reply<'a>,
     pub job: Job,
+    /// Those that the line names.
+    pub weights: WeightOptions,
+    pub identity: Identity,
+    /// See [`of_performance`].
+    pub performance: String,
     pub takes: Vec<Take>,
-    settings: &'a Settings,
+    pub settings: &'a Settings,
 }
 
+#[derive(Default)]
 pub struct Take {
     /// The audio, the recipe, and any lyrics or subtitles. No other line may have them.
     pub files: Vec<PathBuf>,
+    pub plan: Plan,
+    /// That of the earlier take which it goes on from.
+    pub seed: Option<u64>,
     /// While it is made.
     open: Option<TakeFiles>,
-    /// Its entry in the answer, once it is whole.
+    /// Its entry in the answer.
     whole: Option<Value>,
+}
+
+/// What a take needs.
+#[derive(Default)]
+pub enum Plan {
+    /// It is there already.
+    Skip,
+    /// An earlier song's audio will do.
+    Copy(Box<SongCopy>),
+    /// An earlier song's codes will.
+    Render(Box<Recipe>),
+    /// Earlier speech's codes will, which the job has.
+    Decode,
+    #[default]
+    Make,
 }
 
 /// The files that a line reads, and that an earlier line may make.
@@ -50,29 +75,19 @@ impl<'a> Task<'a> {
         let mut fields = line.clone();
         fields.remove("id");
         let out = json::take_text(&mut fields, "out")?;
-        let asked = hash_of(&fields);
         let mut order = Order::read(package.family, fields, &settings.voices)?;
-        let noun = if package.family == Family::Music3 { "song" } else { "speech" };
-        let default = || format!("{noun}-{name}.{}", order.file.format.unwrap_or_default().extension());
-        let out = settings.folder.join(out.unwrap_or_else(default));
-        order.file.name_file(&out)?;
+        let audio = audio_of(line, name, package.family, &settings.folder);
+        let named = out.map_or(audio[0].clone(), |out| settings.folder.join(out));
+        order.file.name_file(&named)?;
         let cover = order.file.given_tags()?.and_then(|tags| tags.cover).map(|cover| cover.sha256());
+        let weights = order.weights.clone();
         let mut job = package.resolve(order)?;
+        let identity = Identity::of(line, &job, cover, package.is_demo())?;
+        job.order_sha256 = Some(identity.hash.clone());
 
-        // What the line has read from other files, so that a change to them is a change to the line. The recipe of speech
-        // has a hash of its own for the text and the voices.
-        let source = job.source.as_ref().map(|source| (&source.recipe.codes, &source.recipe.settings));
-        let inputs = if let Work::Song(request) = &job.work {
-            json!([request.caption, request.lyrics, source])
-        } else {
-            Value::Null
-        };
-        job.order_sha256 =
-            Some(sha256(json!([asked, job.format.container, inputs, cover, package.is_demo()]).to_string()));
-
-        let take = |audio: PathBuf| Take { files: TakeFiles::names(&job, &audio), open: None, whole: None };
-        let takes = of_takes(&out, job.work.seeds().len()).into_iter().map(take).collect();
-        let task = Self { reply, job, takes, settings };
+        let take = |audio: &PathBuf| Take { files: TakeFiles::names(&job, audio), ..Take::default() };
+        let takes = audio.iter().map(take).collect();
+        let task = Self { reply, job, weights, identity, performance: of_performance(line), takes, settings };
         let is_source = |file| sources(line).any(|source| resolved(source) == resolved(file));
         let in_place = "the line would replace the file that it starts from, and so could not run twice; change out";
         ensure!(!task.files().any(is_source), Fault::new("out", in_place));
@@ -94,17 +109,66 @@ impl<'a> Task<'a> {
         });
     }
 
-    pub fn is_whole(&self) -> bool {
-        self.takes.iter().all(|take| take.whole.is_some())
+    /// Whether some take can only come of running the line's job.
+    pub fn needs_its_job(&self) -> bool {
+        self.takes.iter().any(|take| matches!(take.plan, Plan::Make | Plan::Decode))
     }
 
-    /// Opens the files of each take that is not whole yet. If that fails, the task is over.
+    /// As a dry run says it.
+    pub fn action(&self) -> &'static str {
+        match () {
+            _ if self.takes.iter().all(|take| matches!(take.plan, Plan::Skip)) => "skip",
+            _ if self.takes.iter().any(|take| matches!(take.plan, Plan::Make)) => "make",
+            _ => "rewrite",
+        }
+    }
+
+    /// Those that would be written.
+    pub fn changed_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.takes.iter().filter(|take| !matches!(take.plan, Plan::Skip)).flat_map(|take| &take.files)
+    }
+
+    fn destination(&self, take: usize) -> Result<Destination> {
+        let audio = &self.takes[take].files[0];
+        create_folder(folder_of(audio))?;
+        Destination::new(self.job.work.family(), audio, self.settings.overwrite)
+    }
+
+    /// Writes the takes whose songs are there already, in other files.
+    pub fn rewrite(&mut self, session: &mut Session, signal: Signal) -> Result<()> {
+        for number in 0..self.takes.len() {
+            match (&self.takes[number].plan, &self.job.work) {
+                (Plan::Copy(copy), _) => {
+                    copy.write(&self.job, self.destination(number)?)?
+                        .iter()
+                        .for_each(|notice| self.reply.notice(notice));
+                }
+                (Plan::Render(recipe), Work::Song(asked)) => {
+                    let mut request = recipe.replay();
+                    request.lrc = asked.lrc;
+                    request.adapters = asked.adapters.clone();
+                    let mut job = self.job.clone();
+                    job.work = Work::Song(request);
+                    self.takes[number].open = Some(TakeFiles::create(self.destination(number)?, &job, signal)?);
+                    session.run(&job, |event| match event {
+                        Event::Take(_, part) => self.event(Event::Take(number, part)),
+                        event => self.event(event),
+                    })?;
+                    self.takes[number].open = None;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens the files of each take that its job is to give. If that fails, the task is over.
     pub fn start(mut self, signal: Signal) -> Option<(Job, Self)> {
         self.reply.say(json!({"event": "start"}));
-        let opened = self.takes.iter_mut().filter(|take| take.whole.is_none()).try_for_each(|take| {
-            create_folder(folder_of(&take.files[0]))?;
-            let destination = Destination::new(self.job.work.family(), &take.files[0], self.settings.overwrite)?;
-            take.open = Some(TakeFiles::create(destination, &self.job, signal)?);
+        let opened = (0..self.takes.len()).try_for_each(|number| {
+            if matches!(self.takes[number].plan, Plan::Make | Plan::Decode) {
+                self.takes[number].open = Some(TakeFiles::create(self.destination(number)?, &self.job, signal)?);
+            }
             Ok(())
         });
         opened.map_err(|error| self.reply.fail(&error, Kind::Output)).ok().map(|()| (self.job.clone(), self))
@@ -142,17 +206,4 @@ impl Listener for Task<'_> {
             Err(error) => self.reply.fail(&error, Kind::Other),
         }
     }
-}
-
-/// Of the fields that say something, in any order.
-pub fn hash_of(fields: &Object) -> String {
-    let given = BTreeMap::from_iter(fields.iter().filter(|(_, value)| !value.is_null()));
-    sha256(serde_json::to_vec(&given).expect("it came from JSON"))
-}
-
-/// `song.wav` for one take, and `song_01.wav`, `song_02.wav`, ... for several.
-fn of_takes(out: &Path, takes: usize) -> Vec<PathBuf> {
-    let (stem, extension) = (out.file_stem().unwrap_or_default(), out.extension().unwrap_or_default());
-    let numbered = |take| out.with_file_name(format!("{}_{take:02}.{}", stem.display(), extension.display()));
-    if takes == 1 { vec![out.into()] } else { (1..=takes).map(numbered).collect() }
 }

@@ -82,7 +82,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "fit")]
     fit_spec: Option<PathBuf>,
 
-    /// The variant's name [default: the spec's, plus -slim with --slim-head, plus an adapter's]
+    /// The variant's name [default: the spec's, plus a part for each option that changes a tensor]
     #[arg(long, value_name = "VARIANT")]
     name: Option<VariantName>,
 

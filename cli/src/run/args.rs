@@ -1,6 +1,6 @@
 //! The options of a song, and those that the commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
@@ -76,7 +76,7 @@ impl Editing {
 #[command(next_help_heading = "Model")]
 pub struct Model {
     /// A package's folder, or a hub model to fetch: OWNER/NAME[@REVISION][:VARIANT] or its page's address
-    /// [default: where m3-convert writes]
+    /// [default: a recipe's, or where m3-convert writes]
     #[arg(long, value_name = "MODEL")]
     pub model: Option<PathBuf>,
     /// The variant [default: a recipe's, or the last converted; of a hub model, the best that fits]
@@ -134,8 +134,13 @@ pub struct Inspect {
 }
 
 impl Model {
-    pub fn name(&self) -> ModelName<'_> {
-        if self.demo { ModelName::Demo } else { self.model.as_deref().map_or(ModelName::Default, ModelName::Named) }
+    /// `hub` is where a recipe's weights came from.
+    pub fn name_or<'a>(&'a self, hub: Option<&'a Path>) -> ModelName<'a> {
+        if self.demo {
+            ModelName::Demo
+        } else {
+            self.model.as_deref().or(hub).map_or(ModelName::Default, ModelName::Named)
+        }
     }
 
     pub fn load_options(&self, hardware: &Hardware) -> LoadOptions {
@@ -160,15 +165,16 @@ pub struct Resident {
     #[command(flatten)]
     pub model: Model,
     #[command(flatten, next_help_heading = "Hardware")]
-    hardware: Hardware,
+    pub hardware: Hardware,
 }
 
 impl Resident {
-    pub fn find(&self) -> Result<(Package, Voices)> {
+    pub fn find(&self, no_download: bool) -> Result<(Package, Voices)> {
         let voices = self.voices.as_ref().map(Voices::open).transpose()?.unwrap_or_default();
         let family = (self.speech || self.voices.is_some()).then_some(Family::Higgs);
-        let package =
-            Package::find(self.model.name(), family, &self.model.load_options(&self.hardware), show_loading())?;
+        let mut load = self.model.load_options(&self.hardware);
+        load.no_download = no_download;
+        let package = Package::find(self.model.name_or(None), family, &load, show_loading())?;
         let dir = &package.dir;
         if family.is_some() && dir.exists() && Package::new(dir, LoadOptions::default()).family == Family::Music3 {
             let other = format!("{} holds no Higgs Audio package, which --speech and --voices need", dir.display());

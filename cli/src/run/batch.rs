@@ -32,6 +32,9 @@ pub struct Args {
     /// Discard any file that a line replaces, which otherwise moves to m3-replaced/ beside it
     #[arg(long)]
     overwrite: bool,
+    /// Say what would be made, skipped and replaced; write nothing, and download nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     resident: Resident,
 }
@@ -40,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
     let lines = batch::read(&args.requests)?;
     let folder = args.out_dir.clone().unwrap_or_default();
     check_folder(&folder)?;
-    let (package, voices) = args.resident.find()?;
+    let (package, voices) = args.resident.find(args.dry_run)?;
     match package.family {
         Family::Music3 => inform(package.notice()),
         Family::Higgs => inform(format_args!("{} {CONSENT}", package.notice())),
@@ -48,7 +51,8 @@ pub fn run(args: &Args) -> Result<()> {
     catch_interrupts();
     let settings = Settings {
         voices,
-        insists_on_variant: args.resident.model.variant.is_some(),
+        asked: args.resident.model.load_options(&args.resident.hardware),
+        dry_run: args.dry_run,
         overwrite: args.overwrite,
         folder,
         most_takes: args.resident.batch,

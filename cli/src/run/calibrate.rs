@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use m3_api::{DitArithmetic, Family};
-use m3_files::{atomic, check_writable};
+use m3_api::{Destination, DitArithmetic, Family};
+use m3_files::check_writable;
 
 use super::args::Hardware;
 use super::print;
 use super::progress::Progress;
-use crate::terminal::show_loading;
+use crate::terminal::{note, show_loading};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,6 +19,9 @@ pub struct Args {
     /// The importance file to write [default: importance.safetensors, if that is free]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Discard any file that it replaces, which otherwise moves to m3-replaced/ beside it
+    #[arg(long)]
+    overwrite: bool,
     #[command(flatten)]
     material: m3_measure::Material,
     #[command(flatten, next_help_heading = "Hardware")]
@@ -36,6 +39,6 @@ pub fn run(args: &Args) -> Result<()> {
     let dir = args.material.locate(Some(Family::Music3), &mut options, show_loading())?;
     let mut progress = Progress::default();
     let importance = m3_measure::calibrate(&dir, &options, &args.material, &mut move |step| progress.follow(step))?;
-    atomic::write(&out, importance)?;
+    Destination::replace(&out, &importance, args.overwrite)?.iter().for_each(note);
     print(out.display())
 }

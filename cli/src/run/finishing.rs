@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long, value_name = "IMAGE")]
     pub cover: Option<PathBuf>,
     /// Write no tags, not even the lyrics and the note that a model made it
-    #[arg(long, conflicts_with_all = ["title", "artist", "album", "cover"])]
+    #[arg(long, conflicts_with_all = ["title", "artist", "album", "cover", "tag"])]
     no_tags: bool,
     /// Discard any file that the output replaces, which otherwise moves to m3-replaced/ beside it
     #[arg(long, help_heading = "Output")]
@@ -37,6 +37,7 @@ impl Args {
             ("--title", file.title.is_some()),
             ("--artist", file.artist.is_some()),
             ("--album", file.album.is_some()),
+            ("--tag", file.tag.is_some()),
             ("--cover", self.cover.is_some()),
         ];
         if let Some((option, _)) = whole.iter().find(|&&(_, is_given)| is_given && is_stream) {

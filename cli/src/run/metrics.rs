@@ -4,9 +4,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use m3_api::Destination;
 use m3_api::order::json::object;
 use m3_api::session::{Session, Summary, Take};
 use serde_json::json;
+
+use crate::terminal::note;
 
 /// The top level describes the first take. The summary's times begin after `opening`, and these at the program's start.
 pub fn write(path: &Path, session: &Session, summary: &Summary, started: Instant, opening: Duration) -> Result<()> {
@@ -36,5 +39,7 @@ pub fn write(path: &Path, session: &Session, summary: &Summary, started: Instant
         fields[key] = json!(fields[key].as_f64().unwrap_or(0.0) + opening.as_secs_f64());
     }
     fields["wall_s"] = json!(started.elapsed().as_secs_f64());
-    m3_files::atomic::write(path, serde_json::to_string_pretty(&fields)? + "\n")
+    let is_earlier_metrics = m3_files::read_json(path).is_ok_and(|json| json.get("m3_metrics").is_some());
+    let json = serde_json::to_string_pretty(&fields)? + "\n";
+    Destination::replace(path, json.as_bytes(), is_earlier_metrics).map(|notice| notice.iter().for_each(note))
 }

@@ -25,7 +25,7 @@ pub struct Args {
     /// The folder for jobs, songs and recipes
     #[arg(long, value_name = "DIR", default_value = "m3-songs")]
     songs: PathBuf,
-    /// Draw a seed for a call to the speech route that gives none, so that a retry is a new take [default: seed 0]
+    /// Draw a seed for a song that the speech route is given none for; by default it is 0, as on the official server
     #[arg(long)]
     random_seeds: bool,
     /// A folder of adapters, which jobs may use by name
@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
     let address = SocketAddr::new(args.host, args.port);
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
-    let (package, voices) = args.resident.find()?;
+    let (package, voices) = args.resident.find(false)?;
     let settings = Settings {
         package,
         adapters: args.adapters.clone(),

@@ -7,7 +7,9 @@ use anyhow::Result;
 use m3_api::order::json::Fault;
 use m3_api::order::{Content, SongOrder, Source, Work};
 use m3_api::session::{Event, Loaded, Located, Package, Part, Take};
-use m3_api::{Backend, Family, Field, Job, Kind, Message, Model, Order, Recipe, Request, Session, TakeFiles};
+use m3_api::{
+    Backend, Destination, Family, Field, Job, Kind, Message, Model, Order, Recipe, Request, Session, TakeFiles,
+};
 use m3_measure::Probes;
 
 use super::args::Song;
@@ -46,7 +48,9 @@ pub fn run(args: &Song) -> Result<()> {
     if args.model.demo {
         catch_interrupts();
     }
-    let located = Located::find(args.model.name(), Some(Family::Music3), &job.options, show_loading())?;
+    let hub = job.hub();
+    let located =
+        Located::find(args.model.name_or(hub.as_deref()), Some(Family::Music3), &job.options, show_loading())?;
     let verify = format!("m3-convert verify \"{}\"", located.name.display());
     // A device is opened before a download and again after it, and says the same each time.
     let mut said = Vec::new();
@@ -69,7 +73,7 @@ pub fn run(args: &Song) -> Result<()> {
         return print(format_args!("{}\n\n{} tokens", prompt.text, prompt.ids[0].len()));
     }
     if let Some((out, Source { recipe, .. })) = lyrics_alone.zip(job.source.as_ref()) {
-        return sync_lyrics(&package, &job, recipe.clone(), request, out);
+        return sync_lyrics(&package, &job, recipe.clone(), request, out, args.finishing.overwrite);
     }
 
     let mut session = Session::open_for(package, &job, note_once)?;
@@ -102,7 +106,7 @@ pub fn run(args: &Song) -> Result<()> {
     };
     let opening = started.elapsed();
     let generate = |model: &mut _, request: &_, listener: &mut dyn FnMut(m3_api::Event) -> _| {
-        probes.generate(model, request, listener)
+        probes.generate(model, request, args.finishing.overwrite, listener)
     };
     let summary = session.run_through(&job, generate, |event| account.hear(event));
     let Account { takes, .. } = { account };
@@ -139,7 +143,14 @@ fn order(args: &Song) -> Result<Order> {
     Ok(Order { content, weights: Default::default(), file })
 }
 
-fn sync_lyrics(package: &Package, job: &Job, mut recipe: Recipe, request: Request, out: &Path) -> Result<()> {
+fn sync_lyrics(
+    package: &Package,
+    job: &Job,
+    mut recipe: Recipe,
+    request: Request,
+    out: &Path,
+    overwrite: bool,
+) -> Result<()> {
     let mut model = Model::load_for(&package.dir, &job.options, &request, note)?;
     recipe.adapters = request.adapters;
     let mut progress = Progress::default();
@@ -150,7 +161,7 @@ fn sync_lyrics(package: &Package, job: &Job, mut recipe: Recipe, request: Reques
         stop_if_interrupted()
     })?;
     drop(progress);
-    m3_files::atomic::write(out, lyrics.to_string())?;
+    Destination::replace(out, lyrics.to_string().as_bytes(), overwrite)?.iter().for_each(note);
     inform(UNVERIFIED);
     print(out.display())
 }

@@ -43,23 +43,23 @@ impl Args {
     fn order(&self, replay: Option<Recipe>, out: &Path) -> Result<Order> {
         let mut speech = SpeechOrder { overrides: self.overrides.0.clone(), ..SpeechOrder::default() };
         let overrides = &mut speech.overrides;
-        if replay.is_none() {
+        let read =
+            |path: &PathBuf| Voice::read(path).with_context(|| format!("cannot use --voice-ref {}", path.display()));
+        overrides.reference_text = text::given("reference-text", overrides.reference_text.take(), None)?;
+        speech.voices = self.voices.as_ref().map(Voices::open).transpose()?.unwrap_or_default();
+        speech.clip = self.voice_ref.as_ref().map(read).transpose()?;
+        if let Some(recipe) = &replay {
+            // With a text, the options only say which recipe is meant.
+            overrides.piece_size = None;
+            if self.has_text() && !recipe.lacks_own_voice() {
+                (overrides.voice, overrides.reference_text, speech.clip) = Default::default();
+            }
+            speech.redo = self.redo.clone();
+        } else {
             overrides.text =
                 text::given("text", self.text.clone(), self.text_file.as_deref())?.unwrap_or(DEMO_TEXT.into());
-            overrides.reference_text = text::given("reference-text", overrides.reference_text.take(), None)?;
-            let read = |path: &PathBuf| {
-                Voice::read(path).with_context(|| format!("cannot use --voice-ref {}", path.display()))
-            };
-            speech.voices = self.voices.as_ref().map(Voices::open).transpose()?.unwrap_or_default();
-            speech.clip = self.voice_ref.as_ref().map(read).transpose()?;
-        } else if !self.has_text() && (overrides.voice.is_some() || self.voices.is_some() || self.voice_ref.is_some()) {
-            return Err(usage("--redo keeps the recipe's voices; leave out --voice, --voices and --voice-ref"));
-        } else {
-            // With --redo, these only say which recipe is meant.
-            (overrides.voice, overrides.reference_text, overrides.piece_size) = Default::default();
-            speech.redo = self.redo.clone();
-            speech.replay = replay;
         }
+        speech.replay = replay;
         let mut file = self.finishing.read(is_stream(out))?;
         file.format = Some(container(out)?);
         Ok(Order { content: Content::Speech(speech), weights: Default::default(), file })
@@ -84,11 +84,15 @@ fn request(job: &Job) -> &Request {
     request
 }
 
-/// The recipe beside `out`, if this same command began it and did not finish.
-fn unfinished(speaker: &Speaker, job: &Job, out: &Path) -> Result<Option<Recipe>> {
-    let is_open =
-        |recipe: &Recipe| !recipe.is_finished() && (job.has_drawn_seed || request(job).seed == recipe.replay().seed);
-    let Some(recipe) = Recipe::read(Recipe::path_for(out)).ok().filter(is_open) else { return Ok(None) };
+/// The recipe beside `out`, if this same command began it, and it is unfinished or the user has worked on it since.
+fn earlier_work(speaker: &Speaker, job: &Job, out: &Path, overwrite: bool) -> Result<Option<Recipe>> {
+    let is_open = |recipe: &Recipe| {
+        (job.has_drawn_seed || request(job).seed == recipe.seed())
+            && (!recipe.is_finished() || !overwrite && recipe.is_revised(request(job)))
+    };
+    let Some(recipe) = Recipe::read(Destination::recipe_of(Family::Higgs, out)).ok().filter(is_open) else {
+        return Ok(None);
+    };
     Ok((speaker.likeness(&recipe, request(job))? == (true, true)).then_some(recipe))
 }
 
@@ -96,16 +100,19 @@ pub fn run(args: &Args) -> Result<()> {
     let started = Instant::now();
     let out = args.out()?;
     // `--redo` alone means the recipe of `--out`.
-    let source = args.replay.clone().or((!args.redo.is_empty()).then(|| Recipe::path_for(&out)));
+    let source = args.replay.clone().or((!args.redo.is_empty()).then(|| Destination::recipe_of(Family::Higgs, &out)));
     let recipe = source.as_ref().map(Recipe::read).transpose()?;
-    let own_subtitles =
-        recipe.as_ref().filter(|recipe| recipe.is_at(&Recipe::path_for(&out))).and_then(Recipe::subtitles);
+    let own_subtitles = recipe
+        .as_ref()
+        .filter(|recipe| recipe.is_at(&Destination::recipe_of(Family::Higgs, &out)))
+        .and_then(Recipe::subtitles);
     let subtitles = args.subtitles.clone().or(own_subtitles);
     args.check_outputs(&out, subtitles.as_deref())?;
     let load = args.model.load_options(&args.hardware);
     let mut job = args.order(recipe.clone(), &out)?.resolve(&load).map_err(misuse)?;
 
-    let name = match args.model.name() {
+    let hub = job.hub();
+    let name = match args.model.name_or(hub.as_deref()) {
         ModelName::Default if recipe.as_ref().is_some_and(|it| it.variant() == demo::SPEECH_VARIANT) => ModelName::Demo,
         name => name,
     };
@@ -134,7 +141,7 @@ pub fn run(args: &Args) -> Result<()> {
         (!is_stream(&out)).then(|| Destination::new(Family::Higgs, &out, args.finishing.overwrite)).transpose()?;
     if recipe.is_none()
         && destination.is_some()
-        && let Some(recipe) = unfinished(speaker, &job, &out)?
+        && let Some(recipe) = earlier_work(speaker, &job, &out, args.finishing.overwrite)?
     {
         inform(format_args!("going on from {} of {} pieces that were saved", recipe.saved_pieces(), recipe.pieces()));
         job.take_up(&recipe);

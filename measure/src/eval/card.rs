@@ -8,10 +8,11 @@ use m3_files::atomic;
 use m3_model::Family;
 use plotters::prelude::*;
 
+use super::paragraphs;
 use super::table::{SECONDS, Sizes, Table};
 
 /// It tells our files from those that must not be replaced.
-const MARK: &str = "<!-- Written by `m3-run eval --card`, which replaces this file unless you delete this line. -->";
+const MARK: &str = "<!-- Written by `m3-run eval --card`";
 
 pub struct Card {
     path: PathBuf,
@@ -37,8 +38,9 @@ impl Card {
     pub fn write(&self, table: &Table, how: &str) -> Result<()> {
         let svg = plot(table).context("cannot draw the plot")?;
         // XML allows no two hyphens in a comment, so there the mark is text that is not shown.
-        atomic::write(&self.plot, svg.replace("</svg>", &format!("<desc><![CDATA[{MARK}]]></desc>\n</svg>")))?;
-        atomic::write(&self.path, self.text(table, how))
+        atomic::write(&self.plot, svg.replace("</svg>", &format!("<desc><![CDATA[{MARK} -->]]></desc>\n</svg>")))?;
+        let earlier = self.path.exists().then(|| files::read_text(&self.path)).transpose()?;
+        atomic::write(&self.path, paragraphs::update(&earlier.unwrap_or_default(), &self.text(table, how), MARK))
     }
 
     fn text(&self, table: &Table, how: &str) -> String {
@@ -54,11 +56,13 @@ impl Card {
         let mut remarks = String::new();
         for Sizes { name, is_calibrated, adapters, .. } in &all {
             remarks.extend(is_calibrated.then(|| format!("- `{name}` was quantized with calibration.\n")));
-            remarks.extend(
-                adapters
-                    .iter()
-                    .map(|it| format!("- `{name}` has the adapter `{}` merged in, at {}.\n", it.name, it.strength)),
-            );
+            remarks.extend(adapters.iter().map(|it| {
+                format!(
+                    "- `{name}` has the adapter `{}` merged in, at {}.\n",
+                    files::one_line(&it.name).replace('`', "'"),
+                    it.strength
+                )
+            }));
         }
         let command = |Sizes { name, .. }: &Sizes| match &self.repository {
             Some(repository) => format!("{program} --model {repository}:{name} {request}\n"),
@@ -66,7 +70,7 @@ impl Card {
         };
         format!(
             "---\nlicense: other\nlicense_name: {slug}\nlicense_link: {licence_url}\nbase_model: {base}\n\
-             base_model_relation: quantized\npipeline_tag: {task}\ntags:\n- gguf\n- m3\n---\n{MARK}\n\n\
+             base_model_relation: quantized\npipeline_tag: {task}\ntags:\n- gguf\n- m3\n---\n\n\
              # GGUF variants of {name}\n\n\
              These are conversions of [{base}]({url}), made by `m3-convert`. {running}\n\n```sh\n{commands}```\n\n{remarks}\n\
              ## Sizes and accuracy\n\n{table}\n\n![KL against size]({plot})\n\n\

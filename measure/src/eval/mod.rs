@@ -4,6 +4,7 @@
 
 pub mod card;
 mod logits;
+mod paragraphs;
 pub mod run;
 pub mod spectrum;
 pub mod speech;

@@ -8,7 +8,8 @@ use m3_files as files;
 
 use crate::package::AdapterRecord;
 
-const PEFT_FILE: &str = "adapter_model.safetensors";
+pub const CONFIG_FILE: &str = "adapter_config.json";
+pub const PEFT_FILE: &str = "adapter_model.safetensors";
 
 /// `FILE[:STRENGTH]`: an adapter to merge into the weights.
 #[derive(Clone, Debug)]

@@ -15,7 +15,7 @@ use m3_files as files;
 use serde_json::Value;
 
 pub use self::base::Base;
-pub use self::choice::Lora;
+pub use self::choice::{CONFIG_FILE, Lora, PEFT_FILE};
 pub use self::delta::Delta;
 use self::delta::{Matrix, Term};
 use self::keys::{Parameter, Role};
@@ -194,7 +194,7 @@ impl Settings {
             // diffusers keeps PEFT's config here, with the component in front of each key.
             layers.extend(metadata.get("lora_adapter_metadata").map(|text| entries(parse(text))));
         }
-        let config = files::folder_of(path).join("adapter_config.json");
+        let config = files::folder_of(path).join(CONFIG_FILE);
         if config.exists() {
             layers.push(entries(files::read_json(&config)?));
         }

@@ -33,10 +33,30 @@ pub fn sidecar_names(family: Family) -> Vec<String> {
     ["config.json", TOKENIZER, "tokenizer/tokenizer_config.json"].map(String::from).into_iter().chain(configs).collect()
 }
 
-/// The variant called `wanted`, in any case, or else the same with the other kind of head, which makes the same songs.
+/// What a calibrated variant has in its name, before six digits of its importance file's hash.
+pub const CALIBRATED: &str = "-cal-";
+
+/// The variant called `wanted`, in any case, or else the same with the other kind of head, which makes the same songs; or
+/// else the one that is either of those calibrated.
 pub fn find_name<'a>(names: impl Iterator<Item = &'a str> + Clone, wanted: &str) -> Option<&'a str> {
     let other_head = wanted.strip_suffix("-slim").map_or_else(|| format!("{wanted}-slim"), String::from);
-    [wanted, &other_head].into_iter().find_map(|wanted| names.clone().find(|name| name.eq_ignore_ascii_case(wanted)))
+    let both = [wanted, &other_head];
+    let named = both.into_iter().find_map(|wanted| names.clone().find(|name| name.eq_ignore_ascii_case(wanted)));
+    named.or_else(|| both.into_iter().find_map(|wanted| calibrated(names.clone(), wanted)))
+}
+
+/// `wanted`, unless there is no such variant, and just one that is that variant calibrated.
+pub fn or_calibrated<'a>(names: &'a [String], wanted: &'a str) -> &'a str {
+    calibrated(names.iter().map(String::as_str), wanted)
+        .filter(|_| names.iter().all(|name| name != wanted))
+        .unwrap_or(wanted)
+}
+
+fn calibrated<'a>(names: impl Iterator<Item = &'a str>, wanted: &str) -> Option<&'a str> {
+    let plain =
+        |name: &str| name.split_once(CALIBRATED).and_then(|(stem, rest)| Some(stem.to_owned() + rest.get(6..)?));
+    let mut found = names.filter(|name| plain(name).is_some_and(|plain| plain.eq_ignore_ascii_case(wanted)));
+    found.next().filter(|_| found.next().is_none())
 }
 
 pub fn ensure_family(subject: &str, found: Family, wanted: Family) -> Result<()> {

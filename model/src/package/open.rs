@@ -89,7 +89,7 @@ pub fn open_model(dir: &Path, wanted: Option<&str>, listener: Listener) -> Resul
     if names.is_empty() {
         return open_loose(dir, wanted, listener);
     }
-    let name = &wanted.map_or_else(|| default_variant(dir), |name| Ok(name.into()))?;
+    let name = &wanted.map_or_else(|| default_variant(dir), |name| Ok(super::or_calibrated(&names, name).into()))?;
     ensure_known(dir, name, &names)?;
     let variant = Variant::read(dir, name)?;
     let mut sources = Vec::new();

@@ -273,6 +273,9 @@ impl<'a> Reading<'a> {
     /// Once it [is done](Self::is_done).
     pub fn finish(&mut self, listener: &mut Guarded) -> Result<Report> {
         self.send(&self.playback.pause(self.script.end_pause_s), listener)?;
+        if self.request.recipe.is_some() && !self.unsaved.is_empty() {
+            listener.event(Event::Recipe(&self.unsaved))?;
+        }
         if self.warnings > MOST_WARNINGS {
             let more = format!("{} more pieces were cut short or ended too early", self.warnings - MOST_WARNINGS);
             listener.event(Event::Message(&message!(Quality, more)))?;

@@ -20,11 +20,12 @@ use serde_json::{Value, json};
 
 use super::delay::Codes;
 use super::request::{Cast, Request};
+use super::saved_voice::SavedVoice;
 use super::script::{Passage, Role, Script};
-use super::voice::{Reference, Voice};
+use super::voice::Reference;
 use crate::arithmetic::{Backend, KvType};
 
-const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 /// The longest line holds a cover.
 const MAX_LINE_BYTES: u64 = 32 << 20;
@@ -41,6 +42,9 @@ pub struct Header {
     variant: String,
     /// The SHA-256 of each of the variant's files, where the package lists it.
     files: BTreeMap<String, Option<String>>,
+    /// `OWNER/NAME@COMMIT`, if they came from the hub.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hub: Option<String>,
     backend: Backend,
     precision: Precision,
     kv_type: KvType,
@@ -105,11 +109,7 @@ pub struct Output {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Line {
-    Voice {
-        name: Role,
-        transcript: String,
-        codes: Vec<Codes>,
-    },
+    Voice(SavedVoice),
     Piece {
         number: usize,
         text: String,
@@ -122,7 +122,10 @@ pub enum Line {
     /// A run begins to write this.
     Output(Box<Output>),
     /// The audio file is whole.
-    Done {},
+    Done {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        audio_sha256: Option<String>,
+    },
 }
 
 impl Line {
@@ -159,6 +162,7 @@ impl Header {
             sampling,
             variant: weights.name().into(),
             files: weights.files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
+            hub: weights.hub_address(),
             backend: Backend::of(device),
             precision: device.precision(),
             kv_type,
@@ -184,11 +188,10 @@ impl Header {
     }
 
     /// The lines before any take.
-    pub fn opening(&self, script: &Script, voices: Vec<(Role, Reference)>) -> String {
-        let voice = |(name, Reference { transcript, codes })| Line::Voice { name, transcript, codes };
+    pub fn opening(&self, script: &Script, voices: Vec<SavedVoice>) -> String {
         let piece =
             |(number, Passage { text, voice, pause_s, heading })| Line::Piece { number, text, voice, pause_s, heading };
-        let lines = voices.into_iter().map(voice).chain((1..).zip(script.pieces.iter().cloned()).map(piece));
+        let lines = voices.into_iter().map(Line::Voice).chain((1..).zip(script.pieces.iter().cloned()).map(piece));
         lines.fold(serde_json::to_string(self).expect("plain data") + "\n", |json, line| json + &line.to_json())
     }
 }
@@ -204,6 +207,8 @@ struct Contents {
     len: u64,
     header: Header,
     script: Arc<Script>,
+    voices: BTreeMap<Role, SavedVoice>,
+    /// Those of them that are on this machine.
     cast: Cast,
     /// By piece, where its latest take is in the file, and its draws.
     takes: BTreeMap<usize, (u64, u32)>,
@@ -211,6 +216,8 @@ struct Contents {
     stopped: Option<(Run, BTreeSet<usize>)>,
     output: Option<Box<Output>>,
     is_finished: bool,
+    audio_sha256: Option<String>,
+    has_redos: bool,
 }
 
 fn read_line(file: &mut BufReader<File>) -> Result<Vec<u8>> {
@@ -224,7 +231,7 @@ fn read_header(line: &[u8]) -> Result<Header> {
     let value: Value =
         serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)).unwrap_or_default();
     match value["m3_speech_recipe"].as_u64() {
-        Some(1) => Header::deserialize(value).context("line 1"),
+        Some(1 | 2) => Header::deserialize(value).context("line 1"),
         Some(format) => bail!("it has format {format}, and this release reads up to {FORMAT}; update m3"),
         None => bail!("it is not a recipe of speech; give the .jsonl file that `m3-run speak` wrote beside the audio"),
     }
@@ -236,10 +243,12 @@ impl Contents {
         let first = read_line(&mut file)?;
         let (header, mut len) = (read_header(&first)?, first.len() as u64);
         let mut script = Script { end_pause_s: header.end_pause_s, ..Script::default() };
-        let mut cast = Cast::new();
+        let mut voices = BTreeMap::new();
         let mut takes = BTreeMap::new();
         let mut output = None;
         let mut is_finished = false;
+        let mut audio_sha256 = None;
+        let mut has_redos = false;
         let mut stopped: Option<(Run, BTreeSet<usize>)> = None;
         for number in 2.. {
             let line = read_line(&mut file)?;
@@ -247,13 +256,11 @@ impl Contents {
                 Err(_) if !line.ends_with(b"\n") => break,
                 Err(_) if line.trim_ascii().is_empty() => {}
                 Err(error) => bail!("line {number} is damaged ({error}); mend or delete that line"),
-                Ok(Line::Voice { name, transcript, codes }) => {
-                    cast.insert(name, Voice { transcript, ..Voice::from_codes(codes) });
-                }
+                Ok(Line::Voice(voice)) => drop(voices.insert(voice.name.clone(), voice)),
                 Ok(Line::Piece { number: own, text, voice, pause_s, heading }) => {
                     ensure!(own == script.pieces.len() + 1, "line {number} has piece {own} out of turn");
                     ensure!(
-                        voice.is_none() || cast.contains_key(&voice),
+                        voice.is_none() || voices.contains_key(&voice),
                         "line {number} names a voice that has no line"
                     );
                     script.pieces.push(Passage { text, voice, pause_s, heading });
@@ -261,7 +268,7 @@ impl Contents {
                 Ok(Line::Take(Take { number: own, draws, .. })) => {
                     let is_sound = (1..=script.pieces.len()).contains(&own) && (1..1 << 30).contains(&draws);
                     ensure!(is_sound, "line {number} is not the take of any piece");
-                    takes.insert(own - 1, (len, draws));
+                    has_redos |= takes.insert(own - 1, (len, draws)).is_some();
                     stopped.iter_mut().for_each(|(_, left)| _ = left.remove(&(own - 1)));
                 }
                 Ok(Line::Run(run)) => {
@@ -270,7 +277,11 @@ impl Contents {
                     stopped = Some((run.clone(), run.redo.iter().map(|own| own - 1).collect()));
                 }
                 Ok(Line::Output(latest)) => (output, is_finished) = (Some(latest), false),
-                Ok(Line::Done {}) => (stopped, is_finished) = (None, true),
+                Ok(Line::Done { audio_sha256: hash }) => {
+                    stopped = None;
+                    is_finished = true;
+                    audio_sha256 = hash;
+                }
             }
             len += line.len() as u64;
         }
@@ -286,11 +297,14 @@ impl Contents {
             len,
             header,
             script: script.into(),
-            cast,
+            cast: voices.iter().filter_map(|(role, saved)| Some((role.clone(), saved.voice()?))).collect(),
+            voices,
             takes,
             stopped,
             output,
             is_finished,
+            audio_sha256,
+            has_redos,
         })
     }
 }
@@ -326,15 +340,14 @@ impl Recipe {
 
     /// The text of its whole lines.
     pub fn to_text(&self) -> Result<String> {
-        let mut bytes = Vec::new();
-        self.copy_to(&mut bytes)?;
-        Ok(String::from_utf8(bytes)?.trim_end().to_owned() + "\n")
+        Ok(self.with_lines(|lines| Ok(io::read_to_string(lines)?))?.trim_end().to_owned() + "\n")
     }
 
-    pub(super) fn copy_to(&self, out: &mut impl Write) -> Result<()> {
+    /// Hands its whole lines to `read`.
+    pub fn with_lines<T>(&self, read: impl FnOnce(&mut dyn BufRead) -> Result<T>) -> Result<T> {
         let mut file = self.0.file.lock().unwrap_or_else(PoisonError::into_inner);
         file.rewind()?;
-        Ok(io::copy(&mut (&mut *file).take(self.0.len), out).map(drop)?)
+        read(&mut (&mut *file).take(self.0.len))
     }
 
     /// A request for this speech again. Pieces that were saved are not drawn anew, and the others come out as they would
@@ -348,11 +361,14 @@ impl Recipe {
         Request { redo, seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") }
     }
 
-    /// The line that lets a later run finish what `request` begins, if one is needed.
-    pub(super) fn intent(&self, request: &Request) -> String {
+    /// The lines that let a later run finish what `request` begins, if any are needed.
+    pub(super) fn intent(&self, request: &Request, mut voices: Vec<SavedVoice>) -> String {
+        let is_hidden = |role: &Role| self.0.voices[role].sha256.is_some();
+        voices.retain(|it| !self.0.cast.contains_key(&it.name) || request.keep_voices && is_hidden(&it.name));
         let run =
             |it: &Request| Run { redo: it.redo.iter().map(|piece| piece + 1).collect(), sampling: Sampling::of(it) };
-        if run(request) == run(&self.replay()) { String::new() } else { Line::Run(run(request)).to_json() }
+        let run = Some(run(request)).filter(|it| *it != run(&self.replay()));
+        voices.into_iter().map(Line::Voice).chain(run.map(Line::Run)).map(|line| line.to_json()).collect()
     }
 
     /// The same, but the pieces with these numbers, from 1, get a draw that they have not had yet. If a redo of
@@ -384,6 +400,40 @@ impl Recipe {
     /// Whether the last run on it wrote its audio file to the end.
     pub fn is_finished(&self) -> bool {
         self.0.is_finished
+    }
+
+    /// That of the audio file which it finished. Format 1 has none.
+    pub fn audio_sha256(&self) -> Option<&str> {
+        self.0.audio_sha256.as_deref()
+    }
+
+    /// The one that it was begun with.
+    pub fn seed(&self) -> u64 {
+        self.0.header.sampling.seed
+    }
+
+    /// Whether a piece has been redone or edited since `request` began it.
+    pub fn is_revised(&self, request: &Request) -> bool {
+        self.0.has_redos || request.parse().is_ok_and(|(script, _)| script.pieces != self.0.script.pieces)
+    }
+
+    /// Whether the voice of the pieces that name none is a recording's, and is not on this machine.
+    pub fn lacks_own_voice(&self) -> bool {
+        self.missing_voices().any(|voice| voice.name.is_none())
+    }
+
+    /// Whether it has only the hash of some voice.
+    pub fn hides_voices(&self) -> bool {
+        self.0.voices.values().any(|voice| voice.sha256.is_some())
+    }
+
+    pub(super) fn missing_voices(&self) -> impl Iterator<Item = &SavedVoice> {
+        self.0.voices.values().filter(|voice| !self.0.cast.contains_key(&voice.name))
+    }
+
+    /// `OWNER/NAME@COMMIT`, if its weights came from the hub.
+    pub fn hub(&self) -> Option<&str> {
+        self.0.header.hub.as_deref()
     }
 
     /// The variant that began it. With that, and its precision and type of cache, it goes on as it would have.

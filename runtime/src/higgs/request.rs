@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use m3_message::{Field, message};
 
 use super::pieces::letters;
 use super::recipe::Recipe;
+use super::saved_voice::SavedVoice;
 use super::script::{Role, Script};
 use super::voice::Voice;
 use super::voices::{DEFAULT, Voices};
@@ -31,6 +32,8 @@ options! {
         pub reference_text: Option<String>,
         /// Decides the delivery and, if none is given, the voice. By default it is drawn.
         pub seed: Option<u64>,
+        /// Put the codes of cloned voices in the recipe, so that whoever has it can speak in them.
+        pub keep_voices: bool,
     }
 
     /// Start from [`Request::new`] or [`Recipe::replay`], and set what you need.
@@ -47,7 +50,9 @@ options! {
         pub batch: usize = 8,
         /// Whether the first piece's audio comes while it is drawn. It then cannot be redrawn if it turns out badly.
         pub live: bool = true,
-        /// It takes the place of the text and the voices.
+        /// Whether a recipe that is saved holds the codes of cloned voices, and not only their hashes.
+        pub keep_voices: bool = false,
+        /// It takes the place of the text, and of the voices that it has.
         pub(super) recipe: Option<Recipe> = None,
         /// The recipe's pieces that are drawn anew.
         pub(super) redo: BTreeSet<usize> = BTreeSet::new(),
@@ -109,7 +114,7 @@ impl Request {
     pub(super) fn parse(&self) -> Result<(Arc<Script>, Cast)> {
         self.check_settings()?;
         if let Some(recipe) = &self.recipe {
-            return Ok((recipe.script(), recipe.cast()));
+            return Ok((recipe.script(), self.cast_of(recipe)?));
         }
         let check_size = |what: &str, field, len: usize, limit: usize| {
             let too_long = || format!("the {what} has {len} bytes, and the limit is {limit}; shorten it");
@@ -131,6 +136,48 @@ impl Request {
         Ok((script.into(), cast))
     }
 
+    /// A recipe's voices, and this request's in place of those that it needs and lacks.
+    fn cast_of(&self, recipe: &Recipe) -> Result<Cast> {
+        let mut cast = recipe.cast();
+        for SavedVoice { name: role, clip, .. } in recipe.missing_voices() {
+            if !recipe
+                .script()
+                .pieces
+                .iter()
+                .enumerate()
+                .any(|(index, piece)| piece.voice == *role && self.lacks(index))
+            {
+                continue;
+            }
+            let folder = self.voices.folder()?;
+            let voice = match (self.voice.clone().filter(|_| role.is_none()), role.as_ref().or(clip.as_ref())) {
+                (Some(voice), _) => voice,
+                (None, Some(name)) if folder.name(name).is_some() => folder.get(name)?,
+                (None, Some(name)) => {
+                    let missing = format!(
+                        "the recipe's voice {name} is not on this machine; give a folder that has its clip with "
+                    );
+                    bail!(message!(Invalid, missing, Field::Voices))
+                }
+                (None, None) => {
+                    bail!(message!(
+                        Invalid,
+                        "the recipe's cloned voice is not on this machine; give its clip with ",
+                        Field::VoiceRef
+                    ))
+                }
+            };
+            cast.insert(role.clone(), voice);
+        }
+        Ok(cast)
+    }
+
+    /// The request that goes on from a recipe which this one began.
+    pub fn resumed(self, recipe: &Recipe) -> Self {
+        let Self { voice, voices, speed, batch, keep_voices, .. } = self;
+        Self { voice, voices, speed, batch, keep_voices, ..recipe.replay() }
+    }
+
     /// Whether a piece has yet to be drawn.
     pub(super) fn lacks(&self, piece: usize) -> bool {
         self.redo.contains(&piece) || self.recipe.as_ref().is_none_or(|recipe| recipe.draws(piece) == 0)
@@ -141,6 +188,12 @@ impl Overrides {
     /// A checked request, in the voice of a recording, in one of `voices`, or in none. If their folder has a `default`, that
     /// is the voice when none is given.
     pub fn request_among(&self, voices: &Voices, recording: Option<Voice>) -> Result<Request> {
+        let voice = self.voice_among(voices, recording)?;
+        self.apply(Request { voice, voices: voices.clone(), seed: draw_seed(), ..Request::new(&self.text) })
+    }
+
+    /// That voice alone.
+    pub fn voice_among(&self, voices: &Voices, recording: Option<Voice>) -> Result<Option<Voice>> {
         let named = || match &self.voice {
             Some(name) => voices.get(name).map(Some),
             None => voices.folder()?.name(DEFAULT).map(|name| voices.get(name)).transpose(),
@@ -151,12 +204,13 @@ impl Overrides {
             let alone = || message!(Invalid, Field::ReferenceText, " needs the recording that it is the words of");
             voice.as_mut().filter(|voice| voice.is_cloned()).ok_or_else(alone)?.transcript = transcript.clone();
         }
-        self.apply(Request { voice, voices: voices.clone(), seed: draw_seed(), ..Request::new(&self.text) })
+        Ok(voice)
     }
 
     /// A request, such as a recipe's, with the numbers that these give in place of its own. It is checked.
     pub fn apply(&self, mut request: Request) -> Result<Request> {
         request.seed = self.seed.unwrap_or(request.seed);
+        request.keep_voices = self.keep_voices;
         request.set_numbers(self);
         request.validate().map(|()| request)
     }

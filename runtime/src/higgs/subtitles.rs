@@ -52,7 +52,7 @@ impl Subtitles {
     }
 
     pub fn cues(&mut self, piece: &Piece) -> String {
-        let (words, mut file, mut said) = (tags::without(&piece.text), String::new(), 0);
+        let (words, mut file, mut said) = (m3_files::one_line(&tags::without(&piece.text)), String::new(), 0);
         let texts = split(&words, 2 * LINE, &mut String::new());
         let total = texts.iter().map(|text| letters(text).max(1)).sum::<usize>() as f64;
         for text in texts.iter().filter(|_| letters(&words) > 0) {

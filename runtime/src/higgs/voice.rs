@@ -24,6 +24,8 @@ const SILENT: f32 = 1e-3;
 #[derive(Clone)]
 pub struct Voice {
     pub(super) source: Source,
+    /// In its folder.
+    pub(super) name: Option<String>,
     /// What the recording says. It may be empty.
     pub transcript: String,
 }
@@ -78,7 +80,7 @@ impl Voice {
     }
 
     pub(super) fn of(source: Source) -> Self {
-        Self { source, transcript: String::new() }
+        Self { source, name: None, transcript: String::new() }
     }
 }
 

@@ -139,6 +139,7 @@ impl Files {
             )
         };
         let mut voice = Voice::read(clip).with_context(|| name_of(clip))?;
+        voice.name = Some(self.name.clone());
         if let Some(path) = &self.words {
             let read = || decode_text(&read_up_to(File::open(path)?, MAX_TEXT_FILE_BYTES)?);
             voice.transcript = read().with_context(|| name_of(path))?;

@@ -1,7 +1,7 @@
 //! The adapters that a request names, and the cache that keeps them bound between requests.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
@@ -60,12 +60,37 @@ impl Adapter {
         Ok(adapters)
     }
 
-    /// If it is not where its recipe says, looks for it in `folder`, such as the recipe's own.
+    /// Looks for a recipe's adapter: where this machine last used it, at its path, and in `folder`, such as the recipe's own.
     pub fn look_in(&mut self, folder: &Path) {
-        let mut places = [".safetensors", ""].map(|end| folder.join(self.name() + end)).into_iter();
-        if let Some(found) = places.find(|place| place.exists()).filter(|_| !self.path.exists()) {
-            self.path = found;
+        let Some(sha256) = &self.sha256 else { return };
+        let noted = note_of(sha256).and_then(|note| m3_files::read_text(&note)).ok().map(PathBuf::from);
+        let named = [".safetensors", ""].map(|end| folder.join(self.name() + end));
+        let mut places =
+            Vec::from_iter([self.path.clone(), folder.join(&self.path)].into_iter().chain(named).chain(noted));
+        places.retain(|place| place.exists());
+        let is_it =
+            |path: &&PathBuf| Lora { path: path.into(), strength: 1.0 }.record().is_ok_and(|it| it.sha256 == *sha256);
+        if let Some(found) = places.iter().find(is_it).or(places.first()) {
+            self.path = found.clone();
         }
+    }
+
+    /// Of all that decides what it does: its file, and any config beside that.
+    pub fn fingerprint(&self) -> Result<[String; 2]> {
+        let file = Lora { path: self.path.clone(), strength: 1.0 }.file();
+        let config = m3_files::sha256_of_file(&file.with_file_name(lora::CONFIG_FILE));
+        Ok([m3_files::sha256_of_file(&file)?, config.unwrap_or_default()])
+    }
+
+    /// As a recipe has it. Recipes get shared, and a path that leaves the current folder may hold the user's name.
+    fn record(&self, sha256: &str) -> Result<Self> {
+        let is_inside =
+            self.path.components().all(|part| matches!(part, path::Component::Normal(_) | path::Component::CurDir));
+        let file = path::absolute(&self.path)?;
+        let name = m3_files::name_of(if file.ends_with(lora::PEFT_FILE) { m3_files::folder_of(&file) } else { &file });
+        // JSON holds only Unicode.
+        let path = if is_inside { self.path.to_string_lossy().into_owned() } else { name };
+        Ok(Self { path: path.into(), sha256: Some(sha256.into()), ..self.clone() })
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -74,6 +99,11 @@ impl Adapter {
         ensure!(is_sound, message!(Invalid, Field::Lora, limit));
         Ok(())
     }
+}
+
+/// The private file that says where an adapter with this hash was last used.
+fn note_of(sha256: &str) -> Result<PathBuf> {
+    m3_files::inside(&m3_model::folders::cache("adapters"), sha256)
 }
 
 impl FromStr for Adapter {
@@ -139,13 +169,14 @@ impl AdapterCache {
     pub fn bind(&self, adapters: &[Adapter], weights: &Weights, tokenizer: &Tokenizer) -> Result<Overlays> {
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut overlays = Overlays::default();
-        for wanted in adapters {
+        for mut wanted in adapters.iter().cloned() {
+            if !wanted.path.exists() {
+                wanted.look_in(Path::new(""));
+            }
             let cannot_use =
                 |error: Error| message!(Invalid, "cannot use ", (Field::Lora, wanted.path.display())).because(&error);
-            let lora = Lora {
-                path: std::path::absolute(&wanted.path).map_err(|error| cannot_use(error.into()))?,
-                strength: 1.0,
-            };
+            let lora =
+                Lora { path: path::absolute(&wanted.path).map_err(|error| cannot_use(error.into()))?, strength: 1.0 };
             let anew = (Field::Lora, format!("FILE:{}:{}", wanted.lm_strength, wanted.dit_strength));
             let missing = format!("the recipe's adapter {} is missing; give its place with ", wanted.path.display());
             ensure!(wanted.sha256.is_none() || lora.file().exists(), message!(Invalid, missing, anew.clone()));
@@ -156,7 +187,10 @@ impl AdapterCache {
                 cached.retain(|bound| Arc::strong_count(&bound.adapter) > 1);
                 let base = Base::of_weights(weights, tokenizer.first_code, tokenizer.stop);
                 let adapter = lora::Deltas::load_onto(&lora, &base).map_err(cannot_use)?.into();
-                cached.push(Bound { key: key.clone(), sha256: lora.record()?.sha256, adapter });
+                let sha256 = lora.record()?.sha256;
+                // Without the note, a replay may have to be told where it is.
+                let _ = m3_files::write_private(&note_of(&sha256)?, lora.path.to_string_lossy().as_bytes());
+                cached.push(Bound { key: key.clone(), sha256, adapter });
             }
             let Bound { sha256, adapter, .. } =
                 cached.iter().find(|bound| bound.key == key).expect("it was just bound");
@@ -183,9 +217,7 @@ impl AdapterCache {
                 );
                 overlays.notices.push(message!(Other, idle).about(Field::Lora));
             }
-            // JSON holds only Unicode.
-            let path = lora.path.to_string_lossy().into_owned().into();
-            overlays.records.push(Adapter { path, sha256: Some(sha256.clone()), ..wanted.clone() });
+            overlays.records.push(wanted.record(sha256)?);
         }
         Ok(overlays)
     }

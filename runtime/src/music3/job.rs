@@ -273,12 +273,11 @@ fn earlier_text(
     last: &Prompt,
     tokenizer: &Tokenizer,
 ) -> Result<Vec<(EarlierText, Prompt)>> {
-    let too_many =
-        format!("the song has had {MAX_EARLIER_TEXTS} edits with new text; start it afresh from its codes with ");
-    ensure!(
-        request.earlier_text.len() <= MAX_EARLIER_TEXTS,
-        message!(Invalid, too_many, Field::Replay, " and new text")
+    let too_many = format!(
+        "the song has had {MAX_EARLIER_TEXTS} edits with new text; to render it all with the last, delete earlier_text \
+         from its recipe"
     );
+    ensure!(request.earlier_text.len() <= MAX_EARLIER_TEXTS, message!(Invalid, too_many));
     let mut texts: Vec<(EarlierText, Prompt)> = Vec::new();
     for text in &request.earlier_text {
         let frames = text.frames.min(max_frames).min(request.known.len().saturating_sub(1));

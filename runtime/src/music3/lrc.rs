@@ -29,6 +29,8 @@ impl fmt::Display for SyncedLyrics {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         writeln!(formatter, "[by:m3, from the model's attention; the timing is unverified]")?;
         self.lines.iter().try_for_each(|(seconds, words)| {
+            // LRC has no escapes, so what its readers would take for a time or a tag is broken up by a word joiner.
+            let words = m3_files::one_line(words).replace('[', "[\u{2060}").replace('<', "<\u{2060}");
             let hundredths = (seconds * 100.0).round() as u64;
             writeln!(
                 formatter,

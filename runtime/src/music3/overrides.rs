@@ -40,9 +40,7 @@ impl Overrides {
                 let from = self.from.map(|seconds| recipe.frame_at(Field::From, seconds)).transpose()?;
                 let frames = from.or(self.prefix_frames).unwrap_or(recipe.frames());
                 let mut request = recipe.opening(frames, seed)?;
-                if self.from.is_some() || self.extend.is_some() {
-                    recipe.keep_text(&mut request, frames);
-                }
+                recipe.keep_text(&mut request, frames);
                 request
             }
             Start::Replace(recipe) => {
@@ -55,10 +53,7 @@ impl Overrides {
         };
         self.apply(&mut request);
         if let Start::Replay(recipe) | Start::Continue(recipe) | Start::Replace(recipe) = start {
-            let differs = |ours: &str, theirs: &str| !ours.lines().eq(theirs.lines());
-            request.literal_lyrics &= !differs(&request.lyrics, &recipe.lyrics);
-            let is_new = differs(&request.lyrics, &recipe.lyrics) || differs(&request.caption, &recipe.caption);
-            request.earlier_text.retain(|_| !(is_new && matches!(start, Start::Replay(_))));
+            request.literal_lyrics &= request.lyrics.lines().eq(recipe.lyrics.lines());
         }
         request.literal_lyrics |= self.literal_lyrics;
         request.validate()?;

@@ -18,7 +18,7 @@ use super::text;
 use super::windows::MAX_FRAMES;
 use crate::arithmetic::{Backend, DitArithmetic, KvType};
 
-pub(crate) const FORMAT: u32 = 3;
+pub(crate) const FORMAT: u32 = 4;
 
 /// A recipe of 9,000 frames is under 1 MB.
 const MAX_BYTES: u64 = 16 << 20;
@@ -50,6 +50,9 @@ pub struct RecipeTags {
     pub artist: Option<String>,
     pub album: Option<String>,
     pub cover_sha256: Option<String>,
+    /// See [`Tags::more`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more: Vec<(String, String)>,
 }
 
 /// One take's text, settings, seeds and codes, and what it was made with.
@@ -75,7 +78,10 @@ pub struct Recipe {
     pub variant: String,
     /// The SHA-256 of each of the variant's files, where the package lists it.
     pub files: BTreeMap<String, Option<String>>,
-    /// Those that were used at run time, each with its hash.
+    /// `OWNER/NAME@COMMIT`, if they came from the hub.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hub: Option<String>,
+    /// Those that were used at run time, each with its hash. A path that could tell of its user is cut to its name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adapters: Vec<Adapter>,
     pub backend: Backend,
@@ -118,7 +124,7 @@ impl Recipe {
         let value: Value = serde_json::from_str(json).context("it is not valid JSON")?;
         match value["m3_recipe"].as_u64() {
             None => bail!("it is not a recipe; give the .json file that m3-run wrote beside a song"),
-            Some(1..=3) => {}
+            Some(1..=4) => {}
             Some(format) => bail!("it has recipe format {format}, and this release reads up to {FORMAT}; update m3"),
         }
         // From the text again, so that an error gives its line.
@@ -163,7 +169,8 @@ impl Recipe {
 
     /// The same song, as a file of this format and with these tags.
     pub fn stored_as(self, format: Format, tags: Option<&Tags>) -> Self {
-        let record = |Tags { title, artist, album, cover, .. }| RecipeTags {
+        let record = |Tags { title, artist, album, cover, more, .. }| RecipeTags {
+            more,
             title,
             artist,
             album,

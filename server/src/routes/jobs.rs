@@ -1,6 +1,7 @@
 //! Submitting, listing, cancelling and deleting jobs, and their small files.
 
 use std::fs::{self, File};
+use std::io::BufWriter;
 use std::path::PathBuf;
 
 use axum::Json;
@@ -8,7 +9,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use m3_api::speech::Recipe;
+use m3_api::speech::{Recipe, hide_voices};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,8 @@ use super::{OfJob, OfTake, Server, audio, blocking, body};
 use crate::error::{Refusal, Reply, in_job};
 use crate::job::{Job, View};
 use crate::record::Record;
+
+const JSON_LINES: &str = "application/jsonl";
 
 pub async fn submit(State(server): Server, request: Request) -> Reply {
     body::handle(server, request, in_job, |server, body| {
@@ -94,9 +97,19 @@ async fn first_of(files: Vec<(PathBuf, &'static str)>, missing: &'static str) ->
 }
 
 pub async fn recipe(OfTake(job, take): OfTake) -> Reply {
-    let audio = job.file(take, audio::container(&job)?.extension());
-    let files = vec![(job.file(take, "json"), "application/json"), (Recipe::path_for(audio), "application/jsonl")];
-    first_of(files, "that take has no recipe yet").await
+    let spoken = Recipe::path_for(job.file(take, audio::container(&job)?.extension()));
+    let hides_voices =
+        spoken.exists() && !job.look(|state| state.record.request.get("keep_voices") == Some(&true.into()));
+    if !hides_voices {
+        let files = vec![(job.file(take, "json"), "application/json"), (spoken, JSON_LINES)];
+        return first_of(files, "that take has no recipe yet").await;
+    }
+    let hide = move || {
+        let mut copy = BufWriter::new(tempfile::tempfile_in(&job.folder)?);
+        Recipe::read(spoken)?.with_lines(|lines| hide_voices(lines, &mut copy, false))?;
+        anyhow::Ok(audio::all_of(copy.into_inner()?, JSON_LINES.into())?)
+    };
+    blocking(move || hide().map_err(Refusal::internal)).await
 }
 
 pub async fn subtitles(OfTake(job, take): OfTake) -> Reply {

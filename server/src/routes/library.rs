@@ -1,20 +1,18 @@
-//! Looking after finished jobs: titles, favourites, trying again, and files for release.
+//! Looking after finished jobs: titles, favourites, covers and trying again.
 
-use anyhow::ensure;
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
-use axum::response::{AppendHeaders, IntoResponse};
-use m3_api::audio::{Container, Tags, export_into};
-use m3_api::order::{FileOptions, json};
+use axum::response::IntoResponse;
+use m3_api::audio::Tags;
+use m3_api::order::json;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{OfJob, OfTake, Server, audio, blocking, body, jobs};
-use crate::catalogue::MANUAL;
+use super::{OfJob, OfTake, Server, blocking, body, jobs};
 use crate::error::{Refusal, Reply, in_job};
 use crate::job::View;
-use crate::orders::{file_options, sent_cover};
+use crate::orders::file_options;
 use crate::record::{Admitted, CLIP_FILE, COVER_FILE, SOURCE_FILE, Status};
 
 #[derive(Deserialize, JsonSchema)]
@@ -77,36 +75,4 @@ pub async fn cover(OfJob(job): OfJob) -> Reply {
         blocking(move || file_options(&job).and_then(|file| file.given_tags()).map_err(Refusal::internal)).await?;
     let cover = tags.and_then(|tags| tags.cover).ok_or_else(|| Refusal::missing("that job has no cover"))?;
     Ok(([(header::CONTENT_TYPE, cover.media_type().to_owned())], cover.bytes().to_vec()).into_response())
-}
-
-pub async fn export(State(server): Server, OfTake(job, take): OfTake, request: Request) -> Reply {
-    body::handle(server, request, in_job, move |_, mut body| {
-        let mut wanted: FileOptions = json::take(&mut body)?;
-        wanted.cover = sent_cover(&mut body)?;
-        json::ensure_empty(&body, MANUAL)?;
-        let is_done = job.look(|state| state.record.takes[take].done);
-        ensure!(is_done, Refusal::new(StatusCode::CONFLICT, "that take is not whole"));
-        let own = audio::container(&job)?;
-        let bare = Refusal::new(StatusCode::CONFLICT, "that take is bare samples; replay it in another format");
-        ensure!(own != Container::Pcm, bare);
-        wanted.format.get_or_insert(own);
-        let format = wanted.given_format();
-        let wants_tags = wanted.tags.take();
-        let given = wanted.given_tags()?.unwrap_or_default();
-        let own_tags = file_options(&job)?.given_tags()?;
-        let has_tags = wants_tags.unwrap_or(own_tags.is_some() || given != Tags::default());
-        let mut tags = given.or(own_tags.unwrap_or_default());
-        // The file may still have a title that the job no longer has.
-        tags.title.get_or_insert_default();
-        format.validate()?;
-
-        let file = tempfile::tempfile_in(&job.folder).map_err(Refusal::internal)?;
-        let source = job.file(take, own.extension());
-        let warnings = export_into(&source, &file, &job.folder, format, Some(&tags).filter(|_| has_tags));
-        let warnings = warnings.map_err(Refusal::internal)?;
-        let warnings = warnings.iter().map(|it| super::warning(it.worded(in_job)));
-        Ok((AppendHeaders(Vec::from_iter(warnings)), audio::all_of(file, audio::media_type(format.container))?)
-            .into_response())
-    })
-    .await
 }

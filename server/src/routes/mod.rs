@@ -4,6 +4,7 @@ mod about;
 mod audio;
 mod body;
 mod events;
+mod export;
 mod jobs;
 mod library;
 mod openapi;

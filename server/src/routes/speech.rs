@@ -28,7 +28,7 @@ const MOST_WARNINGS: usize = 4;
 /// The fields that mean the same to every family.
 #[derive(Deserialize, JsonSchema)]
 pub struct Delivery {
-    #[schemars(extend("default" = 0))]
+    /// By default it is drawn for speech, and 0 for a song.
     seed: Option<u64>,
     #[schemars(extend("default" = Container::Wav))]
     response_format: Option<Container>,
@@ -69,7 +69,8 @@ pub async fn speech(State(server): Server, request: Request) -> Reply {
         let speaks = server.catalogue.speaks();
         let is_given = |name: &&str| body.get(*name).is_some_and(|value| !value.is_null() && value != "");
         let ignored = Vec::from_iter(calls::speech::IGNORED.iter().copied().filter(|name| speaks && is_given(name)));
-        let seed = delivery.seed.unwrap_or_else(|| if server.random_seeds { fastrand::u32(..).into() } else { 0 });
+        let seed =
+            delivery.seed.unwrap_or_else(|| if speaks || server.random_seeds { fastrand::u32(..).into() } else { 0 });
         let mut own = if speaks { calls::speech::job(body) } else { calls::songs::job(body) }?;
         own.insert("seed".into(), seed.into());
         let sample_rate = server.catalogue.about.sample_rate;

@@ -4,7 +4,7 @@ use m3_api::order::json::schema;
 use serde_json::json;
 
 use super::openapi::{Routes, answered, named};
-use super::{about, audio, events, jobs, library, prompt, session, speech};
+use super::{about, audio, events, export, jobs, library, prompt, session, speech};
 
 const AUDIO: &[&str] = &["audio/wav", "audio/flac", "audio/mpeg", "audio/ogg", "audio/aac", "audio/pcm"];
 const EVENTS: &[&str] = &["text/event-stream"];
@@ -57,7 +57,7 @@ pub fn for_clients(routes: &mut Routes) {
     let take = |method, end| format!("{method} /v1/jobs/{{id}}/takes/{{take}}{end}");
     routes.add(&take("PATCH", ""), library::mark, "markTake", "Mark a take as a favourite, or not.")
         .takes(schema::<library::TakeChange>()).answers(named("Job"));
-    routes.add(&take("POST", "/export"), library::export, "exportTake", "A whole take with another format, level or tags.")
+    routes.add(&take("POST", "/export"), export::export, "exportTake", "A whole take with another format, level or tags.")
         .takes(named("Export")).gives("200", "The file.", AUDIO).header("200", "X-Warning", "What the user should know.");
     routes.add(&take("GET", "/audio"), audio::audio, "getAudio", "A 16-bit WAV stream until the take is done; then its file.")
         .takes_header("Range")

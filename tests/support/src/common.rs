@@ -143,9 +143,10 @@ impl Folder {
         hound::WavReader::open(self.path(name)).unwrap().samples().map(Result::unwrap).collect()
     }
 
-    /// Without the cache, if all that it holds is what was found out about the hardware.
+    /// Without the cache, if all that it holds is notes of the hardware, of adapters and of voices.
     pub fn names(&self) -> Vec<String> {
-        let is_bare = self.names_in("cache") == ["m3"] && self.names_in("cache/m3") == ["selftest"];
+        let is_bare = self.names_in("cache") == ["m3"]
+            && self.names_in("cache/m3").iter().all(|name| ["selftest", "adapters", "voices"].contains(&&**name));
         self.names_in("").into_iter().filter(|name| name != "cache" || !is_bare).collect()
     }
 

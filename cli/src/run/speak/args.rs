@@ -29,7 +29,7 @@ pub struct Args {
     pub text_file: Option<PathBuf>,
     /// Finish a recipe, or write its audio again; other options override the recipe's
     #[arg(long, value_name = "RECIPE", help_heading = "Text")]
-    #[arg(conflicts_with_all = ["text", "text_file", "voice", "voices", "voice_ref", "piece_size"])]
+    #[arg(conflicts_with_all = ["text", "text_file", "piece_size"])]
     pub replay: Option<PathBuf>,
     /// Draw these pieces of the recipe anew, such as 18 or 3,20-22, and keep all others
     #[arg(long, value_name = "PIECES", value_delimiter = ',', value_parser = pieces, help_heading = "Text")]

@@ -22,6 +22,7 @@ use super::reading::Reading;
 use super::recipe::{Header, Line, Recipe};
 use super::report::{Event, Guarded, Listener, Probe, Report, Trace, alone};
 use super::request::Request;
+use super::saved_voice::SavedVoice;
 use super::step::{Lane, Step};
 use super::talker::{CHUNK, Talker};
 use super::voice::{Reference, Source, Voice};
@@ -158,7 +159,7 @@ impl Engine {
         for (role, voice) in &cast {
             let reference = self.reference(voice, &mut reading, probe, listener)?;
             reading.add_voice(role.clone(), &reference)?;
-            voices.push((role.clone(), reference));
+            voices.push(SavedVoice::new(role.clone(), voice, reference));
         }
         if let Some(lead) = script.lead().filter(|_| !cast.contains_key(&None)) {
             match request.recipe.as_ref().map(|recipe| recipe.own_voice(lead, request)).transpose()?.flatten() {
@@ -166,8 +167,10 @@ impl Engine {
                 saved => reading.lead_with(lead, saved.as_ref())?,
             }
         }
-        reading.unsaved =
-            request.recipe.as_ref().map_or_else(|| header.opening(&script, voices), |it| it.intent(request));
+        reading.unsaved = match &request.recipe {
+            None => header.opening(&script, voices),
+            Some(recipe) => recipe.intent(request, voices),
+        };
         Ok((reading, need))
     }
 

@@ -345,6 +345,7 @@ impl Engine {
             noise_seed: request.noise_seed_of(take),
             variant: self.weights.name().to_owned(),
             files: self.weights.files().map(|file| (file.name.clone(), file.sha256.clone())).collect(),
+            hub: self.weights.hub_address(),
             adapters: overlays.records.clone(),
             backend: Backend::of(&self.devices.compose),
             precision: self.devices.compose.precision(),

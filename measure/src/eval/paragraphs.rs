@@ -1,0 +1,79 @@
+//! Writing a card again, around what its publisher has added or changed.
+//!
+//! A card's last line lists the hash of each paragraph that we wrote. Any other paragraph is the publisher's.
+
+fn split(text: &str) -> Vec<&str> {
+    text.split("\n\n").map(|paragraph| paragraph.trim_matches('\n')).filter(|it| !it.is_empty()).collect()
+}
+
+fn hash(paragraph: &str) -> String {
+    m3_files::sha256(paragraph)[..8].into()
+}
+
+/// For a card that lists no hashes: whether a paragraph is `ours` with other figures, and has nothing added.
+fn is_like(paragraph: &str, ours: &str) -> bool {
+    let ends = |text: &str| (String::from_iter(text.chars().take(12)), String::from_iter(text.chars().rev().take(12)));
+    let is_all = |start| [paragraph, ours].iter().all(|text| text.lines().all(|line| line.starts_with(start)));
+    let same_header = paragraph.lines().next() == ours.lines().next();
+    let is_command = |line: &str| line.starts_with("```") || line.starts_with("m3-run") && line.contains("--model");
+    paragraph == ours
+        || is_all("|") && same_header
+        || is_all("- `")
+        || [paragraph, ours].iter().all(|text| text.lines().all(is_command))
+        || paragraph.lines().count() == 1 && ends(paragraph) == ends(ours)
+}
+
+/// `ours` takes the place of what we wrote in `earlier`. `mark` begins the comment with the hashes.
+pub fn update(earlier: &str, ours: &str, mark: &str) -> String {
+    let is_mark = |line: &&str| line.starts_with(mark);
+    let listed = earlier.lines().find(is_mark).and_then(|line| line.split_once(": "));
+    let listed = listed.map(|(_, hashes)| Vec::from_iter(hashes.split(' ')));
+    let earlier = Vec::from_iter(earlier.lines().filter(|line| !is_mark(line))).join("\n");
+    let ours = split(ours);
+    let was_ours = |paragraph: &str| match &listed {
+        Some(listed) => listed.contains(&&*hash(paragraph)),
+        None => ours.iter().any(|own| is_like(paragraph, own)),
+    };
+    let earlier = split(&earlier);
+    // One that has not changed and is no longer there was edited or deleted, which stands. So does edited front matter.
+    let is_wanted = |own: &&str| match &listed {
+        _ if own.starts_with("---") => earlier.first().is_none_or(|first| !first.starts_with("---") || was_ours(first)),
+        Some(listed) => !listed.contains(&&*hash(own)) || earlier.contains(own),
+        None => true,
+    };
+    let mut waiting = Vec::from_iter(ours.iter().copied().filter(is_wanted));
+    let mut card = Vec::new();
+    for &paragraph in &earlier {
+        if !was_ours(paragraph) {
+            card.push(paragraph);
+        } else if let Some(place) = waiting.iter().position(|own| *own == paragraph || is_like(paragraph, own)) {
+            card.extend(waiting.drain(..=place));
+        }
+    }
+    card.extend(waiting);
+    let hashes = Vec::from_iter(ours.iter().map(|own| hash(own))).join(" ");
+    format!("{}\n\n{mark}, which updates these paragraphs and keeps yours: {hashes} -->\n", card.join("\n\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_the_publisher_added_or_changed_stays_where_it_is() {
+        let card =
+            |figure| format!("---\ntags: a\n---\n\n# Title\n\nAn opening.\n\n| KL |\n| {figure} |\n\n## Licence\n");
+        let body = |text: String| text.split("\n\n<!--").next().unwrap().to_owned();
+        let edit = |text: &str| {
+            text.replace("tags: a", "tags: b").replace("opening.", "opening. More.").replace("## L", "Mine\n\n## L")
+        };
+        let first = update("", &card(1), "<!-- ours");
+        assert_eq!(body(first.clone()), card(1).trim_end());
+        let second = update(&edit(&first).replace('\n', "\r\n"), &card(2), "<!-- ours");
+        assert_eq!(body(second.clone()), edit(&card(2)).trim_end());
+        assert_eq!(update(&second, &card(2), "<!-- ours"), second);
+
+        let unlisted = card(1).replace("---\n\n#", "---\n<!-- ours, which replaces it -->\n\n#") + "\nThanks\n";
+        assert_eq!(body(update(&unlisted, &card(2), "<!-- ours")), card(2) + "\nThanks");
+    }
+}
