@@ -45,7 +45,9 @@ def check_foreign_tags(m3_run: Path, folder: Path) -> None:
         run("ffmpeg", "-f", "lavfi", "-i", "sine=d=2", "-i", folder / "tags.txt", "-map_metadata", "1", source)
         for out in (source.with_name(f"from-{source.suffix[1:]}.{kind}") for kind in ("flac", "mp3", "opus", "wav")):
             run(m3_run, "export", source, "--out", out)
-            probe = json.loads(run("ffprobe", "-of", "json", "-show_format", "-show_streams", "-show_chapters", out).stdout)
+            probe = json.loads(
+                run("ffprobe", "-of", "json", "-show_format", "-show_streams", "-show_chapters", out).stdout
+            )
             own = probe["format"].get("tags", {}) | probe["streams"][0].get("tags", {})
             found = {name.lower(): text for name, text in own.items()}
             assert tags.items() <= found.items(), (out, found)

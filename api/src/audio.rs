@@ -22,11 +22,12 @@ pub fn export(
     Destination::new(Family::Higgs, out.as_ref(), false)?.export(source.as_ref(), format, tags)
 }
 
-/// The same, into something that is open and empty. If their level is to be set, the samples wait in `folder`.
+/// The same, into something that is open and empty. It is to be called `name`, and if their level is to be set, the
+/// samples wait beside that.
 pub fn export_into(
     source: &Path,
     out: impl Write + Seek + 'static,
-    folder: &Path,
+    name: &Path,
     format: Format,
     tags: Option<&Tags>,
 ) -> Result<Vec<Message>> {
@@ -35,10 +36,12 @@ pub fn export_into(
     let recipe = Recipe::read(source.with_extension("json")).ok().filter(is_its_own);
     let usual = recipe.map(|recipe| Work::Song(recipe.replay()).own_tags()).unwrap_or_default();
     let mut unread = None;
-    let notices = m3_audio::export(source, out, folder, format, |own| {
+    let notices = m3_audio::export(source, out, name, format, |own| {
         let Some(given) = tags.cloned() else { return Tags::default() };
-        let cannot_read = message!(Quality, format!("the tags of {} cannot be read", source.display()));
-        given.or(own.inspect_err(|error| unread = Some(cannot_read.because(error))).unwrap_or_default()).or(usual)
+        unread = own.is_err().then(|| {
+            message!(Quality, format!("any tags of {} are left out, as m3 cannot read them", source.display()))
+        });
+        given.or(own.unwrap_or_default()).or(usual)
     })?;
     Ok(unread.into_iter().chain(notices).collect())
 }

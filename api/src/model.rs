@@ -87,7 +87,11 @@ impl Model {
 
     /// Whether these are the weights that made a song. With any others, its replay sounds a little different.
     pub fn made(&self, recipe: &Recipe) -> bool {
-        self.engine.weights().files().all(|file| recipe.files.get(&file.name) == Some(&file.sha256))
+        // A file may have been renamed since.
+        self.engine.weights().files().all(|file| match file.sha256 {
+            Some(_) => recipe.files.values().any(|hash| *hash == file.sha256),
+            None => recipe.files.get(&file.name) == Some(&None),
+        })
     }
 
     /// A request's text as the model will see it.

@@ -20,6 +20,7 @@ pub struct Aac {
     signal: Signal,
     /// The tag that goes before the frames, until it has gone.
     id3: Vec<u8>,
+    has_begun: bool,
     waiting: Vec<f32>,
     /// The frames at the start of `waiting` that are written already.
     written: usize,
@@ -28,7 +29,7 @@ pub struct Aac {
 impl Aac {
     pub fn new(signal: Signal) -> Result<Self> {
         ensure!(sf_index_for_rate(signal.sample_rate).is_some(), "AAC cannot hold this sample rate; use .wav or .flac");
-        Ok(Self { signal, id3: Vec::new(), waiting: Vec::new(), written: 0 })
+        Ok(Self { signal, id3: Vec::new(), has_begun: false, waiting: Vec::new(), written: 0 })
     }
 
     /// Writes up to `frames` more frames of the first `values` that wait.
@@ -38,7 +39,9 @@ impl Aac {
         let mut encoder = AacEncoder::new(AacEncoderConfig { bitrate_bps, ..Default::default() });
         encoder.push_pcm(&self.waiting[..values], channels, sample_rate)?;
         encoder.finish();
-        bytes.append(&mut self.id3);
+        if !std::mem::replace(&mut self.has_begun, true) {
+            bytes.extend(&self.id3);
+        }
         for packet in std::iter::from_fn(|| encoder.next_packet().ok()).skip(self.written).take(frames) {
             bytes.extend(write_adts_header(&AdtsHeader {
                 object_type: LOW_COMPLEXITY,
@@ -70,7 +73,7 @@ impl Encoder for Aac {
     }
 
     fn finish(&mut self, bytes: &mut Vec<u8>) -> Result<Vec<u8>> {
-        self.flush(self.waiting.len(), usize::MAX, bytes).map(|()| Vec::new())
+        self.flush(self.waiting.len(), usize::MAX, bytes).map(|()| self.id3.clone())
     }
 }
 

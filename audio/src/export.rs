@@ -10,27 +10,28 @@ use m3_message::{Message, message};
 use super::read::Decoder;
 use super::{AudioWriter, Container, Format, SampleFormat, Tags};
 
-/// Writes the audio of `source` into something that is empty. If its level is to be set, the samples wait in `folder`.
-/// Returns what the user should know.
+/// Writes the audio of `source` into something that is empty. It is to be called `name`, and if its level is to be
+/// set, the samples wait beside that. Returns what the user should know.
 ///
 /// It gets the tags that `choose` makes of those of the source that still hold.
 pub fn export(
     source: &Path,
     mut out: impl Write + Seek + 'static,
-    folder: &Path,
+    name: &Path,
     mut format: Format,
     choose: impl FnOnce(Result<Tags>) -> Tags,
 ) -> Result<Vec<Message>> {
     let cannot_read = || format!("cannot read {}", source.display());
-    let cannot_write = || format!("cannot write in {}", folder.display());
+    let cannot_write = || format!("cannot write {}", name.display());
     format.validate()?;
     let mut decoder = File::open(source).map_err(Into::into).and_then(Decoder::new).with_context(cannot_read)?;
-    let signal = decoder.signal;
+    let Decoder { signal, samples, is_mp3, is_lossy, .. } = decoder;
     ensure!(signal.channels <= 2, "{} has {} channels; m3 exports mono and stereo", source.display(), signal.channels);
 
     let keeps_samples = !format.sets_level() && format.sample_rate.is_none_or(|rate| rate == signal.sample_rate);
-    let keeps_frames = decoder.is_mp3 && format.container == Container::Mp3 && keeps_samples;
-    let tags = choose(Tags::read(source).map(|mut own| {
+    let keeps_frames = is_mp3 && format.container == Container::Mp3 && keeps_samples;
+    let own = decoder.matroska_tags().map_or_else(|| Tags::read(source), |found| Ok(Tags::of_matroska(found)));
+    let mut tags = choose(own.map(|mut own| {
         own.add_chapters(decoder.chapters());
         own.forget(!keeps_frames, format.sets_level());
         own
@@ -40,11 +41,27 @@ pub fn export(
         let kind = format.container.extension();
         notices.push(message!(Quality, format!("m3 cannot put these tags in a .{kind} file: {}", lost.join(", "))));
     }
+    if decoder.lacks_its_end {
+        let unclosed = format!("{} has no end mark, so it may be cut short; compare the lengths", source.display());
+        notices.push(message!(Quality, unclosed));
+    }
+    let mut read_all = |write: &mut dyn FnMut(&[f32]) -> Result<()>| {
+        let mut values = 0;
+        while let Some(samples) = decoder.read().with_context(cannot_read)? {
+            ensure!(samples.iter().all(|sample| sample.is_finite()), "{}: it holds NaN or infinity", cannot_read());
+            write(&samples).with_context(cannot_write)?;
+            values += samples.len();
+        }
+        ensure!(values > 0, "{}: it holds no audio", cannot_read());
+        ensure!(!decoder.is_cut_short(), "{}: it is damaged or cut short; copy it again", cannot_read());
+        Ok(values)
+    };
     if keeps_frames {
+        tags.set_length(read_all(&mut |_| Ok(()))?, signal);
         return retag_mp3(source, &mut out, &tags).with_context(cannot_write).map(|()| notices);
     }
-    if decoder.is_lossy {
-        let kind = if decoder.is_mp3 { "an MP3" } else { "in a lossy format" };
+    if is_lossy {
+        let kind = if is_mp3 { "an MP3" } else { "in a lossy format" };
         notices.push(message!(
             Quality,
             "the source is ",
@@ -53,18 +70,11 @@ pub fn export(
         ));
     }
 
-    let own_samples = decoder.samples.into_iter().chain(decoder.samples.map(|_| SampleFormat::S24));
+    let own_samples = samples.into_iter().chain(samples.map(|_| SampleFormat::S24));
     format.samples = format.samples.or(own_samples.into_iter().find(|&samples| format.container.holds(samples)));
-    let mut writer = AudioWriter::seekable(out, folder, format, signal)?;
+    let mut writer = AudioWriter::seekable(out, m3_files::folder_of(name), format, signal)?;
     writer.set_tags(&tags)?;
-    let mut values = 0;
-    while let Some(samples) = decoder.read().with_context(cannot_read)? {
-        ensure!(samples.iter().all(|sample| sample.is_finite()), "{}: it holds NaN or infinity", cannot_read());
-        writer.write(&samples).with_context(cannot_write)?;
-        values += samples.len();
-    }
-    ensure!(values > 0, "{}: it holds no audio", cannot_read());
-    ensure!(!decoder.is_cut_short(), "{}: it is damaged or cut short; copy it again", cannot_read());
+    read_all(&mut |samples| writer.write(samples))?;
     notices.extend(writer.finish().with_context(cannot_write)?);
     Ok(notices)
 }

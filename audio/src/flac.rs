@@ -84,6 +84,10 @@ impl Encoder for Flac {
         Ok(())
     }
 
+    fn uses_id3(&self) -> bool {
+        false
+    }
+
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
         self.waiting.extend(samples.iter().map(|&sample| self.samples.round(sample)));
         self.flush(self.waiting.len() / self.values * self.values, bytes)

@@ -32,7 +32,12 @@ const ZERO_CROSSINGS: usize = 32;
 
 /// Turns samples into bytes. The header comes first, and is written again at the end, when lengths are known.
 trait Encoder {
+    /// It is called again before the end, with tags of the same size, if they depend on the length.
     fn set_tags(&mut self, tags: &Tags) -> Result<()>;
+
+    fn uses_id3(&self) -> bool {
+        true
+    }
 
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()>;
 
@@ -56,6 +61,11 @@ pub struct AudioWriter {
     resampler: Option<Resampler>,
     leveller: Option<Leveller>,
     has_begun: bool,
+    signal: Signal,
+    /// The samples that it has been given.
+    values: usize,
+    /// Tags whose last chapter ends where the audio does.
+    open_ended: Option<Tags>,
 }
 
 impl AudioWriter {
@@ -88,18 +98,23 @@ impl AudioWriter {
         let resampler = (stored != signal)
             .then(|| Resampler::new(signal.sample_rate, stored.sample_rate, signal.channels.into(), ZERO_CROSSINGS));
         let leveller = Leveller::new(&format, stored, spool_folder)?;
-        Ok(Self { sink, encoder, resampler, leveller, has_begun: false })
+        Ok(Self { sink, encoder, resampler, leveller, has_begun: false, signal, values: 0, open_ended: None })
     }
 
     /// Gives the file tags, before any samples. A stream and bare samples have no place for them.
     pub fn set_tags(&mut self, tags: &Tags) -> Result<()> {
         ensure!(!self.has_begun, "tags must be set before any samples are written");
-        if matches!(self.sink, Sink::Stream(_)) { Ok(()) } else { self.encoder.set_tags(tags) }
+        if matches!(self.sink, Sink::Stream(_)) {
+            return Ok(());
+        }
+        self.open_ended = (self.encoder.uses_id3() && tags.has_chapters()).then(|| tags.clone());
+        self.encoder.set_tags(tags)
     }
 
     /// Takes each channel's sample in turn.
     pub fn write(&mut self, samples: &[f32]) -> Result<()> {
         self.has_begun = true;
+        self.values += samples.len();
         let resampled = self.resampler.as_mut().map(|resampler| resampler.push(samples));
         let samples = resampled.as_deref().unwrap_or(samples);
         if let Some(leveller) = &mut self.leveller {
@@ -117,6 +132,10 @@ impl AudioWriter {
     /// Writes what is left, and the header's lengths. Returns what the user should know, such as that the loudness was out
     /// of reach.
     pub fn finish(mut self) -> Result<Vec<Message>> {
+        if let Some(mut tags) = self.open_ended.take() {
+            tags.set_length(self.values, self.signal);
+            self.encoder.set_tags(&tags)?;
+        }
         let rest = self.resampler.take().map(Resampler::finish);
         self.write(&rest.unwrap_or_default())?;
         let warning =

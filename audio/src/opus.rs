@@ -88,6 +88,10 @@ impl Encoder for Opus {
         Ok(())
     }
 
+    fn uses_id3(&self) -> bool {
+        false
+    }
+
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
         self.values += samples.len() as u64;
         self.waiting.extend_from_slice(samples);

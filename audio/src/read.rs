@@ -10,10 +10,10 @@ use symphonia::core::codecs::audio::well_known::{
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder};
 use symphonia::core::errors::Error::IoError;
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_ISOMP4};
+use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_ISOMP4, FORMAT_ID_MKV, FORMAT_ID_OGG};
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
-use symphonia::core::meta::{ChapterGroup, ChapterGroupItem, StandardTag};
+use symphonia::core::meta::{ChapterGroup, ChapterGroupItem, MetadataContainer, StandardTag};
 use symphonia::core::packet::Packet;
 use symphonia::default::{get_codecs, get_probe};
 
@@ -171,6 +171,8 @@ pub struct Decoder {
     pub is_lossy: bool,
     /// Its length by its header, if that can be believed.
     pub seconds: Option<f64>,
+    /// Whether it is an Ogg file with no last page: one that was cut short, or a recording that was never closed.
+    pub lacks_its_end: bool,
     format: Box<dyn FormatReader>,
     codec: Codec,
     track: u32,
@@ -207,6 +209,10 @@ impl Decoder {
         // An encoder that notes its delay has also counted its frames, give or take the last.
         let counted_mp3 =
             track.num_frames.filter(|_| is_mp3 && track.delay.is_some()).map(|it| it.saturating_sub(MAX_PADDING));
+        // The last page of an Ogg file counts from the stream's start, and takes in the encoder's delay.
+        let is_ogg = format.format_info().format == FORMAT_ID_OGG;
+        let uncounted = track.start_ts.get().max(0) as u64 + MAX_OPUS_PACKET as u64;
+        let counted_ogg = frames.filter(|_| is_ogg).map(|frames| frames.saturating_sub(uncounted));
         let of_all_tracks = || {
             let media = format.media_info();
             Some(media.time_base?.calc_duration(media.duration?)?.as_secs_f64()).filter(|_| is_lossy && !is_guessed)
@@ -217,9 +223,10 @@ impl Decoder {
             is_mp3,
             is_lossy,
             seconds: of_all_tracks().or(frames.map(|frames| frames as f64 / f64::from(signal.sample_rate))),
+            lacks_its_end: is_ogg && track.num_frames.is_none(),
             codec,
             track: track.id,
-            owed: frames.filter(|_| !is_lossy).or(counted_mp3).unwrap_or(0),
+            owed: counted_ogg.or(frames.filter(|_| !is_lossy)).or(counted_mp3).unwrap_or(0),
             format,
             held: None,
             good: 0,
@@ -249,9 +256,11 @@ impl Decoder {
                 Ok(Some(packet)) if packet.track_id != self.track => continue,
                 Ok(Some(packet)) => packet,
                 Ok(None) => return Ok(None),
-                // What was written to a pipe claims more data than it has. An MP4's index is written last, and is right.
+                // What was written to a pipe claims more data than it has. An MP4's index and a WebM's length are
+                // written last, and are right.
                 Err(IoError(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                    self.owed += u64::from(self.format.format_info().format == FORMAT_ID_ISOMP4);
+                    let kind = self.format.format_info().format;
+                    self.owed += u64::from(kind == FORMAT_ID_ISOMP4 || kind == FORMAT_ID_MKV && self.seconds.is_some());
                     return Ok(None);
                 }
                 Err(IoError(error)) => return Err(error.into()),
@@ -281,6 +290,20 @@ impl Decoder {
     /// Once it has been read, whether some of its audio is missing.
     pub fn is_cut_short(&self) -> bool {
         self.owed > 0 || self.bad > if self.is_mp3 { MOST_FALSE_FRAMES } else { 0 }
+    }
+
+    /// The tags of a WebM or Matroska file, which the library for all other tags does not read.
+    pub fn matroska_tags(&mut self) -> Option<MetadataContainer> {
+        let is_matroska = self.format.format_info().format == FORMAT_ID_MKV;
+        let mut all = is_matroska.then(MetadataContainer::default)?;
+        let mut log = self.format.metadata();
+        for revision in Vec::from_iter(std::iter::from_fn(|| log.pop())).iter().chain(log.current()) {
+            for part in [&revision.media].into_iter().chain(revision.per_track.iter().map(|track| &track.metadata)) {
+                all.tags.extend(part.tags.clone());
+                all.visuals.extend(part.visuals.clone());
+            }
+        }
+        Some(all)
     }
 
     /// Those that the container itself holds, as a FLAC's cue sheet does: each one's start in milliseconds, and its title.

@@ -54,6 +54,8 @@ pub(crate) struct PlannedFile {
     pub len: u64,
     /// The SHA-256 of the importance file that guides its tensors.
     pub calibration: Option<String>,
+    /// Whether no rule of the user's, no calibration and no adapter has shaped it.
+    pub is_plain: bool,
 }
 
 /// The keys that tell the origin of a file of some tensors.
@@ -116,17 +118,7 @@ impl Plan {
             Ok(inherited.unwrap_or_else(|| provenance::general(model.design.family())))
         };
         let stem = stem.strip_suffix("-slim").unwrap_or(stem);
-        let mut plan = Self::of(options, stem, &model.design, merged, tensors, &keys, main_type)?;
-        // A copy of one of our files has its name.
-        for file in &mut plan.files {
-            let source = &model.files[&file.component][0];
-            if source.metadata().is_ok_and(|it| it.len() == file.len)
-                && provenance::inherited(model, file.component)?.is_some()
-            {
-                file.name = files::name_of(source);
-            }
-        }
-        Ok(plan)
+        Self::of(options, stem, &model.design, merged, tensors, &keys, main_type)
     }
 
     fn of(
@@ -141,7 +133,7 @@ impl Plan {
         let mut files = Vec::new();
         for &component in design.family().components() {
             let dtype = main_type(component);
-            let mut name = match component {
+            let name = match component {
                 Component::LanguageModel if design.has_slim_head() => format!("{component}_{dtype}_slim.gguf"),
                 Component::LanguageModel | Component::DepthDecoder | Component::Transformer => {
                     format!("{component}_{dtype}.gguf")
@@ -160,16 +152,12 @@ impl Plan {
                 header.text("m3.tokenizer", design.tokenizer_json());
             }
             let bytes = header.to_bytes()?;
-            // Other runtimes open the usual name, which thus means one thing, whatever was converted first.
-            let is_plain = !provenance::tells_of_changes(&keys) && tensors.iter().all(|tensor| !tensor.is_tweaked);
-            if !is_plain && options.name.is_none() && name != format!("{component}.gguf") {
-                name = name.replace(".gguf", &format!("_{}.gguf", &files::sha256(&bytes)[..8]));
-            }
             files.push(PlannedFile {
                 component,
                 name,
                 len: (bytes.len() + header.data_len()) as u64,
                 header: bytes,
+                is_plain: !provenance::tells_of_changes(&keys) && tensors.iter().all(|tensor| !tensor.is_tweaked),
                 calibration: keys.remove(provenance::CALIBRATION),
                 tensors,
             });

@@ -3,6 +3,7 @@
 //! A file records only what changed its own tensors, and no path, so that variants can share the others.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::Result;
 use m3_model::container::{Container, Format};
@@ -35,7 +36,11 @@ pub fn general(family: Family) -> Keys {
 
 /// What one of our GGUFs says, if that is the component's source. A copy of it says just that.
 pub fn inherited(model: &Model, component: Component) -> Result<Option<Keys>> {
-    let path = &model.files[&component][0];
+    keys_in(&model.files[&component][0])
+}
+
+/// None if it is not one of our GGUFs.
+pub fn keys_in(path: &Path) -> Result<Option<Keys>> {
     if path.extension().is_none_or(|end| end != "gguf") {
         return Ok(None);
     }

@@ -1,4 +1,4 @@
-//! Moves a variant's finished files into a package, without disturbing other variants or files that are not ours.
+//! Moves a variant's finished files into a package, without harm to other variants or to files that are not ours.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,6 +14,8 @@ use m3_model::{Event, Listener};
 use crate::encode::Receipt;
 use crate::options::VariantName;
 use crate::plan::PlannedFile;
+use crate::provenance::{CALIBRATION, keys_in};
+use crate::shipped_specs;
 use crate::staging::Staging;
 
 /// Where a file ended up.
@@ -92,6 +94,7 @@ impl<'a> Publisher<'a> {
     ) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::new();
         for (file, path, receipt) in staged {
+            self.make_way(file, &receipt.sha256, staging, listener)?;
             let (name, is_reused) = self.place(&file.name, &receipt.sha256)?;
             let outcome = Outcome { name, is_reused, sha256: receipt.sha256.clone(), bytes: file.len };
             if outcome.name != file.name {
@@ -128,6 +131,43 @@ impl<'a> Publisher<'a> {
         Ok(outcomes)
     }
 
+    /// Other runtimes open a file by its usual name. That goes to the plain file, whatever was converted first, and else to
+    /// the latest calibration. So a file of other variants may have to take the name that it would have had by coming later.
+    fn make_way(&mut self, new: &PlannedFile, sha256: &str, staging: &Staging, listener: Listener) -> Result<()> {
+        let usual = &new.name;
+        let Some(held) = self.sums.0.get(usual).filter(|held| *held != sha256).cloned() else { return Ok(()) };
+        let uses_it = |name: String| {
+            Some((Variant::read(self.out, &name).ok().filter(|it| it.files().any(|file| file == usual))?, name))
+        };
+        let users = Vec::from_iter(Variant::names(self.out).into_iter().filter_map(uses_it));
+        let is_calibrated =
+            keys_in(&self.out.join(usual)).is_ok_and(|keys| keys.is_some_and(|it| it.contains_key(CALIBRATION)));
+        let is_shipped = |name: &str| shipped_specs().any(|spec| spec == name.trim_end_matches("-slim"));
+        let gives_way = match new.is_plain {
+            true => users.iter().all(|(_, name)| *name == self.variant || !is_shipped(name)),
+            false => is_calibrated && new.calibration.is_some(),
+        };
+        let aside = with_digits(usual, &held);
+        let is_in_place = self.sums.0.contains_key(&with_digits(usual, sha256));
+        if !gives_way || is_in_place || !self.used_by_others.contains(usual) || self.out.join(&aside).exists() {
+            return Ok(());
+        }
+        // With two names for a moment, every variant opens at every step.
+        let [from, to] = [usual, &aside].map(|name| self.out.join(name));
+        fs::hard_link(&from, &to).map_err(Into::into).or_else(|_: anyhow::Error| atomic::copy(&from, &to))?;
+        self.sums.0.insert(aside.clone(), held);
+        for (mut variant, name) in users {
+            variant.rename(usual, &aside);
+            let text = toml::to_string(&variant)?;
+            self.write(&Variant::file_name(&name), &text, staging)?;
+            self.sums.0.insert(Variant::file_name(&name), files::sha256(text));
+        }
+        listener(Event::notice(format!("the {usual} of other variants is now {aside}")));
+        self.used_by_others.remove(usual);
+        self.used_by_others.insert(aside);
+        Ok(())
+    }
+
     fn is_replaceable(&self, name: &str) -> bool {
         self.sums.0.contains_key(name) && !self.used_by_others.contains(name)
     }
@@ -135,7 +175,7 @@ impl<'a> Publisher<'a> {
     /// The usual name if it is free or holds the same bytes; otherwise one with part of the hash in it. It also says
     /// whether the bytes are there.
     fn place(&self, usual: &str, sha256: &str) -> Result<(String, bool)> {
-        let names = [usual.to_owned(), usual.replace(".gguf", &format!("_{}.gguf", &sha256[..8]))];
+        let names = [usual.to_owned(), with_digits(usual, sha256)];
         for name in &names {
             let (path, listed) = (self.out.join(name), self.sums.0.get(name));
             if listed.is_none_or(|listed| listed == sha256) {
@@ -165,4 +205,8 @@ impl<'a> Publisher<'a> {
         files::create_folder(files::folder_of(&path))?;
         fs::rename(staged, &path).with_context(|| format!("cannot write {}", path.display()))
     }
+}
+
+fn with_digits(name: &str, sha256: &str) -> String {
+    name.replace(".gguf", &format!("_{}.gguf", &sha256[..8]))
 }

@@ -228,7 +228,9 @@ impl Message {
 
     /// Goes on with an error and its causes, whose fields stay fields.
     pub fn because(self, error: &Error) -> Self {
-        error.chain().fold(self, |message, cause| match cause.downcast_ref::<Self>() {
+        // One that was given as context is found only through the error itself.
+        let context = |cause: String| error.downcast_ref::<Self>().filter(|it| it.to_string() == cause);
+        error.chain().fold(self, |message, cause| match cause.downcast_ref().or_else(|| context(cause.to_string())) {
             Some(inner) => inner.parts.iter().cloned().fold(message.then(": "), Self::then),
             None => message.then(format!(": {}", plainly(&cause.to_string()))),
         })

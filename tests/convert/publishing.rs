@@ -65,7 +65,7 @@ fn an_interrupted_list_keeps_the_finished_files_of_a_later_type() {
     let arguments = "ckpt --out out --type q8_0,f32 --lm-type q4_0 --slim-head";
     let script = format!("ulimit -c 0; ulimit -f 1200; exec \"$0\" {arguments}");
     assert!(!scratch.command("sh").args(["-c", &script, BINARY]).output().unwrap().status.success());
-    scratch.run("verify out --variant q8_0-slim");
+    scratch.run("verify out --variant q8_0-lm-q4_0-slim");
     let said = scratch.run(arguments);
     assert!(said.contains("resuming: language_model") && !scratch.path("out/.m3-staging").exists(), "{said}");
 }

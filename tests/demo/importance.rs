@@ -150,11 +150,18 @@ fn a_wrong_file_is_refused_and_nothing_is_left() {
 fn each_calibration_has_its_own_names_and_a_lone_one_answers_to_the_plain_name() {
     let folder = Folder::new();
     let song = |status| folder.run(status, "--variant q4_0 --caption a --instrumental --duration 0.2 --steps 1");
+    let calibration = || {
+        let usual = Bytes::from(fs::read(folder.path("package/language_model_q4_0.gguf")).unwrap());
+        Gguf::parse(&usual).unwrap().text("m3.calibration").map(String::from)
+    };
     for (sample, status) in [(SAMPLE, 0), (&IMPORTANCE[..], 1)] {
         fs::write(folder.path("importance"), sample).unwrap();
         let said = folder.convert(0, "--type q4_0 --imatrix importance");
         assert!(said.contains(&format!("Variant q4_0-cal-{}", &sha256(sample)[..6])), "{said}");
-        assert!(!folder.path("package/language_model_q4_0.gguf").exists());
+        assert_eq!(calibration(), Some(sha256(sample)));
         song(status);
     }
+    folder.convert(0, "--type q4_0");
+    assert_eq!(calibration(), None);
+    m3_convert::verify(&folder.path("package"), None, None, |_| ()).unwrap();
 }

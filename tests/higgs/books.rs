@@ -299,8 +299,12 @@ fn higgs_the_first_command_again_keeps_redos_and_edits() {
     for seed in ["", "--seed 1"] {
         let first = format!("--demo --text-file book.md --piece-size 40 --out a.wav --subtitles a.srt {seed}");
         speak(&folder, &format!("{first} --overwrite"));
+        let unedited = folder.read("a.wav");
         folder.write("a.wav.jsonl", String::from_utf8(folder.read("a.wav.jsonl")).unwrap().replace("dawn", "noon"));
         speak(&folder, &first);
+        let edited = folder.read("a.wav");
+        speak(&folder, &first);
+        assert!(edited != unedited && folder.read("a.wav") == edited);
         contains(&String::from_utf8(folder.read("a.srt")).unwrap(), "At noon");
         speak(&folder, &format!("{first} --overwrite"));
         speak(&folder, "--out a.wav --redo 3");
@@ -330,7 +334,10 @@ fn higgs_a_recipe_holds_a_cloned_voice_only_if_that_is_asked_for() {
     assert!(theirs.read("a.wav") == mine.read("a.wav"));
     let redo = "--replay a.wav.jsonl --redo 1 --out redone.wav";
     contains(&says(2, theirs.bare(&format!("speak {redo}"))), "the recipe's voice Ann is not on this machine");
-    speak(&theirs, &format!("{redo} --voices voices"));
+    contains(&speak(&theirs, "--replay a.wav.jsonl --keep-voices --out b.wav"), "cannot keep the recipe's voice Ann");
+    let wrong = speak(&theirs, &format!("{redo} --voice-ref voices/Ann.wav --reference-text Other."));
+    contains(&wrong, "the clip for the recipe's voice Ann gives other codes or words");
+    assert!(!speak(&theirs, &format!("{redo} --voices voices")).contains("other codes"));
     assert!(theirs.read("redone.wav") == mine.read("redone.wav"));
 
     speak(&mine, "--replay a.wav.jsonl --keep-voices --out whole.wav");

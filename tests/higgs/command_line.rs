@@ -136,7 +136,7 @@ fn higgs_bad_input_is_explained_and_leaves_no_file() {
         (2, "--speed 5", "--speed is 5; give a value from 0.25 to 4"),
         (2, "--subtitles out.txt", "must end in .srt or .vtt"),
         (2, "--top-p 0", "--top-p"),
-        (2, "--max-rows 7", "row limit must be from 16 to 8192; change --max-rows"),
+        (2, "--max-rows 7", "--max-rows is 7; give a value from 16 to 8192"),
         (2, "--reference-text Hi", "--voice-ref"),
         (2, "--out out.ogg", "must end in .wav"),
         (2, "--voice-ref good.wav --out ./good.wav", "would be written over"),

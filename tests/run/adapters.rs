@@ -133,8 +133,12 @@ fn a_recipe_does_not_tell_where_its_adapter_is_and_yet_finds_it() {
     let [folder, home] = [Folder::new(), Folder::new()];
     std::fs::create_dir_all(home.path("ann/peft")).unwrap();
     adapters::write(&home.path("ann/peft/adapter_model.safetensors"), 0.5, false);
+    home.write("ann/peft/adapter_config.json", r#"{"r": 4, "lora_alpha": 4}"#);
     folder.run(&format!("--lora {} --out a.wav", home.path("ann/peft/adapter_model.safetensors").display()));
     assert_eq!(folder.json("a.json")["adapters"][0]["path"], "peft");
+    home.write("ann/peft/adapter_config.json", r#"{"r": 4, "lora_alpha": 8}"#);
+    folder.refuses("--replay a.json", 1, "not the adapter that the recipe was made with");
+    home.write("ann/peft/adapter_config.json", "{\r\n\"lora_alpha\":4, \"r\":4}");
     folder.run("--replay a.json --out b.wav");
     assert!(folder.read("a.wav") == folder.read("b.wav") && folder.read("a.json") == folder.read("b.json"));
 }

@@ -63,6 +63,51 @@ fn a_line_that_is_added_is_a_new_song_even_if_it_differs_only_in_its_name() {
 }
 
 #[test]
+fn lines_keep_their_own_songs_when_all_are_changed_at_once() {
+    let folder = Folder::new();
+    let seeds = |lines: &[Value], actions: &str| {
+        let (planned, said) = run(&folder, lines, "");
+        assert_eq!(planned, actions);
+        let mut done = only("done", &said);
+        done.sort_by_key(|done| done["line"].as_u64());
+        Vec::from_iter(done.iter().map(|done| done["takes"][0]["seed"].clone()))
+    };
+    let titled = |titles: [&str; 3], artist| titles.map(|title| line(json!({"title": title, "artist": artist})));
+    let first = seeds(&titled(["One", "Two", "Three"], "A"), "make make make");
+    assert_eq!(seeds(&titled(["One", "Two", "Three"], "B"), "rewrite rewrite rewrite"), first);
+    assert_eq!(seeds(&titled(["Uno", "Two", "Three"], "C"), "rewrite rewrite rewrite"), first);
+
+    let named = |[a, b]: [&str; 2]| [line(json!({"top_k": 30, "out": a})), line(json!({"top_k": 40, "out": b}))];
+    let first = seeds(&named(["1.wav", "2.wav"]), "make make");
+    assert_eq!(seeds(&named(["2.wav", "1.wav"]), "rewrite rewrite"), first);
+
+    let takes = |takes, lora: &str| {
+        adapters::write(&folder.path(lora), 0.5, false);
+        [line(json!({"takes": takes, "lora": [lora], "out": "t.wav"}))]
+    };
+    let first = seeds(&takes(2, "a.safetensors"), "make");
+    assert_eq!(seeds(&takes(2, "b.safetensors"), "skip"), first);
+    assert_eq!(seeds(&takes(3, "b.safetensors"), "make"), first);
+}
+
+#[test]
+fn a_new_level_is_rendered_with_the_weights_that_made_the_song() {
+    let folder = Folder::new();
+    let [made, other] = ["q8_0", "q4_0"].map(|name| format!("--model both --variant {name}"));
+    for name in ["q8_0", "q4_0"] {
+        let mut convert = std::process::Command::new(env!("CARGO_BIN_EXE_m3-convert"));
+        ends_with(0, convert.args(["--demo", "--type", name, "--out"]).arg(folder.path("both")));
+    }
+    let variant = |fields: Value, words: &str| {
+        run(&folder, &[line(fields)], words);
+        folder.json("a.json")["variant"].as_str().unwrap().to_owned()
+    };
+    assert_eq!(variant(json!({"out": "a.wav"}), &made), "q8_0");
+    assert_eq!(variant(json!({"out": "a.wav", "loudness": -20}), "--model both"), "q8_0");
+    assert_eq!(variant(json!({"out": "a.wav", "loudness": -21}), &other), "q4_0");
+}
+
+#[test]
 fn a_change_in_what_a_line_reads_is_never_skipped() {
     let folder = Folder::new();
     adapters::write(&folder.path("warm.safetensors"), 0.5, false);
@@ -82,7 +127,7 @@ fn a_change_in_what_a_line_reads_is_never_skipped() {
         ("--noise-seed 9 --normalize --title T", "rewrite"),
     ] {
         folder.run(&format!("{words} --out source.wav"));
-        assert_eq!(run(&folder, &lines, "").0, format!("skip {action} make"), "{words}");
+        assert_eq!(run(&folder, &lines, "").0, format!("skip {action} {action}"), "{words}");
         assert!(folder.read("c.wav") == folder.read("source.wav"), "{words}");
     }
     write_lines(&folder, &[line(json!({"out": "a.wav"}))]);

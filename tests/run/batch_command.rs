@@ -20,7 +20,7 @@ pub fn write_lines(folder: &Folder, lines: &[Value]) {
 
 fn batch(folder: &Folder, words: &str) -> Command {
     let mut command = folder.bare(&format!("batch --backend cpu {words}"));
-    if !words.contains("--demo") {
+    if !words.contains("--demo") && !words.contains("--model") {
         command.arg("--model").arg(&*PACKAGE);
     }
     command

@@ -134,6 +134,9 @@ fn a_link_is_followed_and_permissions_stay() {
     for name in ["library/a.flac", "library/m3-replaced/a.flac"] {
         assert_eq!(folder.path(name).metadata().unwrap().permissions().mode() & 0o777, 0o600, "{name}");
     }
+    symlink("library/new.flac", folder.path("dangling.flac")).unwrap();
+    says(0, folder.bare("export link.flac --out dangling.flac"));
+    assert!(folder.path("dangling.flac").is_symlink() && folder.path("library/new.flac").is_file());
 }
 
 fn files_in(folder: &Path) -> Vec<std::path::PathBuf> {

@@ -51,6 +51,16 @@ fn every_tag_lasts_through_each_kind_of_file_until_it_is_false() {
 
     export("a.flac --out j.mp3 --tag date=spring --tag tracknumber=A1");
     assert!(["DATE=spring", "TRACKNUMBER=A1"].iter().all(|pair| more(&folder, "j.mp3").contains(&pair.to_string())));
+    for pairs in [&["LABEL=L", "PUBLISHER=P"][..], &["ORIGINALDATE=1999-01-02"], &["TRACKTOTAL=9"]] {
+        export("a.flac --out bare.flac --no-tags");
+        export(&format!("bare.flac --out k.mp3 --tag {}", pairs.join(" --tag ")));
+        let values = |pairs: &[&str]| {
+            std::collections::BTreeSet::from_iter(pairs.iter().map(|it| it.split_once('=').unwrap().1.to_owned()))
+        };
+        assert_eq!(values(&Vec::from_iter(more(&folder, "k.mp3").iter().map(|it| &it[..]))), values(pairs));
+    }
+    export("bare.flac --out k.mp3 --tag tracknumber=3/12");
+    assert_eq!(more(&folder, "k.mp3"), ["TRACKNUMBER=3", "TRACKTOTAL=12"]);
     folder.refuses("--tag genre", 2, "--tag takes KEY=VALUE");
 }
 
@@ -71,7 +81,28 @@ fn a_frame_that_only_id3_holds_is_kept_there_and_warned_of_elsewhere() {
 #[test]
 fn a_lossy_file_that_was_cut_short_is_no_shorter_song() {
     let folder = Folder::new();
-    folder.run("--duration 2 --out a.mp3");
+    folder.run("--duration 4 --out a.mp3");
     folder.write("cut.mp3", &folder.read("a.mp3")[..30_000]);
-    contains(&says(1, folder.bare("export cut.mp3 --out b.wav")), "cut short");
+    says(0, folder.bare("export a.mp3 --out a.opus"));
+    let mut ogg = folder.read("a.opus");
+    let middle = ogg.len() / 2;
+    folder.write("cut.opus", &ogg[..middle]);
+    ogg[middle..middle + 4096].fill(0);
+    folder.write("holed.opus", ogg);
+    for words in ["cut.mp3 --out b.wav", "cut.mp3 --out b.mp3", "holed.opus --out b.wav"] {
+        contains(&says(1, folder.bare(&format!("export {words}"))), "damaged or cut short");
+    }
+    contains(&says(0, folder.bare("export cut.opus --out b.wav")), "cut.opus has no end mark");
+}
+
+#[test]
+fn the_last_chapter_ends_with_the_audio() {
+    let folder = Folder::new();
+    for name in ["a.wav", "a.mp3", "a.aac"] {
+        folder.run(&format!("--duration 1 --tag chapter001=0:00.25 --out {name}"));
+        let file = folder.read(name);
+        let times = file.windows(8).position(|bytes| bytes == b"ch1\0\0\0\0\xfa").unwrap() + 8;
+        let end = u32::from_be_bytes(file[times..times + 4].try_into().unwrap());
+        assert!(end.abs_diff(1000) < 20, "{name}: {end}");
+    }
 }

@@ -330,7 +330,8 @@ fn a_body_may_have_a_byte_order_mark_and_its_faults_name_their_field() {
 fn the_speech_route_has_the_same_formats_and_rates() {
     for_both_families(|setting| {
         let server = setting.start("", "");
-        let answer = |fields| server.post(SPEECH, &with(setting.short_call.clone(), fields)).is(200);
+        let answer =
+            |fields| server.post(SPEECH, &with(with(setting.short_call.clone(), json!({"seed": 0})), fields)).is(200);
         let wav = answer(json!({"sample_rate": 16_000}));
         assert_eq!(hound::WavReader::new(&wav.bytes[..]).unwrap().spec().sample_rate, 16_000);
         for stream in [false, true] {

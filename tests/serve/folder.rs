@@ -87,7 +87,7 @@ fn a_folder_of_format_2_is_still_read() {
 
 #[test]
 fn a_later_format_and_a_damaged_record_are_left_alone_with_a_note() {
-    for (field, value, words) in [("m3_job", json!(3), "update m3"), ("status", json!(7), "job.json")] {
+    for (field, value, words) in [("m3_job", json!(4), "update m3"), ("status", json!(7), "job.json")] {
         let folder = sample(|record| record[field] = value.clone());
         assert_eq!(Server::start(&folder, "").get("/v1/jobs").json()["data"], json!([]));
         assert!(String::from_utf8(folder.read("log")).unwrap().contains(words) && job_folders(&folder) == 2);

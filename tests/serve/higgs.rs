@@ -190,7 +190,7 @@ fn higgs_serves_voices_by_name_as_speak_does() {
     {
         let options = format!("--voices voices --voice {name} --speed 1.25 --seed 0 --out it.{format}");
         ends_with(0, &mut folder.bare(&format!("speak --demo --backend cpu --text Hello. {options}")));
-        let body = json!({"input": "Hello.", "voice": voice, "speed": 1.25, "response_format": format, "instructions": "Be kind."});
+        let body = json!({"input": "Hello.", "voice": voice, "seed": 0, "speed": 1.25, "response_format": format, "instructions": "Be kind."});
         let answer = server.post(SPEECH, &body).is(200);
         assert!(
             answer.bytes == folder.read(&format!("it.{format}")) && answer.header("x-ignored") == "instructions",

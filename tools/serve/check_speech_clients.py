@@ -138,7 +138,7 @@ def check_description(url: str) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(Path(__file__).parents[2] / "tests/higgs/clips/aac.m4a", Path(scratch, "Ann.m4a"))
-        options = ["--demo", "--voices", scratch, "--songs", scratch, "--random-seeds"]
+        options = ["--demo", "--voices", scratch, "--songs", scratch]
         with demo_server(Path(sys.argv[1]), options) as address:
             heard = check_python(address)
             check_javascript(address, heard)

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use m3_audio::{Container, Format};
-use m3_files::{folder_of, read_text, sha256_of_file};
+use m3_files::{read_text, sha256_of_file};
 
 use super::song::SongRecipe;
 use super::{Destination, Draft};
@@ -58,7 +58,7 @@ impl SongCopy {
             let mut format = Format::default();
             format.container = job.format.container;
             let tags = |_| job.tags.clone().unwrap_or_default();
-            m3_audio::export(&self.audio, draft.file.try_clone()?, folder_of(&draft.path), format, tags)?;
+            m3_audio::export(&self.audio, draft.file.try_clone()?, &draft.path, format, tags)?;
         }
         song.finish(&self.take, Some(draft), job, &mut destination)?;
         Ok(Vec::from_iter(destination.notice()))

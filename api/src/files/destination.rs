@@ -12,9 +12,6 @@ use m3_runtime::higgs as speech;
 use super::draft::Draft;
 use crate::{Family, Field, Message, Recipe, message};
 
-/// Beside the file that was replaced.
-const REPLACED: &str = "m3-replaced";
-
 /// The names of one take's audio and recipe, which no other run can take while this is held.
 ///
 /// Whatever the take replaces, and does not give again, moves to `m3-replaced/` beside it.
@@ -57,12 +54,17 @@ impl Earlier {
     }
 }
 
-/// The file that a link leads to. A take's other files are beside that one.
-fn followed(audio: &Path) -> PathBuf {
-    audio.canonicalize().ok().filter(|_| audio.is_symlink()).unwrap_or(audio.into())
+/// The file that a link leads to, even if there is none yet. A take's other files are beside that one.
+pub(super) fn followed(audio: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    let target = |link: &PathBuf| Some(link.with_file_name("").join(link.read_link().ok()?));
+    std::iter::successors(Some(audio.into()), target).take(MOST_LINKS).last().unwrap_or_default()
 }
 
 impl Destination {
+    /// The name of that folder.
+    pub const REPLACED: &str = "m3-replaced";
+
     /// Where the recipe of some audio is.
     pub fn recipe_of(family: Family, audio: &Path) -> PathBuf {
         match family {
@@ -100,7 +102,7 @@ impl Destination {
         let recipe = Self::recipe_of(family, audio);
         let audio = followed(audio);
         check_writable(&audio).and_then(|()| check_writable(&recipe))?;
-        let folder = audio.with_file_name(REPLACED);
+        let folder = audio.with_file_name(Self::REPLACED);
         let in_the_way = format!("{} is a file, where what is replaced would go; rename it", folder.display());
         ensure!(overwrite || !folder.is_file() || !(audio.exists() || recipe.exists()), message!(Output, in_the_way));
         let lock = |file: &PathBuf| Lock::take(file.with_file_name(format!(".{}.lock", name_of(file))));
@@ -130,7 +132,7 @@ impl Destination {
     /// Does what [`audio::export`](crate::audio::export) does.
     pub fn export(mut self, source: &Path, format: Format, tags: Option<&Tags>) -> Result<Vec<Message>> {
         let mut draft = Draft::create(&self.audio)?;
-        let notices = crate::audio::export_into(source, draft.file.try_clone()?, folder_of(&self.audio), format, tags)?;
+        let notices = crate::audio::export_into(source, draft.file.try_clone()?, &self.audio, format, tags)?;
         if self.audio.exists() && sha256_of_file(&self.audio)? != draft.sha256()? {
             let is_its_own = resolved(source).with_extension("") == resolved(&self.audio).with_extension("");
             self.make_way(|_| is_its_own)?;
@@ -152,7 +154,7 @@ impl Destination {
 
     /// Copies a file that is about to change, unless it is not there or was copied already.
     pub(super) fn keep(&mut self, file: &Path) -> Result<()> {
-        let folder = self.audio.with_file_name(REPLACED);
+        let folder = self.audio.with_file_name(Self::REPLACED);
         let Ok(len @ 1..) = file.metadata().map(|it| it.len()) else { return Ok(()) };
         let is_its_copy = |copy: &PathBuf| {
             copy.metadata().is_ok_and(|it| it.len() == len) && sha256_of_file(copy).ok() == sha256_of_file(file).ok()

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use m3_files::atomic::AtomicFile;
 use m3_files::{check_writable, folder_of, sha256_of_file};
 
-use super::Destination;
+use super::destination::{Destination, followed};
 
 pub(super) struct Draft {
     pub file: File,
@@ -35,7 +35,7 @@ impl Draft {
 
     /// Gives it its name. A file of that name is kept, unless it is the same.
     pub fn commit(mut self, destination: Option<&mut Destination>) -> Result<()> {
-        let mut whole = AtomicFile::create(&self.path.canonicalize().unwrap_or(self.path.clone()))?;
+        let mut whole = AtomicFile::create(&followed(&self.path))?;
         let copied = self.file.rewind().and_then(|()| io::copy(&mut self.file, &mut whole));
         copied.with_context(|| format!("cannot write {}", self.path.display()))?;
         if let Some(destination) = destination

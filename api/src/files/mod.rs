@@ -169,10 +169,14 @@ impl TakeFiles {
             };
             Journal::open(&path, request, output)
         };
-        let journal = self.journal.take().map_or_else(&mut open, Ok);
-        journal
-            .and_then(|it| self.journal.insert(it).add(lines))
-            .with_context(|| format!("cannot write {}", path.display()))
+        let added = match &mut self.journal {
+            Some(journal) => journal.add(lines),
+            None => open().and_then(|mut journal| journal.add(lines).map(|()| self.journal = Some(journal))),
+        };
+        if added.is_err() && path.metadata().is_ok_and(|it| it.len() == 0) {
+            m3_files::remove(&path)?;
+        }
+        added.with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn finish(&mut self, take: &Take) -> Result<Vec<Message>> {

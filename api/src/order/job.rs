@@ -225,7 +225,7 @@ impl SpeechOrder {
                 ensure!(!has_voice || recipe.lacks_own_voice(), kept);
                 let speech::Overrides { seed, temperature, top_k, top_p, max_rows, .. } = overrides;
                 let draws = seed.is_some() || temperature.or(top_p).is_some() || top_k.is_some() || max_rows.is_some();
-                if draws && recipe.is_finished() && redo.is_empty() {
+                if draws && recipe.is_finished() && !recipe.has_edits() && redo.is_empty() {
                     let saved =
                         "every piece is saved, so the seed and the sampling change nothing; name pieces to draw with ";
                     notices.push(message!(Other, saved, Field::Redo));

@@ -12,7 +12,7 @@ use m3_message::{Field, message};
 use serde::{Deserialize, Serialize};
 
 pub use self::cover::Cover;
-use crate::Container;
+use crate::{Container, Signal};
 
 /// The starts of the names of tags that describe a level, and of those that describe an encoding.
 const OF_LEVEL: [&str; 4] = ["REPLAYGAIN_", "R128_", "MP3GAIN_", "ITUNNORM"];
@@ -88,6 +88,11 @@ impl Tags {
         self.more.extend(other.more.into_iter().filter(|(key, _)| lacks(key)));
         let foreign = if self.foreign == Foreign::default() { other.foreign } else { self.foreign };
         Self { cover: self.cover.or(other.cover), foreign, ..self }
+    }
+
+    /// Has the last chapter end after so many samples.
+    pub(crate) fn set_length(&mut self, values: usize, Signal { sample_rate, channels }: Signal) {
+        self.foreign.end = (1000 * values as u64 / u64::from(sample_rate * u32::from(channels))) as u32;
     }
 
     /// Drops those that another encoding makes false, and those that another level does.

@@ -5,14 +5,16 @@ use std::io::BufReader;
 use std::path::Path;
 
 use anyhow::Result;
+use lofty::config::ParseOptions;
 use lofty::file::FileType;
 use lofty::id3::v2::{Frame, Id3v2Tag};
 use lofty::mp4::{AtomData, AtomIdent, Ilst};
 use lofty::ogg::tag::VorbisComments;
 use lofty::picture::{Picture, PictureType};
-use lofty::prelude::{AudioFile, ItemKey, SplitTag, TaggedFileExt};
+use lofty::prelude::{ItemKey, SplitTag, TaggedFileExt};
 use lofty::probe::Probe;
 use lofty::tag::{Tag, TagItem, TagType};
+use symphonia::core::meta::{self, MetadataContainer};
 
 use super::chapters::{self, Chapter};
 use super::write::id3_holds;
@@ -21,7 +23,8 @@ use super::{Cover, Foreign, Tags};
 impl Tags {
     /// Those of an audio file. If it has several kinds, the others fill in what its main kind lacks.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let file = Probe::new(BufReader::new(File::open(&path)?)).guess_file_type()?.read()?;
+        let probe = Probe::new(BufReader::new(File::open(&path)?)).guess_file_type()?;
+        let file = probe.options(ParseOptions::new().read_properties(false)).read()?;
         let others = file.tags().iter().filter(|tag| tag.tag_type() != file.primary_tag_type());
         let mut tags = file.primary_tag().into_iter().chain(others).map(Self::of).fold(Self::default(), Self::or);
         if file.file_type() == FileType::Mp4 {
@@ -32,13 +35,26 @@ impl Tags {
                 Err(_) => tags.foreign.unwritable.push("any chapters".into()),
             }
         }
-        if tags.has_chapters() {
-            tags.foreign.end = file.properties().duration().as_millis() as u32;
-        }
         Ok(tags)
     }
 
-    fn has_chapters(&self) -> bool {
+    pub(crate) fn of_matroska(found: MetadataContainer) -> Self {
+        let mut tags = Self::default();
+        // A name may begin with what it is about. ffmpeg's DURATION is of the track as it was encoded.
+        let text = |it: &meta::Tag| {
+            (
+                it.raw.key.rsplit('@').next().unwrap_or_default().replace("PART_NUMBER", "TRACKNUMBER"),
+                it.raw.value.to_string(),
+            )
+        };
+        tags.add_texts(found.tags.iter().map(text).filter(|(key, _)| key != "DURATION").collect());
+        tags.add_pictures(found.visuals.iter().flat_map(|it| Picture::from_reader(&mut &it.data[..])).collect());
+        // ffmpeg puts it in the segment's header, which Symphonia keeps to itself.
+        tags.foreign.unwritable.extend(tags.title.is_none().then(|| "any title".into()));
+        tags
+    }
+
+    pub(crate) fn has_chapters(&self) -> bool {
         self.more.iter().any(|(key, _)| key.starts_with("CHAPTER"))
     }
 
@@ -49,7 +65,7 @@ impl Tags {
         }
     }
 
-    fn of(tag: &Tag) -> Self {
+    pub(super) fn of(tag: &Tag) -> Self {
         let mut tags = Self::default();
         let mut texts = match tag.tag_type() {
             TagType::VorbisComments => VorbisComments::from(tag.clone()).take_items().collect(),
@@ -60,24 +76,30 @@ impl Tags {
             TagType::Mp4Ilst => texts.extend(tags.foreign.rest_of_mp4(tag.clone().into())),
             _ => {}
         }
+        tags.add_texts(texts);
+        tags.add_pictures(tag.pictures().into());
+        tags
+    }
+
+    fn add_texts(&mut self, texts: Vec<(String, String)>) {
         for (key, text) in texts {
             let key = key.to_uppercase().replace("UNSYNCEDLYRICS", "LYRICS");
-            if let Some((_, field)) = tags.fields().into_iter().find(|(name, field)| *name == key && field.is_none()) {
+            if let Some((_, field)) = self.fields().into_iter().find(|(name, field)| *name == key && field.is_none()) {
                 *field = Some(text);
                 continue;
             }
-            tags.more.push((key, text));
+            self.more.push((key, text));
         }
+    }
 
-        let mut pictures: Vec<Picture> = tag.pictures().into();
+    fn add_pictures(&mut self, mut pictures: Vec<Picture>) {
         pictures.sort_by_key(|picture| picture.pic_type() != PictureType::CoverFront);
         let cover = pictures.iter().enumerate().find_map(|(index, it)| Some((index, Cover::new(it.data()).ok()?)));
         if let Some((index, cover)) = cover {
             pictures.remove(index);
-            tags.cover = Some(cover);
+            self.cover = Some(cover);
         }
-        tags.foreign.pictures = pictures;
-        tags
+        self.foreign.pictures = pictures;
     }
 }
 

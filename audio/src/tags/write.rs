@@ -5,12 +5,14 @@ use std::io::Cursor;
 
 use anyhow::Result;
 use lofty::TextEncoding;
-use lofty::config::WriteOptions;
+use lofty::config::{ParseOptions, WriteOptions};
+use lofty::file::FileType;
 use lofty::id3::v2::{ExtendedTextFrame, Frame, Id3v2Tag};
 use lofty::ogg::OggPictureStorage;
 use lofty::ogg::tag::VorbisComments;
 use lofty::picture::{Picture, PictureInformation};
-use lofty::prelude::{ItemKey, TagExt};
+use lofty::prelude::{ItemKey, TagExt, TaggedFileExt};
+use lofty::probe::Probe;
 use lofty::tag::{ItemValue, Tag, TagItem, TagType};
 
 use super::{Tags, chapters, is_key};
@@ -61,11 +63,23 @@ impl Tags {
         for (key, text) in texts {
             joined.entry(key).and_modify(|all| *all += &format!("/{text}")).or_insert(text);
         }
+        for (number, total) in [("TRACKNUMBER", "TRACKTOTAL"), ("DISCNUMBER", "DISCTOTAL")] {
+            if let Some((own, all)) = joined.get(number).cloned().as_deref().and_then(|text| text.split_once('/'))
+                && !joined.contains_key(total)
+            {
+                joined.extend([(number.into(), own.into()), (total.into(), all.into())]);
+            }
+        }
         let mut known = Tag::new(TagType::Id3v2);
         let mut frames = self.foreign.frames.clone();
+        // The other tags' frames are few and small, and some share one, so they are read back together.
+        let mut others = known.clone();
         for (key, text) in joined {
+            let is_field = Self::default().fields().iter().any(|(name, _)| *name == key);
             match id3_item(&key, &text) {
-                Some(item) if known.get(item.key()).is_none() => drop(known.push(item)),
+                Some(item) if known.get(item.key()).is_none() && (is_field || add_if_kept(&mut others, &item)) => {
+                    known.push(item);
+                }
                 _ => frames.push(ExtendedTextFrame::new(TextEncoding::UTF16, key, text).into()),
             }
         }
@@ -98,6 +112,29 @@ fn id3_item(key: &str, text: &str) -> Option<TagItem> {
     let item = Tag::from(comment).items().next().cloned().or_else(by_own_name)?;
     let mut alone = Tag::new(TagType::Id3v2);
     (alone.push(item.clone()) && id3_holds(Id3v2Tag::from(alone))).then_some(item)
+}
+
+/// Adds an item if all texts then read back as they were given. A frame may hold only a date's year, or one of two names.
+fn add_if_kept(tag: &mut Tag, item: &TagItem) -> bool {
+    let mut tried = tag.clone();
+    tried.push(item.clone());
+    let texts = |tag: &Tag| {
+        let mut texts =
+            Vec::from_iter(Tags::of(tag).texts().into_iter().map(|(_, text)| text.trim_start_matches('0').to_owned()));
+        texts.sort();
+        texts
+    };
+    let read_back = || {
+        // The reader wants room for the tags that may end a file.
+        let file = [bytes_of(&Id3v2Tag::from(tried.clone()), options())?, vec![0; 256]].concat();
+        let probe = Probe::with_file_type(Cursor::new(file), FileType::Mpeg);
+        anyhow::Ok(probe.options(ParseOptions::new().read_properties(false)).read()?.primary_tag().map(texts))
+    };
+    let is_kept = read_back().is_ok_and(|back| back == Some(texts(&tried)));
+    if is_kept {
+        *tag = tried;
+    }
+    is_kept
 }
 
 /// The library drops in silence what this version of ID3 has no place for, so it is tried.

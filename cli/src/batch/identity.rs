@@ -12,6 +12,9 @@ use serde_json::{Value, json};
 /// With those of [`FileOptions`], the fields that leave a line's performance as it is.
 const OF_FILES: [&str; 7] = ["id", "out", "cover", "lrc", "subtitles", "speed", "keep_voices"];
 
+/// These count by what they come to. With more takes, the first ones stay.
+const INDIRECT: [&str; 4] = ["caption_file", "lyrics_file", "lora", "takes"];
+
 /// The digits of a hash that stand for the performance. The rest stand for the line's `id`.
 const DIGITS: usize = 48;
 
@@ -29,7 +32,8 @@ impl Identity {
         let source = job.source.as_ref().map(|source| &source.recipe);
         let (inputs, more) = match &job.work {
             Work::Song(request) => {
-                let adapters = request.adapters.iter().map(Adapter::fingerprint).collect::<Result<Vec<_>>>();
+                let of_adapter = |it: &Adapter| Ok((it.fingerprint()?, it.lm_strength, it.dit_strength));
+                let adapters = request.adapters.iter().map(of_adapter).collect::<Result<Vec<_>>>();
                 let inputs = json!([request.caption, request.lyrics, source.map(|it| (&it.codes, &it.settings))]);
                 // The engine says more of an adapter that cannot be read.
                 (inputs, json!([adapters.ok(), source.map(sound_of)]))
@@ -75,7 +79,8 @@ fn sound_of(recipe: &Recipe) -> Value {
 /// Of the fields that decide a line's performance.
 pub fn of_performance(line: &Object) -> String {
     let of_files = json::object(FileOptions::default());
-    hash_of(line.iter().filter(|(name, _)| !of_files.contains_key(*name) && !OF_FILES.contains(&name.as_str())))
+    let counts = |name: &str| !(of_files.contains_key(name) || OF_FILES.contains(&name) || INDIRECT.contains(&name));
+    hash_of(line.iter().filter(|(name, _)| counts(name)))
 }
 
 /// Of the fields that say something, in any order.

@@ -11,7 +11,7 @@ mod resume;
 mod strays;
 mod task;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -59,8 +59,8 @@ struct Batch<'a> {
     held: VecDeque<Waiting>,
     names: Names,
     strays: Strays,
-    /// In a dry run, the files that would have been written by now.
-    unwritten: HashSet<PathBuf>,
+    /// In a dry run, the files that would have been written by now, and whether with another performance.
+    unwritten: HashMap<PathBuf, bool>,
     session: Session,
 }
 
@@ -97,7 +97,7 @@ impl<'a> Batch<'a> {
         for Waiting(line, name) in &batch.held {
             let Ok(fields) = &line.fields else { continue };
             for audio in audio_of(fields, name, family, &settings.folder) {
-                batch.strays.plan(family, identity::of_performance(fields), &audio);
+                batch.strays.plan(family, fields, &audio);
             }
         }
         batch
@@ -152,8 +152,11 @@ impl<'a> Batch<'a> {
                     continue;
                 }
             };
+            let unwritten =
+                |source: &Path| self.unwritten.get(&resolved(source)).map(|&is_new| is_new || !source.exists());
+            let has_new_source = task::sources(fields).filter_map(unwritten).max();
             // What it starts from cannot be read yet.
-            if task::sources(fields).any(|source| self.unwritten.contains(&resolved(source))) {
+            if has_new_source == Some(true) {
                 let family = self.session.package().family;
                 let with_recipe = |audio: PathBuf| [Destination::recipe_of(family, &audio), audio];
                 let files = audio_of(fields, &name, family, &self.settings.folder).into_iter().flat_map(with_recipe);
@@ -163,7 +166,11 @@ impl<'a> Batch<'a> {
             match self.admit(fields, &name, reply(), &group) {
                 Err(error) => reply().fail(&error, Kind::Invalid),
                 Ok(Some(mut task)) if self.settings.dry_run => {
-                    let (action, files) = (task.action(), task.changed_files().cloned().collect());
+                    let (action, files) = match task.action() {
+                        // It may inherit the tags or the level that change.
+                        "skip" if has_new_source.is_some() => ("rewrite", task.files().map(Into::into).collect()),
+                        action => (action, task.changed_files().cloned().collect()),
+                    };
                     self.foretell(&mut task.reply, action, files);
                 }
                 Ok(Some(mut task)) => {
@@ -185,7 +192,7 @@ impl<'a> Batch<'a> {
 
     fn foretell(&mut self, reply: &mut Reply, action: &str, files: Vec<PathBuf>) {
         reply.plan(action, files.iter());
-        self.unwritten.extend(files.iter().map(|file| resolved(file)));
+        self.unwritten.extend(files.iter().map(|file| (resolved(file), action == "make")));
     }
 
     /// None if the line must wait until `group` is made.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use m3_api::order::{LoadOptions, Work};
 use m3_api::session::Loaded;
 use m3_api::{DitArithmetic, Model, Recipe, Request, SongCopy, message, speech};
-use m3_files::sha256_of_file;
+use m3_files::{resolved, sha256_of_file};
 
 use super::strays::Strays;
 use super::task::{Plan, Task};
@@ -16,7 +16,8 @@ impl Task<'_> {
     pub fn resume(&mut self, model: &Loaded, strays: &mut Strays) -> Result<()> {
         let is_new =
             self.takes.iter().all(|take| self.own_hash(&take.files[1]).is_none_or(|it| !self.identity.matches(&it)));
-        let strays = if is_new { strays.find(&self.performance, &self.identity.hash) } else { Vec::new() };
+        let title = self.job.tags.as_ref().and_then(|tags| tags.title.as_ref());
+        let strays = if is_new { strays.find(&self.performance, &self.identity.hash, title) } else { Vec::new() };
         let other_variant = match model {
             Loaded::Songs(model) => self.resume_song(model, strays),
             Loaded::Speech(speaker) => self.resume_speech(speaker, strays)?,
@@ -32,6 +33,14 @@ impl Task<'_> {
             self.reply.notice(&message!(Mismatch, other));
         }
         Ok(())
+    }
+
+    fn tell_if_stray(&mut self, take: usize, recipe: &Path) {
+        if resolved(recipe) != resolved(&self.takes[take].files[1]) {
+            let kept =
+                format!("it keeps the performance of {}; for a new one, give another id or a seed", recipe.display());
+            self.reply.notice(&message!(Other, kept));
+        }
     }
 
     fn own_hash(&self, recipe: &Path) -> Option<String> {
@@ -83,6 +92,7 @@ impl Task<'_> {
                 request.seed = recipe.seed.wrapping_sub(number as u64);
             }
             self.takes[number].seed = Some(recipe.seed);
+            self.tell_if_stray(number, &path);
             if recipe.stop_reason.is_none()
                 || !is_as_insisted(&recipe, model, &request, &self.settings.asked, &self.job)
             {
@@ -103,7 +113,9 @@ impl Task<'_> {
     fn resume_speech(&mut self, speaker: &speech::Speaker, strays: Vec<PathBuf>) -> Result<Option<String>> {
         let Work::Speech(request) = self.job.work.clone() else { return Ok(None) };
         let [audio, own, ..] = &self.takes[0].files.clone()[..] else { return Ok(None) };
-        for recipe in [own].into_iter().chain(&strays).flat_map(speech::Recipe::read) {
+        for path in [own].into_iter().chain(&strays) {
+            let Ok(recipe) = speech::Recipe::read(path) else { continue };
+            let is_finished = recipe.is_finished() && !recipe.has_edits();
             let Some(hash) = recipe.order_sha256() else { continue };
             let (has_its_text, has_its_weights) = speaker.likeness(&recipe, &request)?;
             let has_its_hash = self.identity.matches(hash) || hash == self.identity.of_line;
@@ -120,17 +132,18 @@ impl Task<'_> {
                 || variant.is_none() && self.weights.variant.is_none())
                 && self.weights.precision.or(*precision).is_none_or(|it| it == recipe.precision())
                 && kv_type.is_none_or(|it| it == recipe.kv_type());
-            if !(is_asked && is_as_insisted && (has_its_weights || recipe.is_finished())) {
+            if !(is_asked && is_as_insisted && (has_its_weights || is_finished)) {
                 continue;
             }
+            self.tell_if_stray(0, path);
             self.job.take_up(&recipe);
             self.takes[0].seed = Some(recipe.seed());
             let mut format = self.job.format;
             format.container = Default::default();
-            if recipe.is_finished() {
+            if is_finished {
                 self.takes[0].plan = Plan::Decode;
             }
-            if recipe.is_finished()
+            if is_finished
                 && recipe.is_at(own)
                 && (recipe.format().map(|(format, _)| format), recipe.tags()) == (Some(format), self.job.tags.clone())
                 && recipe.replay().speed == request.speed

@@ -3,8 +3,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use m3_api::order::json::Object;
 use m3_api::{Destination, Family, Recipe, speech};
 use m3_files::{folder_of, list, name_of, resolved};
+
+use super::identity::of_performance;
 
 /// How far below `--out-dir` it looks.
 const DEPTH: usize = 3;
@@ -12,14 +15,21 @@ const DEPTH: usize = 3;
 /// A pipe's is empty, since a line that is still to come may own any take.
 #[derive(Default)]
 pub struct Strays {
-    /// The recipes that the file's lines are to have, by the fields that decide their performance.
-    planned: HashMap<String, HashSet<PathBuf>>,
+    /// The recipes that the file's lines are to have, and their titles, by the fields that decide their performance.
+    planned: HashMap<String, HashMap<PathBuf, Option<String>>>,
     /// Until they are searched.
     folders: BTreeSet<PathBuf>,
-    /// Each recipe there and its seed, by the hash that it notes.
-    found: HashMap<String, Vec<(PathBuf, u64)>>,
+    /// Each recipe there, by the hash that it notes.
+    found: HashMap<String, Vec<Found>>,
     /// The hashes and the seeds of those that lines have had.
     taken: HashSet<(String, u64)>,
+}
+
+struct Found {
+    path: PathBuf,
+    hash: String,
+    seed: u64,
+    title: Option<String>,
 }
 
 impl Strays {
@@ -28,7 +38,7 @@ impl Strays {
         let mut level = vec![resolved(&folder.join("."))];
         let mut folders = BTreeSet::from_iter(level.clone());
         let is_open =
-            |path: &PathBuf| path.is_dir() && !name_of(path).starts_with('.') && !path.ends_with("m3-replaced");
+            |path: &PathBuf| path.is_dir() && !name_of(path).starts_with('.') && !path.ends_with(Destination::REPLACED);
         for _ in 0..if folder.as_os_str().is_empty() { 0 } else { DEPTH } {
             level = level.iter().flat_map(|folder| list(folder).unwrap_or_default()).filter(is_open).collect();
             folders.extend(level.clone());
@@ -36,25 +46,31 @@ impl Strays {
         Self { folders, ..Self::default() }
     }
 
-    /// Notes a take that a line with these fields is to have.
-    pub fn plan(&mut self, family: Family, fields: String, audio: &Path) {
+    /// Notes a take that a line is to have.
+    pub fn plan(&mut self, family: Family, line: &Object, audio: &Path) {
         let recipe = resolved(&Destination::recipe_of(family, audio));
         self.folders.insert(folder_of(&recipe).into());
-        self.planned.entry(fields).or_default().insert(recipe);
+        let title = line.get("title").and_then(|title| title.as_str()).map(Into::into);
+        self.planned.entry(of_performance(line)).or_default().insert(recipe, title);
     }
 
-    /// The recipes that note `hash`, by name, less the takes of any line with these fields and any copies of those.
-    pub fn find(&mut self, fields: &str, hash: &str) -> Vec<PathBuf> {
-        for path in std::mem::take(&mut self.folders).iter().flat_map(|folder| list(folder).unwrap_or_default()) {
-            if let Some((hash, seed)) = noted_in(&path) {
-                self.found.entry(hash).or_default().push((resolved(&path), seed));
-            }
+    /// The recipes that note `hash`, less the takes of any line with these fields and any copies of those. Those with this
+    /// title come first, and those with another line's come last.
+    pub fn find(&mut self, fields: &str, hash: &str, title: Option<&String>) -> Vec<PathBuf> {
+        for found in std::mem::take(&mut self.folders).iter().flat_map(|folder| Found::all_in(folder)) {
+            self.found.entry(found.hash.clone()).or_default().push(found);
         }
-        let (Some(found), Some(planned)) = (self.found.get(hash), self.planned.get(fields)) else { return Vec::new() };
+        let (Some(found), Some(planned)) = (self.found.get_mut(hash), self.planned.get(fields)) else {
+            return Vec::new();
+        };
+        let titles: HashSet<_> = planned.values().flatten().collect();
+        found.sort_by_key(|it| {
+            (it.title.as_ref() != title, it.title.as_ref().is_some_and(|its| titles.contains(its)), it.path.clone())
+        });
         let mut seen: HashSet<u64> =
-            found.iter().filter(|(path, _)| planned.contains(path)).map(|&(_, seed)| seed).collect();
-        let is_free = |&&(_, seed): &&(PathBuf, u64)| seen.insert(seed) && !self.taken.contains(&(hash.into(), seed));
-        found.iter().filter(is_free).map(|(path, _)| path.clone()).collect()
+            found.iter().filter(|it| planned.contains_key(&it.path)).map(|it| it.seed).collect();
+        let is_free = |it: &&Found| seen.insert(it.seed) && !self.taken.contains(&(hash.into(), it.seed));
+        found.iter().filter(is_free).filter_map(Found::place).collect()
     }
 
     pub fn take(&mut self, hash: &str, seed: u64) {
@@ -62,12 +78,28 @@ impl Strays {
     }
 }
 
-fn noted_in(path: &Path) -> Option<(String, u64)> {
-    match path.extension()?.to_str()? {
-        "json" => Recipe::read(path).ok().and_then(|recipe| Some((recipe.order_sha256?, recipe.seed))),
-        "jsonl" => {
-            speech::Recipe::read(path).ok().and_then(|recipe| Some((recipe.order_sha256()?.into(), recipe.seed())))
-        }
-        _ => None,
+impl Found {
+    fn at(path: &Path) -> Option<Self> {
+        let (hash, seed, title) = match path.extension()?.to_str()? {
+            "json" => {
+                Recipe::read(path).ok().map(|it| (it.order_sha256, it.seed, it.tags.and_then(|tags| tags.title)))?
+            }
+            "jsonl" => speech::Recipe::read(path)
+                .ok()
+                .map(|it| (it.order_sha256().map(Into::into), it.seed(), it.tags().and_then(|tags| tags.title)))?,
+            _ => return None,
+        };
+        Some(Self { path: resolved(path), hash: hash?, seed, title })
+    }
+
+    fn all_in(folder: &Path) -> impl Iterator<Item = Self> + use<> {
+        list(folder).unwrap_or_default().into_iter().filter_map(|path| Self::at(&path))
+    }
+
+    /// Where it is now. If lines were renumbered, an earlier one has taken its name.
+    fn place(&self) -> Option<PathBuf> {
+        let replaced = self.path.with_file_name(Destination::REPLACED);
+        let mut places = Self::at(&self.path).into_iter().chain(Self::all_in(&replaced));
+        places.find(|it| (&it.hash, it.seed) == (&self.hash, self.seed)).map(|it| it.path)
     }
 }

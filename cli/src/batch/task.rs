@@ -149,6 +149,12 @@ impl<'a> Task<'a> {
                     request.adapters = asked.adapters.clone();
                     let mut job = self.job.clone();
                     job.work = Work::Song(request);
+                    // It is to sound as it did, whatever the default variant has become.
+                    job.options.precision = recipe.precision;
+                    if self.settings.asked.variant.is_none() && session.package().variants()?.contains(&recipe.variant)
+                    {
+                        job.options.variant = Some(recipe.variant.clone());
+                    }
                     self.takes[number].open = Some(TakeFiles::create(self.destination(number)?, &job, signal)?);
                     session.run(&job, |event| match event {
                         Event::Take(_, part) => self.event(Event::Take(number, part)),

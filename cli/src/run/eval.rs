@@ -15,7 +15,7 @@ use super::args::Hardware;
 use super::flags::Flags;
 use super::progress::Progress;
 use super::{print, usage};
-use crate::terminal::show_loading;
+use crate::terminal::{note, show_loading};
 
 #[derive(clap::Args)]
 #[command(mut_arg("steps", |arg| arg.conflicts_with_all(["preset", "reference_preset"])))]
@@ -101,7 +101,9 @@ pub fn run(args: &Args) -> Result<()> {
         }
         _ => print(format_args!("Against {}: {}\n\n{}", args.reference, table.material(), table.markdown())),
     };
-    card.map(|card| card.write(&table, &conditions(args, family, &device))).transpose()?;
+    if let Some(card) = card {
+        card.write(&table, &conditions(args, family, &device))?.iter().for_each(note);
+    }
     // A closed pipe must not turn a failed gate into a success.
     ensure!(all_failures.is_empty(), "{}", all_failures.join("; "));
     shown

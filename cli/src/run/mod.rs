@@ -24,7 +24,7 @@ use std::ffi::OsString;
 use std::fmt;
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
 use m3_measure::{Usage, misuse, selftest, usage};
 
@@ -33,7 +33,7 @@ use crate::terminal::{be_quiet, escaped, note, say, worded};
 
 /// A result, on standard output.
 fn print(line: impl fmt::Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", escaped(line))?)
+    writeln!(io::stdout(), "{}", escaped(line)).context("cannot write to stdout")
 }
 
 fn run(cli: Cli, version: &str) -> Result<()> {

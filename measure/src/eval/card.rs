@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use m3_api::{Destination, Message};
 use m3_files as files;
 use m3_files::atomic;
 use m3_model::Family;
@@ -34,13 +35,14 @@ impl Card {
         Ok(Self { path: path.into(), plot, repository })
     }
 
-    /// `how` names the device and the arithmetic.
-    pub fn write(&self, table: &Table, how: &str) -> Result<()> {
+    /// `how` names the device and the arithmetic. It says where any copy of the earlier card has gone.
+    pub fn write(&self, table: &Table, how: &str) -> Result<Option<Message>> {
         let svg = plot(table).context("cannot draw the plot")?;
         // XML allows no two hyphens in a comment, so there the mark is text that is not shown.
         atomic::write(&self.plot, svg.replace("</svg>", &format!("<desc><![CDATA[{MARK} -->]]></desc>\n</svg>")))?;
-        let earlier = self.path.exists().then(|| files::read_text(&self.path)).transpose()?;
-        atomic::write(&self.path, paragraphs::update(&earlier.unwrap_or_default(), &self.text(table, how), MARK))
+        let earlier = self.path.exists().then(|| files::read_text(&self.path)).transpose()?.unwrap_or_default();
+        let card = paragraphs::update(&earlier, &self.text(table, how), MARK);
+        Destination::replace(&self.path, card.as_bytes(), paragraphs::has_hashes(&earlier, MARK))
     }
 
     fn text(&self, table: &Table, how: &str) -> String {

@@ -2,8 +2,25 @@
 //!
 //! A card's last line lists the hash of each paragraph that we wrote. Any other paragraph is the publisher's.
 
+/// A table is a paragraph of its own, and a block of code is not split.
 fn split(text: &str) -> Vec<&str> {
-    text.split("\n\n").map(|paragraph| paragraph.trim_matches('\n')).filter(|it| !it.is_empty()).collect()
+    let mut paragraphs = Vec::new();
+    let (mut start, mut at, mut is_code, mut was_row) = (0, 0, false, false);
+    for line in text.split_inclusive('\n') {
+        if !is_code && (line == "\n" || line.starts_with('|') != was_row) {
+            paragraphs.push(&text[std::mem::replace(&mut start, at)..at]);
+        }
+        is_code ^= line.starts_with("```");
+        was_row = line.starts_with('|');
+        at += line.len();
+    }
+    paragraphs.push(&text[start..]);
+    paragraphs.into_iter().map(|paragraph| paragraph.trim_matches('\n')).filter(|it| !it.is_empty()).collect()
+}
+
+/// Whether [`update`] can tell our paragraphs for certain.
+pub fn has_hashes(card: &str, mark: &str) -> bool {
+    card.lines().any(|line| line.starts_with(mark) && line.contains(": "))
 }
 
 fn hash(paragraph: &str) -> String {
@@ -13,13 +30,13 @@ fn hash(paragraph: &str) -> String {
 /// For a card that lists no hashes: whether a paragraph is `ours` with other figures, and has nothing added.
 fn is_like(paragraph: &str, ours: &str) -> bool {
     let ends = |text: &str| (String::from_iter(text.chars().take(12)), String::from_iter(text.chars().rev().take(12)));
-    let is_all = |start| [paragraph, ours].iter().all(|text| text.lines().all(|line| line.starts_with(start)));
+    let is_all = |test: fn(&str) -> bool| [paragraph, ours].iter().all(|text| text.lines().all(test));
     let same_header = paragraph.lines().next() == ours.lines().next();
-    let is_command = |line: &str| line.starts_with("```") || line.starts_with("m3-run") && line.contains("--model");
     paragraph == ours
-        || is_all("|") && same_header
-        || is_all("- `")
-        || [paragraph, ours].iter().all(|text| text.lines().all(is_command))
+        || is_all(|line| line.starts_with('|')) && same_header
+        || is_all(|line| line.ends_with("` was quantized with calibration.") || line.contains("` merged in, at "))
+        || is_all(|line| line.starts_with("```") || line.starts_with("m3-run") && line.contains(" --model "))
+            && paragraph.rsplit(" --").next() == ours.rsplit(" --").next()
         || paragraph.lines().count() == 1 && ends(paragraph) == ends(ours)
 }
 
@@ -48,6 +65,8 @@ pub fn update(earlier: &str, ours: &str, mark: &str) -> String {
             card.push(paragraph);
         } else if let Some(place) = waiting.iter().position(|own| *own == paragraph || is_like(paragraph, own)) {
             card.extend(waiting.drain(..=place));
+        } else if listed.is_none() {
+            card.push(paragraph);
         }
     }
     card.extend(waiting);
@@ -75,5 +94,20 @@ mod tests {
 
         let unlisted = card(1).replace("---\n\n#", "---\n<!-- ours, which replaces it -->\n\n#") + "\nThanks\n";
         assert_eq!(body(update(&unlisted, &card(2), "<!-- ours")), card(2) + "\nThanks");
+    }
+
+    #[test]
+    fn what_only_looks_like_ours_stays_too() {
+        let card = |figure| {
+            format!(
+                "```sh\nm3-run --model . --out song.flac\n```\n\n- `a` was quantized with calibration.\n\n| KL |\n| {figure} |\n"
+            )
+        };
+        let theirs = "```sh\nm3-run --model me/x --caption mine\n\n\nls\n```\n\n```sh\nm3-run --model me/x\n```\n\n- `a` sounds best";
+        for earlier in [card(1), update("", &card(1), "<!-- ours")] {
+            let earlier = format!("{theirs}\n\n{}", earlier.replace("| 1 |\n", "| 1 |\nA note\n"));
+            let now = update(&earlier, &card(2), "<!-- ours");
+            assert!(now.starts_with(&format!("{theirs}\n\n{}\nA note\n\n<!--", card(2))), "{now}");
+        }
     }
 }

@@ -135,6 +135,11 @@ impl Variant {
         Ok(variant)
     }
 
+    /// Points it to a file's new name.
+    pub fn rename(&mut self, old: &str, new: &str) {
+        self.files.values_mut().filter(|name| *name == old).for_each(|name| *name = new.into());
+    }
+
     pub fn family(&self) -> Family {
         if self.files.contains_key(Component::Codec.name()) { Family::Higgs } else { Family::Music3 }
     }

@@ -170,7 +170,8 @@ impl<'a> Reading<'a> {
         let (piece, frames, ended) = (lane.piece, &lane.drawn.frames, lane.drawn.has_ended());
         let (fewest, draws) = (self.fewest_frames(piece), lane.earlier_draws + 1);
         let is_good = ended && frames.len() >= fewest;
-        let mut take = Take { number: piece + 1, draws, ended, codes: frames.clone(), ..Take::default() };
+        let text_sha256 = Take::hash_of(&self.script.pieces[piece]);
+        let mut take = Take { number: piece + 1, draws, ended, text_sha256, codes: frames.clone(), ..Take::default() };
         // Of bad draws, the longest has lost the fewest words.
         if let Some(spare) = self.spare.remove(&piece).filter(|spare| !is_good && spare.codes.len() >= frames.len()) {
             take = Take { draws, ..spare };

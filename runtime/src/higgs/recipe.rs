@@ -75,6 +75,9 @@ pub struct Take {
     /// How many the piece has had, this and any later bad ones included.
     pub draws: u32,
     pub ended: bool,
+    /// Part of the hash of what it says, by which an edit of its piece is known. Format 1 has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text_sha256: Option<String>,
     pub codes: Vec<Codes>,
     #[serde(skip)]
     pub prompt_tokens: usize,
@@ -135,6 +138,10 @@ impl Line {
 }
 
 impl Take {
+    pub fn hash_of(piece: &Passage) -> Option<String> {
+        Some(sha256(&piece.text)[..8].into())
+    }
+
     /// The take as a clip. Cut short, it has not said its text.
     pub fn as_reference(&self, script: &Script) -> Reference {
         let transcript = if self.ended { &script.pieces[self.number - 1].text[..] } else { "" };
@@ -171,7 +178,9 @@ impl Header {
     }
 
     fn model(&self) -> Value {
-        json!([self.variant, self.files, self.backend, self.precision, self.kv_type])
+        // A file may have been renamed since.
+        let files = BTreeSet::from_iter(self.files.iter().map(|(name, hash)| hash.as_ref().unwrap_or(name)));
+        json!([self.variant, files, self.backend, self.precision, self.kv_type])
     }
 
     /// Whether they have the same text, voices and sampling, and whether they have the same weights and arithmetic.
@@ -212,6 +221,8 @@ struct Contents {
     cast: Cast,
     /// By piece, where its latest take is in the file, and its draws.
     takes: BTreeMap<usize, (u64, u32)>,
+    /// The pieces whose latest take says something else.
+    edited: BTreeSet<usize>,
     /// One that was stopped, and the pieces that it has yet to redo.
     stopped: Option<(Run, BTreeSet<usize>)>,
     output: Option<Box<Output>>,
@@ -245,6 +256,7 @@ impl Contents {
         let mut script = Script { end_pause_s: header.end_pause_s, ..Script::default() };
         let mut voices = BTreeMap::new();
         let mut takes = BTreeMap::new();
+        let mut edited = BTreeSet::new();
         let mut output = None;
         let mut is_finished = false;
         let mut audio_sha256 = None;
@@ -265,10 +277,15 @@ impl Contents {
                     );
                     script.pieces.push(Passage { text, voice, pause_s, heading });
                 }
-                Ok(Line::Take(Take { number: own, draws, .. })) => {
+                Ok(Line::Take(Take { number: own, draws, text_sha256, .. })) => {
                     let is_sound = (1..=script.pieces.len()).contains(&own) && (1..1 << 30).contains(&draws);
                     ensure!(is_sound, "line {number} is not the take of any piece");
                     has_redos |= takes.insert(own - 1, (len, draws)).is_some();
+                    edited.remove(&(own - 1));
+                    edited.extend(
+                        (text_sha256.is_some() && text_sha256 != Take::hash_of(&script.pieces[own - 1]))
+                            .then_some(own - 1),
+                    );
                     stopped.iter_mut().for_each(|(_, left)| _ = left.remove(&(own - 1)));
                 }
                 Ok(Line::Run(run)) => {
@@ -300,6 +317,7 @@ impl Contents {
             cast: voices.iter().filter_map(|(role, saved)| Some((role.clone(), saved.voice()?))).collect(),
             voices,
             takes,
+            edited,
             stopped,
             output,
             is_finished,
@@ -350,12 +368,13 @@ impl Recipe {
         read(&mut (&mut *file).take(self.0.len))
     }
 
-    /// A request for this speech again. Pieces that were saved are not drawn anew, and the others come out as they would
-    /// have. The recipe has its own text and voices, so the request's are not used.
+    /// A request for this speech again. Pieces that were saved are not drawn anew unless their text was edited, and the
+    /// others come out as they would have. The recipe has its own text and voices, so the request's are not used.
     pub fn replay(&self) -> Request {
         let stopped = self.0.stopped.clone().map(|(run, left)| (run.sampling, left));
-        let (Sampling { seed, temperature, top_k, top_p, max_rows }, redo) =
+        let (Sampling { seed, temperature, top_k, top_p, max_rows }, mut redo) =
             stopped.unwrap_or((self.0.header.sampling, BTreeSet::new()));
+        redo.extend(&self.0.edited);
         let speed = self.0.output.as_ref().and_then(|output| output.speed).unwrap_or(1.0);
         let recipe = Some(self.clone());
         Request { redo, seed, temperature, top_k, top_p, max_rows, speed, live: false, recipe, ..Request::new("") }
@@ -369,6 +388,29 @@ impl Recipe {
             |it: &Request| Run { redo: it.redo.iter().map(|piece| piece + 1).collect(), sampling: Sampling::of(it) };
         let run = Some(run(request)).filter(|it| *it != run(&self.replay()));
         voices.into_iter().map(Line::Voice).chain(run.map(Line::Run)).map(|line| line.to_json()).collect()
+    }
+
+    /// What the user should know of the `voices` that stand in for those which are not on this machine.
+    pub(super) fn notices(&self, request: &Request, voices: &[SavedVoice]) -> Vec<Message> {
+        let of_missing = |own: &SavedVoice| {
+            let name = own.name.as_ref().or(own.clip.as_ref()).map(|name| format!(" {name}")).unwrap_or_default();
+            match voices.iter().find(|voice| voice.name == own.name) {
+                Some(given) => (given.hash() != own.sha256).then(|| {
+                    let other = format!(
+                        "the clip for the recipe's voice{name} gives other codes or words than the one that it had"
+                    );
+                    message!(Mismatch, other, ", so new pieces may sound like someone else")
+                }),
+                None => request.keep_voices.then(|| {
+                    message!(
+                        Output,
+                        Field::KeepVoices,
+                        format!(" cannot keep the recipe's voice{name}, which is not on this machine")
+                    )
+                }),
+            }
+        };
+        self.missing_voices().filter_map(of_missing).collect()
     }
 
     /// The same, but the pieces with these numbers, from 1, get a draw that they have not had yet. If a redo of
@@ -400,6 +442,11 @@ impl Recipe {
     /// Whether the last run on it wrote its audio file to the end.
     pub fn is_finished(&self) -> bool {
         self.0.is_finished
+    }
+
+    /// Whether some piece's text has been edited since it was drawn.
+    pub fn has_edits(&self) -> bool {
+        !self.0.edited.is_empty()
     }
 
     /// That of the audio file which it finished. Format 1 has none.

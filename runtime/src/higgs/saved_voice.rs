@@ -55,6 +55,12 @@ impl SavedVoice {
         Some(Voice { transcript, name: self.clip.clone(), ..Voice::from_codes(codes) })
     }
 
+    /// What a recipe has in place of its codes.
+    pub fn hash(&self) -> Option<String> {
+        let mut hidden = self.clone();
+        hidden.hide(false).ok().and(hidden.sha256)
+    }
+
     fn hide(&mut self, stow: bool) -> Result<()> {
         let Some(codes) = self.codes.take_if(|_| !self.stock) else { return Ok(()) };
         let json = serde_json::to_vec(&Reference { transcript: self.transcript.take().unwrap_or_default(), codes })?;

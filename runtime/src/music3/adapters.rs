@@ -1,5 +1,6 @@
 //! The adapters that a request names, and the cache that keeps them bound between requests.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
@@ -33,12 +34,15 @@ pub struct Adapter {
     pub dit_strength: f32,
     /// A recipe has it, and then a file with any other content is refused.
     pub sha256: Option<String>,
+    /// The same for any `adapter_config.json` beside it, which scales it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config_sha256: Option<String>,
 }
 
 impl Adapter {
     /// At one strength in both networks.
     pub fn new(path: impl Into<PathBuf>, strength: f32) -> Self {
-        Self { path: path.into(), lm_strength: strength, dit_strength: strength, sha256: None }
+        Self { path: path.into(), lm_strength: strength, dit_strength: strength, sha256: None, config_sha256: None }
     }
 
     /// The last part of its path, on whatever system that was written, without `.safetensors`.
@@ -78,19 +82,18 @@ impl Adapter {
     /// Of all that decides what it does: its file, and any config beside that.
     pub fn fingerprint(&self) -> Result<[String; 2]> {
         let file = Lora { path: self.path.clone(), strength: 1.0 }.file();
-        let config = m3_files::sha256_of_file(&file.with_file_name(lora::CONFIG_FILE));
-        Ok([m3_files::sha256_of_file(&file)?, config.unwrap_or_default()])
+        Ok([m3_files::sha256_of_file(&file)?, config_of(&file).unwrap_or_default()])
     }
 
     /// As a recipe has it. Recipes get shared, and a path that leaves the current folder may hold the user's name.
-    fn record(&self, sha256: &str) -> Result<Self> {
+    fn record(&self, sha256: &str, config_sha256: Option<String>) -> Result<Self> {
         let is_inside =
             self.path.components().all(|part| matches!(part, path::Component::Normal(_) | path::Component::CurDir));
         let file = path::absolute(&self.path)?;
         let name = m3_files::name_of(if file.ends_with(lora::PEFT_FILE) { m3_files::folder_of(&file) } else { &file });
         // JSON holds only Unicode.
         let path = if is_inside { self.path.to_string_lossy().into_owned() } else { name };
-        Ok(Self { path: path.into(), sha256: Some(sha256.into()), ..self.clone() })
+        Ok(Self { path: path.into(), sha256: Some(sha256.into()), config_sha256, ..self.clone() })
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -99,6 +102,13 @@ impl Adapter {
         ensure!(is_sound, message!(Invalid, Field::Lora, limit));
         Ok(())
     }
+}
+
+/// The hash of what the config beside an adapter's file says, however that is laid out.
+fn config_of(file: &Path) -> Option<String> {
+    let text = m3_files::read_text(&file.with_file_name(lora::CONFIG_FILE)).ok()?;
+    let config: BTreeMap<String, serde_json::Value> = serde_json::from_str(&text).ok()?;
+    serde_json::to_vec(&config).ok().map(m3_files::sha256)
 }
 
 /// The private file that says where an adapter with this hash was last used.
@@ -155,8 +165,8 @@ pub struct Overlays {
 }
 
 struct Bound {
-    /// The file, its length and its date.
-    key: (PathBuf, u64, Option<SystemTime>),
+    /// The file, its length, its date and its config.
+    key: (PathBuf, u64, Option<SystemTime>, Option<String>),
     sha256: String,
     adapter: Arc<lora::Deltas>,
 }
@@ -181,7 +191,8 @@ impl AdapterCache {
             let missing = format!("the recipe's adapter {} is missing; give its place with ", wanted.path.display());
             ensure!(wanted.sha256.is_none() || lora.file().exists(), message!(Invalid, missing, anew.clone()));
             let file = lora.file().metadata().map_err(|error| cannot_use(error.into()))?;
-            let key = (lora.file(), file.len(), file.modified().ok());
+            let config = config_of(&lora.file());
+            let key = (lora.file(), file.len(), file.modified().ok(), config.clone());
             if cached.iter().all(|bound| bound.key != key) {
                 // Each takes its size in f32, so only those in use stay.
                 cached.retain(|bound| Arc::strong_count(&bound.adapter) > 1);
@@ -198,7 +209,11 @@ impl AdapterCache {
                 "{} is not the adapter that the recipe was made with; to use it, give it with ",
                 wanted.path.display()
             );
-            ensure!(wanted.sha256.as_ref().is_none_or(|hash| hash == sha256), message!(Invalid, changed, anew));
+            let has_its_config = wanted.config_sha256.is_none() || wanted.config_sha256 == config;
+            ensure!(
+                wanted.sha256.as_ref().is_none_or(|hash| hash == sha256) && has_its_config,
+                message!(Invalid, changed, anew)
+            );
 
             let in_use = overlays.lm.0.len() + overlays.dit.0.len();
             for (overlay, component, strength) in [
@@ -217,7 +232,7 @@ impl AdapterCache {
                 );
                 overlays.notices.push(message!(Other, idle).about(Field::Lora));
             }
-            overlays.records.push(wanted.record(sha256)?);
+            overlays.records.push(wanted.record(sha256, config)?);
         }
         Ok(overlays)
     }

@@ -26,7 +26,8 @@ pub async fn export(State(server): Server, OfTake(job, take): OfTake, request: R
     let encode = move || {
         let file = tempfile::tempfile_in(&job.folder)?;
         let source = job.file(take, audio::container(&job)?.extension());
-        let warnings = export_into(&source, Awaited(file.try_clone()?, waits), &job.folder, format, tags.as_ref())?;
+        let name = job.folder.join("export");
+        let warnings = export_into(&source, Awaited(file.try_clone()?, waits), &name, format, tags.as_ref())?;
         let warnings = Vec::from_iter(warnings.iter().map(|it| super::warning(it.worded(in_job))));
         anyhow::Ok((AppendHeaders(warnings), audio::all_of(file, audio::media_type(format.container))?).into_response())
     };

@@ -167,6 +167,9 @@ impl Engine {
                 saved => reading.lead_with(lead, saved.as_ref())?,
             }
         }
+        for notice in request.recipe.iter().flat_map(|recipe| recipe.notices(request, &voices)) {
+            listener.event(Event::Message(&notice))?;
+        }
         reading.unsaved = match &request.recipe {
             None => header.opening(&script, voices),
             Some(recipe) => recipe.intent(request, voices),
