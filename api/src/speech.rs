@@ -13,3 +13,8 @@ pub use crate::speaker::{Prompter, Speaker};
 
 /// What to tell anyone who may clone a voice.
 pub const CONSENT: &str = "Clone a voice only with the speaker's explicit consent.";
+
+/// Where `m3-convert` writes Higgs Audio unless told otherwise.
+pub fn default_model_dir() -> std::path::PathBuf {
+    m3_model::folders::package(m3_model::Family::Higgs)
+}
