@@ -1,4 +1,4 @@
-//! Renders one song under each approximation, and prints the DiT's work and the audio's distance from the defaults'.
+//! Renders one song under each approximation, and prints the DiT's work and the audio's distance from the reference's.
 //!
 //! `cargo run --release --example approximations -- [PACKAGE]`
 
@@ -15,14 +15,14 @@ type Change = fn(&mut Settings);
 
 const CHANGES: [(&str, Change); 9] = [
     ("--preset reference", |_| ()),
-    ("--uncond-interval 2", |settings| settings.uncond_interval = 2),
-    ("--uncond-interval 4", |settings| settings.uncond_interval = 4),
-    ("--guidance 1", |settings| settings.guidance = 1.0),
-    ("--steps 16", |settings| settings.steps = 16),
-    ("--steps 16 --shift 2", |settings| (settings.steps, settings.shift) = (16, 2.0)),
-    ("--hop-frames 150", |settings| settings.hop_frames = 150),
+    ("--preset standard", |settings| settings.apply(Preset::Standard)),
+    ("--step-tolerance 0.02", |settings| settings.step_tolerance = Some(0.02)),
     ("--preset fast", |settings| settings.apply(Preset::Fast)),
     ("--preset draft", |settings| settings.apply(Preset::Draft)),
+    ("--uncond-interval 2", |settings| settings.uncond_interval = 2),
+    ("--guidance 1", |settings| settings.guidance = 1.0),
+    ("--steps 16 --shift 2", |settings| (settings.steps, settings.shift) = (16, 2.0)),
+    ("--steps 8 --shift 3", |settings| (settings.steps, settings.shift) = (8, 3.0)),
 ];
 
 fn main() -> m3::Result<()> {
@@ -35,6 +35,7 @@ fn main() -> m3::Result<()> {
 
     let mut request = Request::new("Slow indie folk, warm female vocal", "[verse]\nPaper boats along the gutter");
     (request.settings.duration, request.settings.min_duration) = (Some(SECONDS), Some(SECONDS));
+    request.settings.apply(Preset::Reference);
     let mut reference = None;
     println!("{:24} {:>8} {:>10} {:>10}", "", "DiT work", "first 4 s", "whole song");
     for (name, change) in CHANGES {

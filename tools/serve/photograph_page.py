@@ -22,14 +22,14 @@ def pose(page: Page) -> None:
     server = page.server
     song = {"title": "Paper Boats", "caption": CAPTION, "lyrics": LYRICS, "duration": None, "lrc": True}
     draft = server.song(**song)
-    final = server.song(**song, seed=None, preset="reference", replay={"job": draft})
+    final = server.song(**song, seed=None, preset="standard", replay={"job": draft})
     server.send("PATCH", f"jobs/{final}/takes/1", {"favourite": True})
     page.open()
     page.point(card(final), 0.45, 0.7)
     page.click(f"{card(final)} .replace")
     page.one("#source")
     making = server.submit(
-        title="Last Tram", caption="Fast synth-pop, minor", duration=20, min_duration=20, preset="reference"
+        title="Last Tram", caption="Fast synth-pop, minor", duration=20, min_duration=20, preset="standard"
     )
     page.sees(f"{card(making)} .amount", "0:08")
     page.click(f"{card(final)} .play")

@@ -75,6 +75,8 @@ pub struct Take {
     pub lrc: Option<String>,
     /// See [`Song::log_likelihood`].
     pub log_likelihood: Option<f64>,
+    /// See [`Song::dit_work`].
+    pub dit_work: f64,
     /// Those of speech.
     pub pieces: Vec<Piece>,
 }
@@ -89,6 +91,7 @@ impl From<&Song> for Take {
             recipe: Some(song.recipe.clone()),
             lrc: song.lyrics.as_ref().map(ToString::to_string),
             log_likelihood: song.log_likelihood,
+            dit_work: song.dit_work,
             pieces: Vec::new(),
         }
     }

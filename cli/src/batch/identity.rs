@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use m3_api::order::json::{self, Object};
 use m3_api::order::{FileOptions, Work};
-use m3_api::{Adapter, Job, Recipe};
+use m3_api::{Adapter, Job, Recipe, Settings};
 use m3_files::sha256;
 use serde_json::{Value, json};
 
@@ -34,7 +34,7 @@ impl Identity {
             Work::Song(request) => {
                 let of_adapter = |it: &Adapter| Ok((it.fingerprint()?, it.lm_strength, it.dit_strength));
                 let adapters = request.adapters.iter().map(of_adapter).collect::<Result<Vec<_>>>();
-                let inputs = json!([request.caption, request.lyrics, source.map(|it| (&it.codes, &it.settings))]);
+                let inputs = json!([request.caption, request.lyrics, source.map(|it| (&it.codes, settings_of(it)))]);
                 // The engine says more of an adapter that cannot be read.
                 (inputs, json!([adapters.ok(), source.map(sound_of)]))
             }
@@ -81,6 +81,15 @@ pub fn of_performance(line: &Object) -> String {
     let of_files = json::object(FileOptions::default());
     let counts = |name: &str| !(of_files.contains_key(name) || OF_FILES.contains(&name) || INDIRECT.contains(&name));
     hash_of(line.iter().filter(|(name, _)| counts(name)))
+}
+
+/// A setting that a later release adds counts only if it is used, so that the lines which are done stay so.
+fn settings_of(recipe: &Recipe) -> Object {
+    const FIRST: &str = "duration min_duration ar_guidance top_k steps guidance shift hop_frames uncond_interval";
+    let unused = json!(serde_json::from_str::<Settings>("{}").ok());
+    let mut settings = json::object(&recipe.settings);
+    settings.retain(|name, value| FIRST.split(' ').any(|first| first == name) || unused[name] != *value);
+    settings
 }
 
 /// Of the fields that say something, in any order.

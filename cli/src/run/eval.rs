@@ -114,6 +114,7 @@ fn suits_speech(args: &Args) -> Result<()> {
         ("--recipe", !args.material.recipes.is_empty()),
         ("--steps", args.material.steps.is_some()),
         ("--preset", args.setup.preset.is_some()),
+        ("--step-tolerance", args.setup.step_tolerance.is_some()),
         ("--reference-preset", args.setup.reference_preset.is_some()),
         ("--dit-arithmetic", args.hardware.dit_arithmetic.is_some()),
         ("--reference-dit-arithmetic", args.setup.reference_dit_arithmetic.is_some()),
@@ -139,6 +140,7 @@ fn conditions(args: &Args, family: Family, device: &str) -> String {
             ("reference-dit-arithmetic", args.setup.reference_dit_arithmetic.map(|it| it.to_string())),
             ("preset", args.setup.preset.map(|it| it.to_string())),
             ("reference-preset", args.setup.reference_preset.map(|it| it.to_string())),
+            ("step-tolerance", args.setup.step_tolerance.map(|it| it.to_string())),
             ("steps", args.material.steps.map(|it| it.to_string())),
         ]);
     }

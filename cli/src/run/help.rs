@@ -51,7 +51,7 @@ Examples:
   m3-run --model audio-cpp/MiniMax-Music3-GGUF --caption \"Ambient piano\" --instrumental
   m3-run --caption-file caption.txt --lyrics-file lyrics.txt --takes 4 --preset draft --out-dir drafts
   m3-run --replace drafts/take_03.json --from 0:45 --to 1:05 --lyrics-file new-chorus.txt --out fixed.wav
-  m3-run --replay fixed.json --preset reference --loudness -14 --title \"Tin Roof\" --lrc --out final.flac
+  m3-run --replay fixed.json --preset standard --loudness -14 --title \"Tin Roof\" --lrc --out final.flac
   m3-run --replay song.json --out song.lrc
   m3-run --demo";
 

@@ -22,7 +22,8 @@ pub fn write(path: &Path, session: &Session, summary: &Summary, started: Instant
         fields.extend(object(match &take.recipe {
             Some(recipe) => json!({
                 "frames": recipe.frames(), "log_likelihood": take.log_likelihood, "precision": recipe.precision,
-                "dit_arithmetic": recipe.dit_arithmetic, "kv_type": recipe.kv_type,
+                "dit_arithmetic": recipe.dit_arithmetic, "kv_type": recipe.kv_type, "dit_work": take.dit_work,
+                "step_tolerance": recipe.settings.step_tolerance,
             }),
             None => json!({"frames": take.pieces.iter().map(|it| it.frames).sum::<usize>(), "pieces": take.pieces}),
         }));

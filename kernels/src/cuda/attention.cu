@@ -251,10 +251,9 @@ DEVICE void store_tokens(const Attention& op) {
     const u32 row = blockIdx.x, token = row % op.tokens;
     const u32 head = (op.queries ? 0 : op.heads) + blockIdx.y * (blockDim.x / 32) + warp_id();
     if (head >= op.heads + 2 * op.cache_heads) return;
-    const Span span = op.spans[row / op.tokens];
-    T* target = head < op.heads ? (T*)op.queries + (u64(row) * op.heads + head) * op.dim
-                                : new_cell<T>(op, span, token, head - op.heads);
-    op.prepare_head(row, head, span.past() + token, [&](u32 i, float x) { store_in_cell(target, op.dim, i, x); });
+    const u32 position = op.spans[row / op.tokens].past() + token;
+    T* target = op.prepared<T>(row, head);
+    op.prepare_head(row, head, position, [&](u32 i, float x) { store_in_cell(target, op.dim, i, x); });
 }
 
 KERNEL(THREADS) store_tokens_f16(ARGUMENTS Attention op) { store_tokens<u16>(op); }

@@ -104,6 +104,14 @@ struct Attention {
         return (T*)(cache + (u64(head) * cells + cell) * cell_bytes);
     }
 
+    // Where a head of a row of `qkv` goes once it is prepared: among `queries`, or in the cache.
+    template <class T>
+    DEVICE T* prepared(u32 row, u32 head) const {
+        if (head < heads) return (T*)queries + (u64(row) * heads + head) * dim;
+        const Span span = spans[row / tokens];
+        return cached<T>(head - heads, span.cell(span.past() + row % tokens));
+    }
+
     // A warp normalises and rotates one head of a row of `qkv`, and calls `emit(index, value)` for each value.
     template <class Emit>
     DEVICE void prepare_head(u32 row, u32 head, u32 position, Emit emit) const {

@@ -7,7 +7,7 @@ use super::planner::{Planner, Region};
 use super::product::ProductKernel;
 use super::ptx::{ATTENTION, FLASH, Kernel, SHORT};
 use super::staging;
-use crate::ops::{Attention, Norm};
+use crate::ops::{Activation, Attention, Linear, Norm, Op};
 use crate::{Precision, Workload};
 
 // As in `attention.cu`.
@@ -17,10 +17,13 @@ const KEYS: usize = 4;
 const MAX_SPLITS: usize = 16;
 const SHARE_EXTRA: usize = 2;
 
+/// The outputs that a warp of a GEMM holds.
+const WARP_OUTPUTS: usize = 32;
+
 /// `Attention` in `attention.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
+pub struct Arguments {
     qkv: Rows,
     rope: Rows,
     norms: [u64; 2],
@@ -43,7 +46,7 @@ struct Arguments {
     cell_bytes: u32,
 }
 
-pub fn plan(planner: &mut Planner, op: &Attention) {
+fn arguments(planner: &Planner, op: &Attention) -> Arguments {
     let mut arguments = Arguments {
         qkv: planner.rows(&op.qkv),
         rope: planner.rows(&op.rope),
@@ -65,17 +68,44 @@ pub fn plan(planner: &mut Planner, op: &Attention) {
         arguments.norms[index] = planner.address(weight);
         arguments.eps[index] = *eps;
     }
+    arguments
+}
+
+/// The kernel for many tokens, if there is one, and the tokens that a block takes. Only the depth decoder has heads of 256,
+/// and it never runs in bulk. With a quantized cache, a prompt's attention is in f32, which is little beside the long song
+/// that such a cache is for.
+fn flash_shape(planner: &Planner, op: &Attention) -> Option<(Kernel, usize)> {
+    match op.cache.head_dim {
+        _ if op.cache.quantized || (planner.precision, planner.workload) != (Precision::Fast, Workload::Bulk) => None,
+        32 => Some((FLASH.kernel("flash_32"), 128)),
+        64 => Some((FLASH.kernel("flash_64"), 128)),
+        128 => Some((FLASH.kernel("flash_128"), 64)),
+        _ => None,
+    }
+}
+
+/// What a GEMM needs to prepare the heads of the next op, if that is attention and it can. The queries then take the place
+/// of the product's output, which that op may overwrite anyway.
+pub fn after_gemm(planner: &mut Planner, product: &Linear) -> Option<Arguments> {
+    let Some(Op::Attention(op)) = planner.later.first() else { return None };
+    let is_plain = product.activation == Activation::None && product.residual.is_none();
+    let suits_warps = product.projections.iter().all(|projection| projection.matrix.outputs % WARP_OUTPUTS == 0)
+        && op.rope.as_ref().is_none_or(|rope| rope.cols == WARP_OUTPUTS);
+    let is_input = op.qkv == product.output && op.qkv.stride == op.qkv.cols;
+    (is_input && is_plain && suits_warps && op.qk_norm.is_none() && flash_shape(planner, op).is_some()).then(|| {
+        planner.heads_are_prepared = true;
+        Arguments { queries: planner.address(&op.qkv), ..arguments(planner, op) }
+    })
+}
+
+pub fn plan(planner: &mut Planner, op: &Attention) {
+    let arguments = arguments(planner, op);
     // With no RoPE, a decoder has a table of positions, and so few of them.
-    let is_short = op.causal && op.rope.is_none() && op.qk_norm.is_none();
-    // Each with the tokens that a block takes. Only the depth decoder has heads of 256, and it never runs in bulk.
-    match (planner.precision, planner.workload, op.cache.head_dim) {
-        // A prompt's attention is then in f32, which is little beside the long song that such a cache is for.
-        _ if op.cache.quantized => attend(planner, op, arguments),
-        (Precision::Fast, Workload::Bulk, 32) => flash(planner, op, arguments, FLASH.kernel("flash_32"), 128),
-        (Precision::Fast, Workload::Bulk, 64) => flash(planner, op, arguments, FLASH.kernel("flash_64"), 128),
-        (Precision::Fast, Workload::Bulk, 128) => flash(planner, op, arguments, FLASH.kernel("flash_128"), 64),
-        (_, Workload::Step, _) if is_short => attend_short(planner, op, arguments),
-        _ => attend(planner, op, arguments),
+    let is_short = op.causal && op.rope.is_none() && op.qk_norm.is_none() && !op.cache.quantized;
+    match flash_shape(planner, op) {
+        Some((kernel, tile)) => flash(planner, op, arguments, kernel, tile),
+        None if is_short && planner.workload == Workload::Step => attend_short(planner, op, arguments),
+        None => attend(planner, op, arguments),
     }
 }
 
@@ -96,8 +126,12 @@ fn store_tokens(planner: &mut Planner, op: &Attention, arguments: &Arguments, he
 
 fn flash(planner: &mut Planner, op: &Attention, mut arguments: Arguments, kernel: Kernel, tile: usize) {
     arguments.output = staging::offer_to_gemm(planner, &op.output, op.transient);
-    arguments.queries = planner.region(Region::Staged, 2 * op.output.words());
-    store_tokens(planner, op, &arguments, op.heads() + 2 * op.cache.heads);
+    if std::mem::take(&mut planner.heads_are_prepared) {
+        arguments.queries = planner.address(&op.qkv);
+    } else {
+        arguments.queries = planner.region(Region::Staged, 2 * op.output.words());
+        store_tokens(planner, op, &arguments, op.heads() + 2 * op.cache.heads);
+    }
     planner.push(kernel.call([op.spans.rows, op.tokens().div_ceil(tile), op.heads()], 128, &arguments));
 }
 

@@ -1,4 +1,4 @@
-// Flash attention for many tokens, bound by the tensor cores. store_tokens has prepared the queries and the cache.
+// Flash attention for many tokens, bound by the tensor cores. The queries and the cache are prepared already.
 //
 // A block of four warps takes 64 BANDS tokens of one head. Keys and values stream through STAGES of shared memory,
 // in tiles that start at multiples of KEYS positions, so a result does not depend on how a sequence was divided.

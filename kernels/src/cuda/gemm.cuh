@@ -6,7 +6,13 @@
 //
 // `Sum` is float for operands of f16, or int for 8-bit codes. Two codes travel as one half would, and need no decoding.
 #pragma once
+#include "attention.cuh"
 #include "linear.cuh"
+
+struct Gemm : Linear {
+    // If it has `queries`, the outputs are its heads, and are prepared for it in place of being stored.
+    Attention attention;
+};
 
 constexpr int STAGES = IS_TURING ? 2 : 3;
 
@@ -62,10 +68,32 @@ DEVICE void accumulate(const Linear& op, const u8* const (&bands)[2], u32 band_t
     }
 }
 
+// Does the work of `store_tokens`, to the same bits. A lane's outputs are 8 apart from `column`, so with a rotary width of
+// 32 it holds both halves of two pairs.
+template <class EachRow>
+DEVICE void store_heads(const Attention& op, u32 rows, u32 column, EachRow each_row) {
+    const u32 head = column / op.dim, first = column % op.dim;
+    if (first < op.rotary && head < op.heads + op.cache_heads) {
+        each_row([&](u32 row, float* (&values)[4]) {
+            row = min(row, rows - 1);
+            const float* angles = op.rope[op.spans[row / op.tokens].past() + row % op.tokens] + first;
+            UNROLL for (int i = 0; i < 2; i++) {
+                const float low = *values[i], high = *values[i + 2], cos = angles[8 * i], sin = angles[16 + 8 * i];
+                *values[i] = fmaf(low, cos, -high * sin), *values[i + 2] = fmaf(high, cos, low * sin);
+            }
+        });
+    }
+    each_row([&](u32 row, float* (&values)[4]) {
+        if (row >= rows) return;
+        u16* target = op.prepared<u16>(row, head) + first;
+        UNROLL for (int i = 0; i < 4; i++) store_cached(target + 8 * i, *values[i]);
+    });
+}
+
 // A lane holds outputs `first` and `first + 8` of each band, for two rows of each group. All loads come before any
 // store, so that they can be in flight together although the residual may be the output.
 template <bool INT8, int GROUPS>
-DEVICE void finish(const Linear& op, const Projection& projection, u32 first, float (&sums)[2][GROUPS][4]) {
+DEVICE void finish(const Gemm& op, const Projection& projection, u32 first, float (&sums)[2][GROUPS][4]) {
     const bool gated = op.activation == SWIGLU;
     const u32 first_row = blockIdx.x * 8 * GROUPS + lane_id() % 4 * 2, column = projection.first_column + first;
     const auto each_row = [&](auto body) {
@@ -106,6 +134,10 @@ DEVICE void finish(const Linear& op, const Projection& projection, u32 first, fl
         });
         return;
     }
+    if (op.attention.queries) {
+        if (wanted[0]) store_heads(op.attention, op.rows, column, each_row);
+        return;
+    }
     if (op.residual.data) {
         // Rows come in steps of 1 and 7, which saves a division for each.
         const u32 period = op.residual_rows, leap = 7 % period;
@@ -126,7 +158,7 @@ DEVICE void finish(const Linear& op, const Projection& projection, u32 first, fl
 }
 
 template <class Sum, int WARPS, int GROUPS>
-DEVICE void gemm(const Linear& op) {
+DEVICE void gemm(const Gemm& op) {
     constexpr int THREADS = 32 * WARPS;
     constexpr bool INT8 = Sum(0.5) == 0;
     __shared__ Stage<GROUPS> stages[STAGES];

@@ -1,10 +1,12 @@
 // Matrix products with q8_r weights: one pass makes the rows' 8-bit codes, and the GEMM sums in integers.
 #include "gemm.cuh"
 
-KERNEL(128, 2) int8_96(ARGUMENTS Linear op) { gemm<int, 4, 12>(op); }
-KERNEL(128, 2) int8_88(ARGUMENTS Linear op) { gemm<int, 4, 11>(op); }
+KERNEL(128, 2) int8_96(ARGUMENTS Gemm op) { gemm<int, 4, 12>(op); }
+KERNEL(128, 2) int8_88(ARGUMENTS Gemm op) { gemm<int, 4, 11>(op); }
+// With 2,048 outputs, a window's rows then fill 170 multiprocessors.
+KERNEL(128, 2) int8_72(ARGUMENTS Gemm op) { gemm<int, 4, 9>(op); }
 // Integer products are so quick that L2 may bound those. This reads a third less from it, in fewer and larger blocks.
-KERNEL(256, 1) int8_120(ARGUMENTS Linear op) { gemm<int, 8, 15>(op); }
+KERNEL(256, 1) int8_120(ARGUMENTS Gemm op) { gemm<int, 8, 15>(op); }
 
 struct Quantize {
     Rows<const float> input;

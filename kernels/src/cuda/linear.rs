@@ -7,8 +7,8 @@ use super::kernel::{Call, Output, Rows, value_bytes};
 use super::planner::{Planner, Region};
 use super::product::{GEMM_SHAPES, GEMV_SHAPES, INT8_SHAPES, LOW_GEMM, ProductKernel, Shape, gemm_warps, layout};
 use super::ptx::GEMV;
-use super::staging;
 use super::weights::{BAND, TILE, Weights};
+use super::{attention, staging};
 use crate::Precision;
 use crate::ops::{Activation, Linear, MAX_PROJECTIONS, Norm, Op, Projection};
 use crate::packing::held_as;
@@ -63,6 +63,14 @@ struct Arguments {
     residual_rows: u32,
     input_tiles: u32,
     activation: u32,
+}
+
+/// `Gemm` in `gemm.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct GemmArguments {
+    linear: Arguments,
+    attention: attention::Arguments,
 }
 
 pub fn plan(planner: &mut Planner, op: &Linear) -> Result<()> {
@@ -156,7 +164,8 @@ fn divide(planner: &Planner, op: &Linear, bands_per_block: usize) -> ([Projectio
 ///
 /// The timing takes up to 16 launches, with the other stream idle. An int8 shape that would leave over a fifth of the
 /// multiprocessors empty is not tried, unless all would.
-fn gemm(planner: &Planner, op: &Linear, arguments: Arguments) -> Result<Call> {
+fn gemm(planner: &mut Planner, op: &Linear, arguments: Arguments) -> Result<Call> {
+    let attention = attention::after_gemm(planner, op).unwrap_or_else(Zeroable::zeroed);
     let rows = op.input.rows;
     let divided = |shape| divide(planner, op, gemm_warps(shape) << usize::from(op.activation != Activation::SwiGlu));
     let grid = |shape: Shape| rows.div_ceil(shape.1) * divided(shape).1;
@@ -167,10 +176,10 @@ fn gemm(planner: &Planner, op: &Linear, arguments: Arguments) -> Result<Call> {
         shape.0.call(
             [rows.div_ceil(shape.1), blocks, 1],
             32 * gemm_warps(shape),
-            &Arguments { projections, ..arguments },
+            &GemmArguments { linear: Arguments { projections, ..arguments }, attention },
         )
     };
-    let mut shapes = if op.is_int8() { INT8_SHAPES } else { GEMM_SHAPES }.to_vec();
+    let mut shapes = if op.is_int8() { INT8_SHAPES.to_vec() } else { GEMM_SHAPES.to_vec() };
     // A tiny product is quick in any shape. It keeps a tall one, so that the self-test reaches those cheaply.
     let is_tiny = op.output.cols * op.input.cols < MANY_WEIGHTS && grid(LOW_GEMM) < FULL_GRID / 2;
     if !op.is_int8() && !is_tiny && shapes.iter().all(|shape| grid(*shape) < FULL_GRID) {

@@ -61,6 +61,8 @@ pub struct Planner<'a> {
     /// The ops after this one, and where this one leaves the input of the first.
     pub later: &'a [Op],
     pub handed: Option<Handover>,
+    /// Whether the product before this attention has prepared its heads.
+    pub heads_are_prepared: bool,
     pub workspace: Workspace,
     pub calls: Vec<Call>,
 }
@@ -76,6 +78,7 @@ impl<'a> Planner<'a> {
             received: None,
             later: &[],
             handed: None,
+            heads_are_prepared: false,
             workspace: Workspace::default(),
             calls: Vec::new(),
         }

@@ -17,8 +17,12 @@ pub static GEMV_SHAPES: [Shape; 3] =
 pub static GEMM_SHAPES: [Shape; 3] =
     [(GEMM.kernel("gemm_96"), 96), (GEMM.kernel("gemm_88"), 88), (GEMM.kernel("gemm_72"), 72)];
 pub static LOW_GEMM: Shape = (GEMM.kernel("gemm_8"), 8);
-pub static INT8_SHAPES: [Shape; 3] =
-    [(INT8.kernel("int8_96"), 96), (INT8.kernel("int8_88"), 88), (INT8.kernel("int8_120"), 120)];
+pub static INT8_SHAPES: [Shape; 4] = [
+    (INT8.kernel("int8_96"), 96),
+    (INT8.kernel("int8_88"), 88),
+    (INT8.kernel("int8_120"), 120),
+    (INT8.kernel("int8_72"), 72),
+];
 
 /// The warps of a block of either GEMM. Each takes two bands.
 pub fn gemm_warps((_, rows): Shape) -> usize {

@@ -46,18 +46,20 @@ impl<'a> Chain<'a> {
 
     fn attention(&mut self, qkv: View, head_dim: usize, causal: bool) -> Result<View> {
         let (device, rows) = (self.bench.device, qkv.rows);
-        let spans = device.upload(&[Span::own(0, 0), Span::own(rows / 2, 0)], Span::WORDS)?;
-        let (cache, output) = (device.cache(rows, 1, head_dim, false)?, device.buffer(rows, WIDTH)?);
+        let spans = device.upload(&[Span::own(0, 0), Span::own(rows, 0)], Span::WORDS)?;
+        let (cache, output) = (device.cache(2 * rows, 1, head_dim, false)?, device.buffer(rows, WIDTH)?);
+        // As wide as the DiT's, which a product may apply.
+        let rope = (!causal).then(|| device.upload(&self.bench.noise(rows * 32, 0.7), 32)).transpose()?;
         self.ops.push(
-            Attention { qkv, qk_norm: None, rope: None, cache, spans, causal, output: output.clone(), transient: true }
+            Attention { qkv, qk_norm: None, rope, cache, spans, causal, output: output.clone(), transient: true }
                 .into(),
         );
         Ok(output)
     }
 
     /// `result` is that of the ops run one by one, whatever ran before. In a step it is so to the bit, as known codes
-    /// are followed by other programs than drew them.
-    fn check(self, workload: Workload, result: &View) -> Result<f64> {
+    /// are followed by other programs than drew them. So it is where nothing is `handed_over` with fewer bits.
+    fn check(self, workload: Workload, result: &View, handed_over: bool) -> Result<f64> {
         let (bench, device) = (self.bench, self.bench.device);
         let tokens = Vec::from_iter(0..self.indices.rows as u32);
         device.write(&self.indices, &tokens)?;
@@ -77,10 +79,12 @@ impl<'a> Chain<'a> {
         run(&vec![1; tokens.len()])?;
         identical(&together, &run(&tokens)?, "running again")?;
         match workload {
-            Workload::Step => identical(&apart, &together, "running the ops together"),
             // A value that was handed over as f16 may round to another code.
-            Workload::Bulk if self.dtype == DType::Q8R => agree(&widen(&apart), &together, Accuracy::ROTATED_DB),
-            Workload::Bulk => agree(&widen(&apart), &together, bench.accuracy.fused_db),
+            Workload::Bulk if handed_over && self.dtype == DType::Q8R => {
+                agree(&widen(&apart), &together, Accuracy::ROTATED_DB)
+            }
+            Workload::Bulk if handed_over => agree(&widen(&apart), &together, bench.accuracy.fused_db),
+            _ => identical(&apart, &together, "running the ops together"),
         }
     }
 }
@@ -94,7 +98,19 @@ fn block(mut chain: Chain, workload: Workload, head_dim: usize, causal: bool) ->
     chain.product(&attended, &[WIDTH], added)?;
     let inner = chain.product(&x, &[WIDTH; 2], |op| op.norm(&norm).activation(Activation::SwiGlu).transient())?;
     chain.product(&inner, &[WIDTH], added)?;
-    chain.check(workload, &x)
+    chain.check(workload, &x, true)
+}
+
+/// A product that may prepare attention's heads: for new sequences, and then for their next tokens.
+fn heads(mut chain: Chain) -> Result<f64> {
+    let x = chain.x.clone();
+    let qkv = chain.product(&x, &[WIDTH, 64, 64], |op| op)?;
+    let attended = chain.attention(qkv, 64, false)?;
+    chain.ops.extend_from_within(1..);
+    if let Some(Op::Attention(op)) = chain.ops.last_mut() {
+        op.spans = chain.bench.device.upload(&[0, x.rows].map(|start| Span::own(start, x.rows / 2)), Span::WORDS)?;
+    }
+    chain.check(Workload::Bulk, &attended, false)
 }
 
 /// Neighbours that are nearly those of a block, and must not be taken for them.
@@ -107,7 +123,7 @@ fn near_misses(mut chain: Chain, workload: Workload, causal: bool) -> Result<f64
     let attended = chain.attention(qkv, 32, causal)?;
     let aside = chain.product(&attended, &[WIDTH], |op| op.norm(&rms))?;
     let result = chain.product(&x, &[WIDTH], |op| op.plus(&aside))?;
-    chain.check(workload, &result)
+    chain.check(workload, &result, true)
 }
 
 pub fn cases() -> Vec<Case> {
@@ -128,5 +144,11 @@ pub fn cases() -> Vec<Case> {
         let check = move |bench: &Bench| near_misses(Chain::new(bench, DType::Q4_0, 2)?, workload, causal);
         Case::new(format!("block {workload:?}: other neighbours{}", if causal { ", causal" } else { "" }), check)
     });
-    blocks.into_iter().chain(near).collect()
+    // On CUDA, each has a tile of its own height.
+    let tiles = [35, 43, 47].into_iter().flat_map(|tokens| [(DType::Q8_0, tokens), (DType::Q8R, tokens)]);
+    let tiles = tiles.chain([(DType::Q8R, 59)]).map(|(dtype, tokens)| {
+        let check = move |bench: &Bench| heads(Chain::new(bench, dtype, tokens)?);
+        Case::new(format!("block Bulk {dtype}: the heads of {tokens} tokens"), check)
+    });
+    blocks.into_iter().chain(near).chain(tiles).collect()
 }

@@ -63,7 +63,7 @@ pub fn cases(scope: Scope) -> Vec<Case> {
 
     let layer = |rows, inputs, matrices: &[(DType, usize)]| Layer::new(Workload::Bulk, rows, inputs, matrices);
     // A GPU has a kernel for each of these heights.
-    for rows in [88, 96, 120] {
+    for rows in [72, 88, 96, 120] {
         let gate = Layer { bias: true, activation: Activation::SwiGlu, ..layer(rows, 768, &[(Q8R, 36); 2]) };
         let down = Layer { bias: true, residual: Residual::InPlace, ..layer(rows, 512, &[(Q8R, 33)]) };
         cases.extend([Layer { norm: Some(NormKind::Layer), ..gate }.case("norm, SwiGLU"), down.case("residual")]);

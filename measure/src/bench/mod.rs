@@ -178,12 +178,14 @@ pub fn run(
 
     let stage = |name, sections: &[&str], seconds, calls| stage(&tallies, name, sections, seconds, calls);
     let frames = report.songs[0].recipe.frames();
-    let windows = takes * frames.saturating_sub(100).div_ceil(100).max(1);
+    let windows = frames.saturating_sub(100).div_ceil(100).max(1);
+    // A step counts as two rows.
+    let dit_steps = report.songs.iter().map(|song| song.dit_work * (windows * steps) as f64).sum::<f64>();
     let mut stages = vec![
         stage("prompt token", &["prompt"], Some(times.prefill_s), prompt_tokens),
         stage("frame", &["LM", "depth"], Some(times.ar_s), frames + 1),
-        stage("DiT step", &["condition", "DiT"], Some(times.flow_s), windows * steps),
-        stage("vocoder window", &["vocoder"], Some(times.vocoder_s), windows),
+        stage("DiT step", &["condition", "DiT"], Some(times.flow_s), dit_steps.round() as usize),
+        stage("vocoder window", &["vocoder"], Some(times.vocoder_s), takes * windows),
     ];
     if !gpu {
         stages.splice(

@@ -50,6 +50,8 @@ pub struct Comparison {
     waveform: [f64; 2],
     mel_total: f64,
     mel_count: usize,
+    /// Of each song.
+    dit_work: Vec<f64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -64,12 +66,23 @@ pub struct Results {
     pub waveform_snr_db: Option<f64>,
     /// None if no song is as long as one window of the spectrum.
     pub log_mel_db: Option<f64>,
+    /// The variant's mean [share](m3_api::Song::dit_work). None for speech.
+    pub dit_work: Option<f64>,
 }
 
 impl Comparison {
     fn new(family: Family, sample_rate: usize, codebooks: usize) -> Self {
         let heads = vec![Steps::default(); codebooks];
-        Self { family, sample_rate, heads, latents: None, waveform: [0.0; 2], mel_total: 0.0, mel_count: 0 }
+        Self {
+            family,
+            sample_rate,
+            heads,
+            latents: None,
+            waveform: [0.0; 2],
+            mel_total: 0.0,
+            mel_count: 0,
+            dit_work: Vec::new(),
+        }
     }
 
     pub fn of_songs(configs: &Configs, same_windows: bool) -> Self {
@@ -82,7 +95,8 @@ impl Comparison {
     }
 
     /// Adds one song.
-    pub fn add(&mut self, reference: &Trace, variant: &Trace) {
+    pub fn add(&mut self, reference: &Trace, variant: &Trace, dit_work: f64) {
+        self.dit_work.push(dit_work);
         let pair = |name: &str| [reference, variant].map(|trace| trace.seams[name].floats());
         let (semantic, depth) = self.heads.split_at_mut(1);
         for (name, heads) in [("semantic_logits", semantic), ("depth_logits", depth)] {
@@ -108,6 +122,7 @@ impl Comparison {
     }
 
     pub fn results(&self) -> Results {
+        let songs = self.dit_work.len();
         Results {
             family: self.family,
             steps: self.heads[0].len(),
@@ -116,6 +131,7 @@ impl Comparison {
             latent_snr_db: self.latents.and_then(snr_db),
             waveform_snr_db: snr_db(self.waveform),
             log_mel_db: (self.mel_count > 0).then(|| self.mel_total / self.mel_count as f64),
+            dit_work: (songs > 0).then(|| self.dit_work.iter().sum::<f64>() / songs as f64),
         }
     }
 }
@@ -140,7 +156,8 @@ impl fmt::Display for Results {
             let [overlap, agreement] = [top50_overlap, argmax_agreement].map(|share| 100.0 * share);
             writeln!(f, "{name:<10}{kl:>11.2e}{error:>11}{kl_p99:>11.2e}{overlap:>8.1}%{agreement:>8.1}%")?;
         }
-        if self.family == Family::Music3 {
+        if let Some(work) = self.dit_work {
+            writeln!(f, "DiT work: {work:.2}")?;
             let why = if self.latent_snr_db.is_none() { ", as the windows differ" } else { "" };
             writeln!(f, "latent SNR: {}{why}", decibels(self.latent_snr_db))?;
         }

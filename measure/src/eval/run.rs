@@ -12,7 +12,7 @@ use m3_runtime::music3::{Devices, Engine, Trace};
 use super::speech::Utterance;
 use super::{Comparison, Results};
 use crate::material::{Material, Song};
-use crate::{Listener, Step, prompts, usage};
+use crate::{Listener, Step, misuse, prompts, usage};
 
 /// The reference's logits and audio wait in memory for the variant's: about 5 MB a second.
 const MOST_SECONDS: f64 = 1500.0;
@@ -21,10 +21,12 @@ const MOST_SECONDS: f64 = 1500.0;
 #[derive(Default, serde::Deserialize, schemars::JsonSchema)]
 #[serde(default)]
 pub struct Setup {
-    /// The preset that the reference renders with.
+    /// The preset that the reference renders with. By default it runs every step.
     pub reference_preset: Option<Preset>,
-    /// The preset that the variant renders with. By default it is the reference's.
+    /// The preset that the variant renders with. By default it is any `reference_preset`, or as a song would be.
     pub preset: Option<Preset>,
+    /// The variant's, as for a song. 0 measures the weights alone.
+    pub step_tolerance: Option<f64>,
     /// The reference's arithmetic. By default it is stored if `dit_arithmetic`, which is the variant's, is given; else auto.
     pub reference_dit_arithmetic: Option<DitArithmetic>,
     /// The reference's KV cache; `kv_type` is the variant's alone.
@@ -97,10 +99,20 @@ pub fn songs(
             "the songs may come to over {MOST_SECONDS} s; give fewer, or a shorter --duration"
         )));
     }
-    let apply = |songs: &mut [Song], preset: Option<Preset>| {
-        songs.iter_mut().for_each(|song| preset.into_iter().for_each(|preset| song.request.settings.apply(preset)));
-        Vec::from_iter(songs.iter().map(|song| song.request.settings.hop_frames))
-    };
+    let mut settings = Vec::new();
+    for Song { request, .. } in &mut songs {
+        let mut variant = request.clone();
+        request.settings.step_tolerance = Some(0.0);
+        if let Some(preset) = setup.reference_preset {
+            request.settings.apply(preset);
+        }
+        if let Some(preset) = setup.preset.or(setup.reference_preset) {
+            variant.settings.apply(preset);
+        }
+        variant.settings.step_tolerance = setup.step_tolerance.or(variant.settings.step_tolerance);
+        variant.validate().map_err(misuse)?;
+        settings.push(variant.settings);
+    }
     let dit_arithmetic = setup.reference_dit_arithmetic.or(hardware.dit_arithmetic.and(Some(DitArithmetic::Stored)));
     let for_reference = |devices| Devices {
         dit_arithmetic: dit_arithmetic.unwrap_or_default(),
@@ -114,17 +126,21 @@ pub fn songs(
     let devices = m3_hardware::open_devices_for(&hardware.options(), fits, |notice| listener(Step::Notice(notice)))?;
     fits(devices.clone())?;
 
-    let hops = apply(&mut songs, setup.reference_preset);
     let mut engine = Engine::new(reference, for_reference(devices.clone()))?;
     let traces = songs.iter_mut().map(|song| record(song, &mut engine, listener)).collect::<Result<Vec<_>>>()?;
     drop(engine);
 
-    let same_windows = hops == apply(&mut songs, setup.preset);
+    let mut same_windows = true;
+    for (song, settings) in songs.iter_mut().zip(settings) {
+        same_windows &= song.request.settings.hop_frames == settings.hop_frames;
+        song.request.settings = settings;
+    }
     let measure = |variant| {
         let (mut engine, mut comparison) =
             (Engine::new(variant, devices.clone())?, Comparison::of_songs(&configs, same_windows));
-        for (song, trace) in songs.iter_mut().zip(&traces) {
-            comparison.add(trace, &record(song, &mut engine, listener)?);
+        for (song, (reference, _)) in songs.iter_mut().zip(&traces) {
+            let (variant, dit_work) = record(song, &mut engine, listener)?;
+            comparison.add(reference, &variant, dit_work);
         }
         Ok(comparison.results())
     };
@@ -148,11 +164,11 @@ fn open_alike<W, C: PartialEq>(
     Ok((reference, variants))
 }
 
-/// Runs a song, and pins it to the codes that it had.
-fn record(song: &mut Song, engine: &mut Engine, listener: Listener) -> Result<Trace> {
+/// Runs a song, and pins it to the codes that it had. Gives its trace, and its share of the DiT's work.
+fn record(song: &mut Song, engine: &mut Engine, listener: Listener) -> Result<(Trace, f64)> {
     let report = song.run(engine, true, listener)?;
     song.codes = Some(Trace::of_codes(&report.songs[0].recipe.codes)?);
     let mut trace = report.trace.context("no trace was recorded")?;
     trace.seams.remove("frame_hiddens");
-    Ok(trace)
+    Ok((trace, report.songs[0].dit_work))
 }

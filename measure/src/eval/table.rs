@@ -66,12 +66,12 @@ impl Table {
             Family::Music3 => ["Semantic KL", "Depth KL, summed", "Latent SNR"],
             Family::Higgs => ["KL, first codebook", "KL, the others summed", "Waveform SNR"],
         };
-        let heading =
-            ["Variant", "Size", "GPU memory", first, others, "Argmax", snr, "Log-mel distance"].map(String::from);
-        let row = |sizes: &Sizes, [a, b, c, d, e]: [String; 5]| {
+        let heading = ["Variant", "Size", "GPU memory", first, others, "Argmax", snr, "Log-mel distance", "DiT work"];
+        let columns = heading.len() - usize::from(self.family != Family::Music3);
+        let row = |sizes: &Sizes, [a, b, c, d, e, f]: [String; 6]| {
             let memory =
                 sizes.gpu_bytes.map_or("-".into(), |bytes| format!("{:.1}", bytesize::ByteSize(bytes).display()));
-            [sizes.name.clone(), files::size(sizes.bytes), memory, a, b, c, d, e]
+            [sizes.name.clone(), files::size(sizes.bytes), memory, a, b, c, d, e, f]
         };
         let figures = |results: &Results| {
             let Results { semantic, depth, log_mel_db, .. } = results;
@@ -82,16 +82,18 @@ impl Table {
                 format!("{:.1}%", 100.0 * semantic.argmax_agreement),
                 decibels(if self.family == Family::Music3 { results.latent_snr_db } else { results.waveform_snr_db }),
                 log_mel_db.map_or("-".into(), |db| format!("{db:.2} dB")),
+                format!("{:.2}", results.dit_work.unwrap_or_default()),
             ]
         };
-        let mut rows = vec![heading, row(&self.reference, ["reference", "", "", "", ""].map(String::from))];
+        let mut rows =
+            vec![heading.map(String::from), row(&self.reference, ["reference", "", "", "", "", ""].map(String::from))];
         rows.extend(self.variants.iter().map(|(sizes, results)| row(sizes, figures(results))));
 
-        let widths: [_; 8] =
+        let widths: [_; 9] =
             std::array::from_fn(|col| rows.iter().map(|row| row[col].chars().count()).fold(0, usize::max));
         rows.insert(1, widths.map(|width| "-".repeat(width)));
-        let line = |row: &[String; 8]| {
-            String::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("| {cell:<width$} "))) + "|"
+        let line = |row: &[String; 9]| {
+            String::from_iter(row[..columns].iter().zip(widths).map(|(cell, width)| format!("| {cell:<width$} "))) + "|"
         };
         Vec::from_iter(rows.iter().map(line)).join("\n")
     }

@@ -27,6 +27,7 @@ Takes = tuple[list[Audio], list[m3.Take]]
 
 _MODEL = socket("M3_MODEL", "From one of m3's two loaders of MiniMax-Music3.")
 _CONNECTED = "(the connected take)"
+_PRESETS = ("standard", "fast", "draft", "reference")
 _OWN_PRESET = "(the song's own)"
 
 
@@ -57,7 +58,7 @@ class Song(_Composer):
             "duration": number(0, 0, 360, 1, "The most seconds. At 0 the model decides, up to six minutes."),
             "min_duration": number(0, 0, 360, 1, "The song may not end before so many seconds."),
             "takes": whole(1, 1, 16, "Songs to compose at once, with the seeds from seed on."),
-            "preset": choice(("reference", "fast", "draft"), "The later ones render the same tune with less work."),
+            "preset": choice(_PRESETS, "Fast and draft render the same tune with less work, and reference with more."),
             "steps": whole(0, 0, 200, "Denoising steps for each window. At 0 the preset decides."),
             "guidance": number(1.7, 0, 10, 0.1, "How closely the sound follows the codes."),
             "ar_guidance": number(1.5, 0, 10, 0.1, "How closely the codes follow the text."),
@@ -124,7 +125,7 @@ class Again(_Editor):
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         inputs = {
-            "preset": choice((_OWN_PRESET, "reference", "fast", "draft"), "How much work the rendering gets."),
+            "preset": choice((_OWN_PRESET, *_PRESETS), "How much work the rendering gets."),
             "extend": number(0, 0, 360, 1, "The seconds to add. At 0 the song stays as it is."),
             "seed": seed("Decides what is added."),
         }

@@ -86,6 +86,8 @@ pub struct Song {
     /// What ranked a replaced span: the log-probability, in nats a frame, of the codes of the 2.56 s after it. None if
     /// nothing follows it.
     pub log_likelihood: Option<f64>,
+    /// The rows that went through the DiT, as a share of two for each step of each window.
+    pub dit_work: f64,
 }
 
 /// Seconds of finished work. Stages that overlap add up to more than `wall_s`. In a batch, `prefill_s` and `ar_s` are

@@ -96,7 +96,8 @@ fn rendering(job: &Job, weights: &Weights) -> Result<Work> {
     let layers = Layers::of(weights, Component::Transformer, "transformer_blocks.")?;
     let pair_flops = (4 * dit.num_layers * dit.num_attention_heads * dit.attention_head_dim) as f64;
     let takes = job.request.takes as f64;
-    let rows: usize = schedule::steps(&job.request.settings).iter().map(|step| 1 + usize::from(step.both_rows)).sum();
+    let steps = schedule::steps(&job.request.settings);
+    let rows = job.solver(&steps).map_or_else(|| schedule::rows(&steps), |solver| solver.fewest_rows());
     let frames = job.steps() - 1;
     let mut work = Work::default();
     for window in (0..job.geometry.count(frames)).map(|index| job.geometry.window(index, frames)) {

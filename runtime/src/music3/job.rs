@@ -12,9 +12,12 @@ use m3_model::{Configs, Weights};
 
 use super::adapters::Overlays;
 use super::lrc::Aligner;
+use super::options::Settings;
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::StopReason;
 use super::request::{EarlierText, Request};
+use super::schedule::Step;
+use super::solver::Solver;
 use super::trace::Trace;
 use super::windows::{Geometry, MAX_FRAMES};
 use crate::arithmetic::{DitArithmetic, KvType};
@@ -51,6 +54,8 @@ pub struct Job<'a> {
     pub request: &'a Request,
     pub probe: Probe<'a>,
     pub arithmetic: Arithmetic,
+    /// The request's, or the variant's.
+    pub step_tolerance: f64,
     pub overlays: Overlays,
     pub prompt: Prompt,
     /// The request's, less those that change nothing.
@@ -81,7 +86,7 @@ impl<'a> Job<'a> {
         index: usize,
         request: &'a Request,
         probe: Probe<'a>,
-        arithmetic: Arithmetic,
+        (arithmetic, step_tolerance): (Arithmetic, f64),
         overlays: Overlays,
         weights: &Weights,
         tokenizer: &Tokenizer,
@@ -112,6 +117,7 @@ impl<'a> Job<'a> {
             request,
             probe,
             arithmetic,
+            step_tolerance,
             overlays,
             aligner: request.lrc.then(|| Aligner::new(weights, tokenizer, &prompt)).transpose()?,
             prompt,
@@ -163,6 +169,13 @@ impl<'a> Job<'a> {
     /// A job that makes one take from other codes.
     pub fn with_codes(&self, take: usize, codes: Vec<Vec<u32>>) -> Self {
         Self { takes: take..take + 1, known: codes.into(), ..self.clone() }
+    }
+
+    /// What fills in some of `steps`, unless all are run.
+    pub fn solver<'s>(&self, steps: &'s [Step]) -> Option<Solver<'s>> {
+        let Settings { guidance, uncond_interval, .. } = self.request.settings;
+        let guidance_gap = (guidance != 1.0).then_some(uncond_interval);
+        (self.step_tolerance > 0.0).then_some(Solver { steps, tolerance: self.step_tolerance, guidance_gap })
     }
 
     /// Whether only the model decides how long the song is.

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::adapters::{self, Adapter, MAX_ADAPTERS};
+use super::solver::{COARSE_TOLERANCE, TOLERANCE};
 use super::windows::{HOP_FRAMES, MAX_FRAMES, WINDOW_FRAMES};
 use crate::arithmetic::{DitArithmetic, KvType};
 use crate::options::options;
@@ -51,9 +52,13 @@ options! {
         /// The opening frames, 25 a second, that takes share or that `continue` keeps.
         #[schemars(range(max = MAX_FRAMES))]
         pub prefix_frames: Option<usize>,
-        /// Sets `steps`, `shift`, `uncond_interval` and `hop_frames` together.
-        #[schemars(extend("default" = Preset::Reference))]
+        /// Sets `step_tolerance`, `steps`, `shift`, `uncond_interval` and `hop_frames` together.
+        #[schemars(extend("default" = Preset::Standard))]
         pub preset: Option<Preset>,
+        /// The error, as a share of the latents, up to which steps are filled in without the DiT. 0 runs every step. By
+        /// default it is 0.01; 0.02 for a DiT of under 6 bits; and 0 in the exact precision.
+        #[schemars(range(min = 0.0, max = 1.0))]
+        pub step_tolerance: Option<f64>,
         /// Decides the rendering's noise. By default it is the take's seed.
         pub noise_seed: Option<u64>,
         /// How the DiT multiplies. By default as the recipe says, or as the model was loaded.
@@ -68,7 +73,7 @@ options! {
         pub lrc: bool,
     }
 
-    /// How a song is sampled and rendered. The defaults are the reference pipeline's.
+    /// How a song is sampled and rendered. The defaults are the reference pipeline's, but for `step_tolerance`.
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
     // A recipe from before a number was declared has its default, which must therefore change nothing.
     #[serde(default, deny_unknown_fields)]
@@ -77,6 +82,9 @@ options! {
         pub duration: Option<f64> = None,
         /// Holds the stop code back until the audio lasts this many seconds. It wins over `duration`.
         pub min_duration: Option<f64> = None,
+        /// See [`Overrides::step_tolerance`]. A recipe has the one that was used, or else ran every step.
+        #[serde(default = "every_step")]
+        pub step_tolerance: Option<f64> = None,
         /// Set by continuing, so that it adds something. Unlike `min_duration`, it gives way to `duration`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub(crate) continue_to_frame: Option<usize> = None,
@@ -100,24 +108,36 @@ options! {
     }
 }
 
+fn every_step() -> Option<f64> {
+    Some(0.0)
+}
+
 /// A trade of rendering time against faithfulness to the reference. None changes the codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display, strum::VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Preset {
     Reference,
+    Standard,
     Fast,
     Draft,
 }
 
 impl Settings {
-    /// Sets `steps`, `shift`, `uncond_interval` and `hop_frames`.
+    /// Those that a variant may get for a `step_tolerance` of none, in the fast precision.
+    pub const USUAL_TOLERANCES: [f64; 2] = [TOLERANCE, COARSE_TOLERANCE];
+
+    /// Sets `step_tolerance`, `steps`, `shift`, `uncond_interval` and `hop_frames`.
     pub fn apply(&mut self, preset: Preset) {
-        (self.steps, self.shift, self.uncond_interval, self.hop_frames) = match preset {
-            Preset::Reference => (30, 1.0, 1, HOP_FRAMES),
-            Preset::Fast => (16, 2.0, 2, HOP_FRAMES),
-            Preset::Draft => (8, 3.0, 3, 150),
+        (self.step_tolerance, self.steps, self.shift, self.uncond_interval, self.hop_frames) = match preset {
+            Preset::Reference => (Some(0.0), 30, 1.0, 1, HOP_FRAMES),
+            Preset::Standard => (None, 30, 1.0, 1, HOP_FRAMES),
+            Preset::Fast => (Some(0.05), 30, 1.0, 1, HOP_FRAMES),
+            // With so few runs, a few plain steps end closer than the solver does.
+            Preset::Draft => (Some(0.0), 8, 3.0, 3, 150),
         };
     }
 }

@@ -129,6 +129,7 @@ impl Overrides {
         if let Some(preset) = self.preset {
             settings.apply(preset);
         }
+        settings.step_tolerance = self.step_tolerance.or(settings.step_tolerance);
         settings.set_numbers(self);
     }
 }

@@ -10,6 +10,7 @@ use m3_model::{Component, Configs, Weights};
 use super::event::non_finite;
 use super::job::Job;
 use super::schedule::{self, Step};
+use super::solver::{Run, Solver};
 use super::windows::Window;
 use crate::arithmetic::DitArithmetic;
 use crate::nn::condition::{Encoder, nearest_frame};
@@ -45,10 +46,18 @@ pub struct Overlap {
     share: Vec<f32>,
 }
 
+/// A window's latents, `[latents, channels]`, and the rows that went through the DiT for them.
+pub struct Denoised {
+    pub latents: Vec<f32>,
+    pub rows: usize,
+}
+
+/// Hears how many of a window's steps are done.
+type OnStep<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
+
 /// One job's buffers, sized for its longest window, and the programs for the last window's shape.
 pub struct Session<'a> {
     renderer: &'a Renderer,
-    steps: Vec<Step>,
     guidance: f32,
     /// `[frames, condition_hidden_dim]`
     mixed: View,
@@ -143,7 +152,6 @@ impl Renderer {
         let per_latent = || device.buffer(latents, config.in_channels);
         Ok(Session {
             renderer: self,
-            steps: schedule::steps(&job.request.settings),
             guidance: job.request.settings.guidance,
             mixed: per_frame(self.configs.condition_encoder.condition_hidden_dim)?,
             padded: per_frame(dit.input_width())?,
@@ -168,24 +176,29 @@ impl Renderer {
     /// Allocates and prepares what a job's longest window needs, for a dry run to count.
     pub fn rehearse(&self, job: &Job) -> Result<()> {
         let (mut session, window) = (self.session(job)?, job.geometry.window(0, job.steps() - 1));
-        session.steps.sort_by_key(|step| step.both_rows);
-        session.steps.dedup_by_key(|step| step.both_rows);
-        let (frames, noise) = (vec![0.0; session.mixed.words()], vec![0.0; session.latents.words()]);
-        let latents = session.denoise(&window, &frames, &noise, &mut Overlap::default(), &mut || Ok(()))?;
-        session.decode(&window, &latents).map(drop)
+        session.condition(&window, &vec![0.0; session.mixed.words()])?;
+        let mut steps = schedule::steps(&job.request.settings);
+        if job.solver(&steps).is_some() {
+            steps.push(Step { both_rows: false, ..steps[0] });
+        }
+        steps.sort_by_key(|step| step.both_rows);
+        steps.dedup_by_key(|step| step.both_rows);
+        steps.into_iter().try_for_each(|step| session.step(step, window.latents, 0))?;
+        session.decode(&window, &vec![0.0; session.latents.words()]).map(drop)
     }
 }
 
 impl Session<'_> {
-    /// From a window's mixed states and noise to its latents, `[latents, channels]`. Calls `on_step` after each step.
+    /// From a window's mixed states and noise to its latents.
     pub fn denoise(
         &mut self,
+        job: &Job,
         window: &Window,
         frames: &[f32],
         noise: &[f32],
         overlap: &mut Overlap,
-        on_step: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<f32>> {
+        on_step: OnStep,
+    ) -> Result<Denoised> {
         let device = &self.renderer.device;
         let (channels, hidden) = (self.latents.cols, self.share.cols);
         let pinned = overlap.latents.len() / channels;
@@ -199,20 +212,51 @@ impl Session<'_> {
             device.write(&self.pins[1].slice_rows(0..pinned), &overlap.latents)?;
         }
 
-        let mut latents = Vec::new();
-        for index in 0..self.steps.len() {
-            self.step(self.steps[index], window.latents, pinned)?;
-            // A step takes far longer than this read, and a bad one should not cost the rest.
-            latents = read_finite(device, &self.latents.slice_rows(0..window.latents), "DiT")?;
-            on_step()?;
-        }
-
-        latents[..pinned * channels].copy_from_slice(&overlap.latents);
+        let steps = schedule::steps(&job.request.settings);
+        let mut denoised = match job.solver(&steps) {
+            Some(solver) => self.solve(&solver, &noise[pinned * channels..], pinned..window.latents, on_step)?,
+            None => self.run_every_step(&steps, pinned..window.latents, on_step)?,
+        };
+        denoised.latents.splice(..0, overlap.latents.iter().copied());
         let rows = |values: &[f32], width: usize| {
             values[window.handed_on.start * width..window.handed_on.end * width].to_vec()
         };
-        *overlap = Overlap { latents: rows(&latents, channels), share: rows(&share, hidden) };
-        Ok(latents)
+        *overlap = Overlap { latents: rows(&denoised.latents, channels), share: rows(&share, hidden) };
+        Ok(denoised)
+    }
+
+    /// Gives the latents that are `free`, and so not pinned.
+    fn run_every_step(&mut self, steps: &[Step], free: Range<usize>, on_step: OnStep) -> Result<Denoised> {
+        let mut latents = Vec::new();
+        for (index, step) in steps.iter().enumerate() {
+            self.step(*step, free.end, free.start)?;
+            // A step takes far longer than this read, and a bad one should not cost the rest.
+            latents = read_finite(&self.renderer.device, &self.latents.slice_rows(free.clone()), "DiT")?;
+            on_step(index + 1)?;
+        }
+        Ok(Denoised { latents, rows: schedule::rows(steps) })
+    }
+
+    /// Likewise. The solver takes a step's velocities, and has no use for the latents that the device makes of them.
+    fn solve(&mut self, solver: &Solver, noise: &[f32], free: Range<usize>, on_step: OnStep) -> Result<Denoised> {
+        let device = &self.renderer.device;
+        let mut rows = 0;
+        let mut done = 0;
+        let latents = solver.solve(noise, |Run { index, latents, is_guided }| {
+            device.write(&self.latents.slice_rows(free.clone()), latents)?;
+            self.step(Step { both_rows: is_guided, ..solver.steps[index] }, free.end, free.start)?;
+            let mut terms =
+                vec![read_finite(device, &self.velocities.slice_rows(1 + free.start..1 + free.end), "DiT")?];
+            if is_guided {
+                let difference = read_finite(device, &self.difference.slice_rows(free.clone()), "DiT")?;
+                terms.push(difference.into_iter().map(|value| (self.guidance - 1.0) * value).collect());
+            }
+            rows += terms.len();
+            // The solver may go back.
+            done = done.max(index + 1);
+            on_step(done).map(|()| terms)
+        })?;
+        Ok(Denoised { latents, rows })
     }
 
     /// The condition's share of the DiT's input, `[latents, hidden]`.

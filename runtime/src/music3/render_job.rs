@@ -18,7 +18,7 @@ use super::lrc::SyncedLyrics;
 use super::master::Master;
 use super::outlook::{Pace, Position};
 use super::recipe::{Recipe, StopReason};
-use super::render::{Overlap, Session, Sessions};
+use super::render::{Denoised, Overlap, Session, Sessions};
 use super::trace::Trace;
 use super::windows::{WINDOW_FRAMES, Window};
 use crate::memory;
@@ -38,6 +38,7 @@ struct Take {
     /// The next window's latents, until it has been decoded.
     denoised: Option<Vec<f32>>,
     overlap: Overlap,
+    dit_rows: usize,
     master: Master,
     /// Its codes to the end, if a span of them was replaced.
     chosen: Option<Candidate>,
@@ -76,6 +77,7 @@ impl<'a> RenderJob<'a> {
             next_window: 0,
             denoised: None,
             overlap: Overlap::default(),
+            dit_rows: 0,
             master: Master::new(job.geometry.sample_rate()),
             chosen: None,
             lyrics: None,
@@ -270,17 +272,17 @@ impl<'a> RenderJob<'a> {
         let noise =
             forced.transpose()?.flatten().unwrap_or_else(|| (0..window.latents * self.channels).map(draw).collect());
 
-        let (mut overlap, mut done) = (std::mem::take(overlap), 0);
-        self.tell_rendered(Stage::Flow, done, steps)?;
-        let latents = session.denoise(window, &frames, &noise, &mut overlap, &mut || {
+        let mut overlap = std::mem::take(overlap);
+        self.tell_rendered(Stage::Flow, 0, steps)?;
+        let denoised = session.denoise(self.job, window, &frames, &noise, &mut overlap, &mut |done| {
             between_steps(self)?;
-            done += 1;
             self.under_way = Some((take, start, done as f64 / steps as f64));
             self.tell_rendered(Stage::Flow, done, steps)
         });
         self.takes[take].overlap = overlap;
         self.under_way = None;
-        let latents = latents?;
+        let Denoised { latents, rows } = denoised?;
+        self.takes[take].dit_rows += rows;
         self.times.flow_s += start.elapsed().as_secs_f64();
 
         if let Some(trace) = &mut self.trace {
@@ -315,7 +317,8 @@ impl<'a> RenderJob<'a> {
             let samples = take.master.samples();
             let (lyrics, log_likelihood) = (take.lyrics.take(), take.chosen.as_ref().and_then(|it| it.log_likelihood));
             let recipe = take.recipe.clone();
-            let song = take.song.insert(Song { recipe, samples, messages, lyrics, log_likelihood });
+            let dit_work = take.dit_rows as f64 / (2 * recipe.settings.steps * take.next_window) as f64;
+            let song = take.song.insert(Song { recipe, samples, messages, lyrics, log_likelihood, dit_work });
             self.listener.event(Event::Finished { take: index, song })?;
         }
         Ok(())

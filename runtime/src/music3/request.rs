@@ -98,6 +98,7 @@ impl Request {
         let settings = &self.settings;
         Field::Duration.check(settings.duration.unwrap_or(MAX_SECONDS), 0.04..=MAX_SECONDS)?;
         Field::MinDuration.check(settings.min_duration.unwrap_or(0.0), 0.0..=MAX_SECONDS)?;
+        Field::named("step_tolerance").check(settings.step_tolerance.unwrap_or(0.0), 0.0..=1.0)?;
         settings.check_numbers()?;
         Field::Takes.check(self.takes, 1..=MAX_TAKES)?;
         if let Some(redraw) = &self.redraw {

@@ -28,6 +28,11 @@ pub fn steps(settings: &Settings) -> Vec<Step> {
     (0..count).map(step).collect()
 }
 
+/// The rows that go through the DiT if every step is run.
+pub fn rows(steps: &[Step]) -> usize {
+    steps.iter().map(|step| 1 + usize::from(step.both_rows)).sum()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

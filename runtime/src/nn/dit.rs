@@ -54,20 +54,22 @@ pub struct Inputs<'a> {
 }
 
 impl Dit {
-    /// Whether most of the blocks' weights are quantized, and all are narrow enough for int8.
-    pub fn suits_int8(model: &Loader, config: &Transformer) -> bool {
+    fn block_matrices(model: &Loader, config: &Transformer) -> Vec<Tensor> {
         let names = ["attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff_in", "ff_out"];
         let blocks = (0..config.num_layers).map(|index| model.at("transformer_blocks").at(index));
-        let matrices = blocks.flat_map(|block| names.map(|name| block.at(name).tensor("weight"))).flatten();
-        let mut majority = 0;
-        for matrix in matrices {
-            if matrix.shape()[1] > MAX_INT8_INPUTS {
-                return false;
-            }
-            majority +=
-                matrix.shape().iter().product::<usize>() as isize * if matrix.dtype().is_quantized() { 1 } else { -1 };
-        }
-        majority > 0
+        blocks.flat_map(|block| names.map(|name| block.at(name).tensor("weight"))).flatten().collect()
+    }
+
+    /// Whether most of the blocks' weights are quantized, and all are narrow enough for int8.
+    pub fn suits_int8(model: &Loader, config: &Transformer) -> bool {
+        let matrices = Self::block_matrices(model, config);
+        matrices.iter().all(|matrix| matrix.shape()[1] <= MAX_INT8_INPUTS)
+            && holds_for_most(&matrices, |matrix| matrix.dtype().is_quantized())
+    }
+
+    /// Whether most of the blocks' weights have under 6 bits.
+    pub fn is_coarse(model: &Loader, config: &Transformer) -> bool {
+        holds_for_most(&Self::block_matrices(model, config), |matrix| 8 * matrix.bytes().len() < 6 * weights_of(matrix))
     }
 
     /// With `int8`, the blocks multiply in int8. The layers before and after them never do.
@@ -143,7 +145,8 @@ impl Dit {
         program.push(Linear::new(between, [&self.proj_in], share));
     }
 
-    /// Returns each row's velocity, `[latents, channels]`, in `output`, which has room for `2 * (1 + latents)` rows.
+    /// Returns each row's velocity, `[latents, channels]`, in `output`, which has room for `2 * (1 + latents)` rows. The
+    /// first starts at its row 1.
     pub fn forward(&self, program: &mut Program, inputs: &Inputs, work: &Workspace, output: &View) -> Vec<View> {
         let (rows, tokens) = (inputs.times.rows, 1 + inputs.latents.rows);
         let [x, projected, output] = [&work.x, &work.projected, output].map(|view| view.slice_rows(0..rows * tokens));
@@ -169,6 +172,15 @@ impl Dit {
         program.push(Linear::new(&projected, [&self.postprocess], &output).plus(&projected));
         (0..rows).map(|row| latents_of(&output, row)).collect()
     }
+}
+
+fn weights_of(matrix: &Tensor) -> usize {
+    matrix.shape().iter().product()
+}
+
+fn holds_for_most(matrices: &[Tensor], test: impl Fn(&Tensor) -> bool) -> bool {
+    let passing: usize = matrices.iter().filter(|matrix| test(matrix)).map(weights_of).sum();
+    2 * passing > matrices.iter().map(weights_of).sum()
 }
 
 /// The first `channels` columns of `proj_in · (1 + preprocess)`.

@@ -8,6 +8,7 @@ const LABELS = {
   uncond_interval: "Guide every", noise_seed: "Noise seed", prefix_frames: "Shared frames", true_peak: "Ceiling",
   sample_format: "Samples", sample_rate: "Sample rate", normalize: "Peak", lrc: "Sync the lyrics", extend: "Add",
   literal_lyrics: "Sing the lyrics exactly as typed", kv_type: "Cache", dit_arithmetic: "Rendering arithmetic",
+  step_tolerance: "Step tolerance",
 };
 const WORDS = { lora: "the adapter", job: "song", jobs: "songs", replay: "Re-render" };
 const REWORDED = [

@@ -1,13 +1,14 @@
 // A job's settings, as values for the form.
 
 import { ask } from "./api.js";
+import { PRESETS, TOLERANCES } from "./defaults.js";
 import { RENDERING, isInstrumental, presetWith, renderingOf, sourceOf } from "./songs.js";
 import { clock } from "./time.js";
 
-export const SAMPLING = { ar_guidance: 1.5, top_k: 50, guidance: 1.7 };
-
 /** The server holds some numbers in 32 bits, which show as 1.7000000476837158. */
 const tidy = (number) => (typeof number === "number" ? Number(number.toPrecision(7)) : "");
+export const SAMPLING = Object.fromEntries(
+  ["ar_guidance", "top_k", "guidance"].map((name) => [name, tidy(PRESETS.standard[name])]));
 const time = (seconds) => (seconds ? clock(seconds, 2) : "");
 
 export const recipeOf = (job, number) => ask("GET", `v1/jobs/${job.id}/takes/${number}/recipe`);
@@ -27,10 +28,12 @@ function adaptersOf(request, recipe) {
 
 /** What decides how a take sounds. An edit's request leaves out what it inherits, so the recipe comes first. */
 export function soundOf(request, recipe) {
-  const settings = recipe?.settings ?? { ...request, ...renderingOf(request) };
-  const preset = presetWith(settings) ?? request.preset ?? "reference";
+  const settings = recipe ? { step_tolerance: 0, ...recipe.settings } : { ...request, ...renderingOf(request) };
+  // A recipe has the tolerance that its variant was given.
+  if (request.step_tolerance == null && TOLERANCES.includes(settings.step_tolerance)) settings.step_tolerance = null;
+  const preset = presetWith(settings) ?? request.preset ?? "standard";
   const usual = { ...SAMPLING, ...renderingOf({ preset }) };
-  const unusual = (name) => [name, tidy(settings[name]) === usual[name] ? "" : tidy(settings[name])];
+  const unusual = (name) => [name, tidy(settings[name]) === tidy(usual[name]) ? "" : tidy(settings[name])];
   return {
     ...Object.fromEntries([...RENDERING, ...Object.keys(SAMPLING)].map(unusual)),
     preset,

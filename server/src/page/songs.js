@@ -1,15 +1,11 @@
 // What the page calls a job: its title, its quality, where it came from, and its files' names.
 
+import { PRESETS } from "./defaults.js";
 import { clock } from "./time.js";
 
-export const PRESETS = {
-  reference: { steps: 30, shift: 1, uncond_interval: 1, hop_frames: 100 },
-  fast: { steps: 16, shift: 2, uncond_interval: 2, hop_frames: 100 },
-  draft: { steps: 8, shift: 3, uncond_interval: 3, hop_frames: 150 },
-};
 /** The fields that a preset sets. */
-export const RENDERING = Object.keys(PRESETS.draft);
-const QUALITY = { draft: "draft", fast: "fast", reference: "full quality" };
+export const RENDERING = ["step_tolerance", "steps", "shift", "uncond_interval", "hop_frames"];
+const QUALITY = { draft: "draft", fast: "fast", standard: "standard quality", reference: "full quality" };
 const INSTRUMENTAL = "[intro]\n[instrumental]\n[solo]\n[instrumental]\n[outro]";
 const LONGEST_TITLE = 80;
 
@@ -45,7 +41,7 @@ export function describeEdit({ replay, replace, from, to }) {
 
 /** The values of `RENDERING` that a request comes to. */
 export const renderingOf = (request) =>
-  Object.fromEntries(RENDERING.map((name) => [name, request[name] ?? PRESETS[request.preset ?? "reference"][name]]));
+  Object.fromEntries(RENDERING.map((name) => [name, request[name] ?? PRESETS[request.preset ?? "standard"][name]]));
 
 export const presetWith = (settings) =>
   Object.keys(PRESETS).find((preset) => RENDERING.every((name) => PRESETS[preset][name] === settings[name]));

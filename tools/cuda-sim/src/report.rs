@@ -29,6 +29,8 @@ pub struct Report {
     pub graph_launches: u64,
     /// Counters by kernel name.
     pub kernels: BTreeMap<String, KernelCounters>,
+    /// In a sampled run, the same by the blocks of a launch, from which its waves follow.
+    pub by_blocks: BTreeMap<String, BTreeMap<u64, KernelCounters>>,
     /// Each distinct launch, in order of first appearance.
     pub grids: Vec<LaunchRecord>,
     /// Every broken rule.

@@ -53,7 +53,7 @@ def check_a_selected_span_is_replaced(page: Page) -> None:
     assert len(page.all(f"{card(job)} .take")) == 2
     page.sees(f"{card(job)} .notices", "unheard on the real model")
     page.sees(f"{card(job)} .origin", "0:01 to 0:02.4 replaced in take 2 of “Tin Roof”")
-    assert not page.all("#source") and page.values("preset", "takes") == ["reference", "1"]
+    assert not page.all("#source") and page.values("preset", "takes") == ["standard", "1"]
 
 
 def check_continuing_adds_what_is_asked(page: Page) -> None:
@@ -88,9 +88,9 @@ def check_re_rendering_makes_a_final_with_its_own_name(page: Page) -> None:
     page.write_a_song(lyrics="my next song")
     page.click(".replay")
     page.sees("#make", "Re-render")
-    assert page.values("preset", "steps") == ["reference", ""] and not page.all("#copy")
+    assert page.values("preset", "steps") == ["standard", ""] and not page.all("#copy")
     final = page.make()
-    page.sees(f"{card(final)} .facts", "full quality")
+    page.sees(f"{card(final)} .facts", "standard quality")
     recipe = page.server.recipe(final)
     assert recipe["codes"] == page.server.recipe(draft)["codes"] and recipe["settings"]["steps"] == 30
     assert page.download(f"{card(draft)} .download").name != page.download(f"{card(final)} .download").name

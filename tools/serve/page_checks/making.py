@@ -122,7 +122,7 @@ def check_folded_settings_show_and_at_least_cannot_override_length(page: Page) -
     page.fill(min_duration="")
     assert not page.all("#problem, #clash")
     facts = page.sees(f"{card(page.make())} .facts", "custom, 2 steps")
-    assert "full quality" not in facts
+    assert "standard quality" not in facts
     page.click("#custom button")
     assert page.values("steps") == [""] and not page.all("#custom")
 

@@ -50,7 +50,7 @@ fn products_and_attention_have_no_bank_conflicts() {
         let layers = heads.iter().flat_map(|layer| [(layer, Workload::Step, 1), (layer, Workload::Bulk, 48)]);
         let layers = layers.map(|(layer, workload, tokens)| layer.record(device, workload, tokens, tokens).0);
         let shapes = [72, 88, 600].map(|rows| product(device, Workload::Bulk, DType::Q6K, [rows, 32, 256]));
-        let int8 = [88, 96, 120].map(|rows| product(device, Workload::Bulk, DType::Q8R, [rows, 32, 512]));
+        let int8 = [72, 88, 96, 120].map(|rows| product(device, Workload::Bulk, DType::Q8R, [rows, 32, 512]));
         let mut seen = Vec::new();
         for (name, counters) in layers.chain(shapes).chain(int8).flat_map(|program| count(device, gpu, program).kernels)
         {
@@ -63,7 +63,7 @@ fn products_and_attention_have_no_bank_conflicts() {
         seen.dedup();
         assert_eq!(
             seen.join(" "),
-            "attend_f16 flash_128 flash_64 gemm_72 gemm_8 gemm_88 gemm_96 int8_120 int8_88 int8_96"
+            "attend_f16 flash_128 flash_64 gemm_72 gemm_8 gemm_88 gemm_96 int8_120 int8_72 int8_88 int8_96"
         );
     });
 }
@@ -176,6 +176,25 @@ fn bulk_work_fills_the_card() {
             assert!(report.launches > 0 && underfilled(&report).is_empty(), "{:?}", report.grids);
         }
     });
+}
+
+#[test]
+fn the_dit_prepares_its_heads_in_their_product() {
+    simulated(&dry(), Precision::Fast, |device, gpu| {
+        let report = |layer: Layer| count(device, gpu, layer.record(device, Workload::Bulk, 690, 690).0);
+        assert_eq!([DIT, LM].map(|layer| report(layer).kernels.contains_key("store_tokens_f16")), [false, true]);
+    });
+}
+
+#[test]
+fn a_window_has_an_int8_tile_that_nearly_fills_its_last_wave() {
+    for (sms, rows) in [28, 128, 170].into_iter().flat_map(|sms| [(sms, 690), (sms, 1380)]) {
+        simulated(&Config { sms, sampled: true, ..dry() }, Precision::Fast, |device, gpu| {
+            let report = count(device, gpu, product(device, Workload::Bulk, DType::Q8R, [rows, 2048, 1024]));
+            let blocks = report.grids.last().unwrap().blocks;
+            assert!(10 * blocks >= 9 * blocks.next_multiple_of(sms as u64), "{blocks} blocks on {sms}");
+        });
+    }
 }
 
 #[test]

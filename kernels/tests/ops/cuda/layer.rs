@@ -49,7 +49,9 @@ impl Layer {
         let spans = device.upload(&[Span::own(0, 0), Span::own(cells, 0)], Span::WORDS).unwrap();
         let (square, key, gate) = (matrix(hidden, hidden), matrix(keys, hidden), matrix(inner, hidden));
         let cache = device.cache(2 * cells, cache_heads, head_dim, false).unwrap();
-        let rope = rope.then(|| device.upload(&noise(1, cells * head_dim, 0.7), head_dim).unwrap());
+        // The DiT turns only half of each head.
+        let rotary = if causal { head_dim } else { head_dim / 2 };
+        let rope = rope.then(|| device.upload(&noise(1, cells * rotary, 0.7), rotary).unwrap());
 
         let mut program = Program::new(workload);
         program.push(Linear::new(&x, [&square, &key, &key], &qkv).norm(&norm));

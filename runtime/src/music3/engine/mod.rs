@@ -18,6 +18,7 @@ use super::event::{Event, Guarded, Listener, Report, Stage, alone, timed};
 use super::forecast::Forecast;
 use super::job::{Arithmetic, Job, Probe};
 use super::lrc::SyncedLyrics;
+use super::options::Settings;
 use super::plan::{Plan, Residency};
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::{FORMAT, Recipe, StopReason};
@@ -25,6 +26,7 @@ use super::render::{Renderer, Sessions};
 use super::render_job::RenderJob;
 use super::render_queue::RenderQueue;
 use super::request::Request;
+use super::solver;
 use crate::arithmetic::{Backend, DitArithmetic};
 use crate::nn::Loader;
 use crate::nn::dit::Dit;
@@ -114,7 +116,18 @@ impl Engine {
     fn job<'a>(&self, index: usize, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
         request.validate()?;
         let overlays = self.adapters.bind(&request.adapters, &self.weights, &self.tokenizer)?;
-        Job::new(index, request, probe, self.arithmetic(request), overlays, &self.weights, &self.tokenizer)
+        let tolerance = request.settings.step_tolerance.unwrap_or_else(|| self.step_tolerance());
+        Job::new(index, request, probe, (self.arithmetic(request), tolerance), overlays, &self.weights, &self.tokenizer)
+    }
+
+    /// Below the error that the variant has anyway, unless that is less than q8_0's.
+    fn step_tolerance(&self) -> f64 {
+        let model = Loader::new(&self.devices.render, &self.weights, Component::Transformer);
+        match self.devices.render.precision() {
+            Precision::Exact => 0.0,
+            Precision::Fast if Dit::is_coarse(&model, &self.weights.configs().transformer) => solver::COARSE_TOLERANCE,
+            Precision::Fast => solver::TOLERANCE,
+        }
     }
 
     /// The work of a request. A song whose length is open is taken to be of a usual one, if memory allows.
@@ -332,7 +345,8 @@ impl Engine {
         })
     }
 
-    fn recipe(&self, Job { request, arithmetic, overlays, earlier_text, .. }: &Job, take: usize) -> Recipe {
+    fn recipe(&self, job: &Job, take: usize) -> Recipe {
+        let Job { request, arithmetic, overlays, earlier_text, .. } = job;
         Recipe {
             m3_recipe: FORMAT,
             made_by: format!("m3 {}", env!("CARGO_PKG_VERSION")),
@@ -340,7 +354,7 @@ impl Engine {
             lyrics: request.lyrics.clone(),
             literal_lyrics: request.literal_lyrics,
             earlier_text: earlier_text.iter().map(|(text, _)| text.clone()).collect(),
-            settings: request.settings.clone(),
+            settings: Settings { step_tolerance: Some(job.step_tolerance), ..request.settings.clone() },
             seed: request.seed_of(take),
             noise_seed: request.noise_seed_of(take),
             variant: self.weights.name().to_owned(),

@@ -113,7 +113,15 @@ impl Device {
                 Entry::Vacant(new) => new.insert(launch.sample(&mut self.memory, &order)?),
             };
             counters.add(sample, 1.0);
-            self.sampled_time += Duration::from_nanos(sample.instructions);
+            let alike = self.report.by_blocks.entry(launch.kernel.name.clone()).or_default();
+            let alike = alike.entry(launch.blocks()).or_default();
+            alike.add(sample, 1.0);
+            alike.launches += 1;
+            // A launch lasts as long as its busiest multiprocessor works, on products if it has any.
+            let work = Some(sample.f16_products + sample.int8_products).filter(|products| *products > 0);
+            let work = work.map_or(sample.instructions, |products| products >> 12);
+            let waves = launch.blocks().div_ceil(self.config.sms as u64);
+            self.sampled_time += Duration::from_nanos(waves * work / launch.blocks());
         }
         self.broken.clone().map_or(Ok(()), Err)
     }
