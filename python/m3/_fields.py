@@ -32,9 +32,10 @@ class SongFields(TypedDict, total=False):
     min_duration: float | str | None
     noise_seed: int | None
     prefix_frames: int | None
-    preset: Literal["reference", "fast", "draft"] | None
+    preset: Literal["reference", "standard", "fast", "draft"] | None
     seed: int | None
     shift: float | None
+    step_tolerance: float | None
     steps: int | None
     takes: int | None
     to: float | str | None

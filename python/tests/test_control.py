@@ -14,7 +14,7 @@ import pytest
 import m3
 
 # It would take hours, so a test that fails to stop it never ends.
-ENDLESS = {"instrumental": True, "duration": 360, "min_duration": 360, "steps": 1000, "takes": 4}
+ENDLESS = {"instrumental": True, "duration": 360, "min_duration": 360, "steps": 1000, "step_tolerance": 0, "takes": 4}
 pytestmark = pytest.mark.filterwarnings("ignore:The demo model is a toy")
 on_unix = pytest.mark.skipif(os.name != "posix", reason="it needs signals or fork")
 

@@ -89,7 +89,7 @@ fn with_six_and_a_half_gibibytes_free_it_is_planned_before_the_download_and_star
 #[test]
 fn a_terminal_is_asked_about_hours_of_work_before_any_download() {
     let (scratch, hub) = ours();
-    let endless = "--backend cpu --model me/repo:q8_0 --caption folk --lyrics la --duration 360 --steps 1000 \
+    let endless = "--backend cpu --model me/repo:q8_0 --caption folk --lyrics la --duration 360 --steps 1000 --step-tolerance 0 \
                    --hop-frames 1 --takes 16";
     // What is said until the run ends or names its seeds, and whether it did the latter.
     let run = |more: &str, typed: &str| {

@@ -221,7 +221,7 @@ fn a_server_that_loses_its_card_exits_and_keeps_the_jobs_that_wait() {
     let start = |config, backend| {
         Server::spawn(&folder, subcommand(&folder, &config, &format!("serve --port 0 --batch 1 --backend {backend}")))
     };
-    let jobs = [song(json!({"min_duration": 360, "steps": 1000})), song(json!({}))];
+    let jobs = [song(json!({"min_duration": 360, "steps": 1000, "step_tolerance": 0})), song(json!({}))];
     // A server on the CPU takes the jobs, so that both are in line however soon the fault comes.
     let server = start(dry(), "cpu");
     let [running, waiting] = jobs.map(|job| server.submit(&job));

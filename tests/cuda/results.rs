@@ -6,7 +6,7 @@ use m3_kernels::cuda::Options;
 use m3_model::Weights;
 use m3_runtime::music3::{Engine, Probe};
 use m3_test_support::common::{generate, limit_that_stages, request, weights};
-use m3_test_support::{adapters, editing, gpu, listener};
+use m3_test_support::{adapters, editing, gpu, listener, solver};
 
 use crate::{engine_with, options};
 
@@ -26,6 +26,11 @@ fn a_run_time_adapter_equals_the_merged_one() {
 #[test]
 fn edits_and_synced_lyrics_meet_the_cpu() {
     editing::meets_the_cpu(on_card);
+}
+
+#[test]
+fn the_solver_decides_alike_however_it_is_run() {
+    solver::decides_alike_however_it_is_run(on_card, 2);
 }
 
 #[test]

@@ -16,7 +16,8 @@ fn with_variants(specs: &[&str]) -> Folder {
 fn a_variant_is_no_distance_from_itself_or_its_slim_head() {
     let folder = with_variants(&["q4_0", "q4_0 --slim-head"]);
     for variant in ["q4_0", "q4_0-slim"] {
-        let words = format!("eval --reference q4_0 --variant {variant} --duration 1 --steps 1 --max-kl 0 --json");
+        let words =
+            format!("eval --reference q4_0 --variant {variant} --duration 1 --preset reference --max-kl 0 --json");
         let results: Value = serde_json::from_str(&folder.run(0, &words)).unwrap();
         assert_eq!((frame_kl(&results), latent_snr(&results)), (0.0, 200.0));
         assert_eq!((results["log_mel_db"].as_f64(), results["steps"].as_u64()), (Some(0.0), Some(4 * 26)));
@@ -36,6 +37,21 @@ fn fewer_bits_are_further_away() {
     let mel = results.each_ref().map(|results| results["log_mel_db"].as_f64().unwrap());
     for figures in [semantic, results.each_ref().map(frame_kl), results.each_ref().map(|r| -latent_snr(r)), mel] {
         assert!(figures[0] < figures[1] && figures[1] < figures[2], "{figures:?}");
+    }
+}
+
+#[test]
+fn half_of_the_dits_work_costs_less_than_any_variant_loses() {
+    let folder = with_variants(&["f32", "q8_0", "q4_0"]);
+    let eval = |more: &str| {
+        let words = format!("eval --reference f32 --variant f32,q8_0,q4_0 --duration 2 --json {more}");
+        let results: Value = serde_json::from_str(&folder.run(0, &words)).unwrap();
+        [0, 1, 2].map(|index| &results["variants"][index]).map(|it| (latent_snr(it), it["dit_work"].as_f64().unwrap()))
+    };
+    for ((usual_db, work), (every_step_db, all)) in eval("").into_iter().zip(eval("--step-tolerance 0")) {
+        assert!(work <= 0.5 && all == 1.0, "{work}");
+        let least_db = if every_step_db == 200.0 { 40.0 } else { every_step_db - 2.0 };
+        assert!(usual_db >= least_db, "{usual_db} dB, and {every_step_db} at every step");
     }
 }
 

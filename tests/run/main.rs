@@ -19,6 +19,7 @@ mod progress;
 mod recipes;
 mod replaced;
 mod results;
+mod solver;
 mod tags;
 mod takes;
 mod version;

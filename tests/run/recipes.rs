@@ -138,7 +138,11 @@ fn ctrl_c_keeps_both_recipes_and_the_earlier_audio() {
     let folder = Folder::new();
     folder.run("--out a.wav");
     let (audio, recipe) = (folder.read("a.wav"), folder.read("a.json"));
-    let mut child = folder.command("--out a.wav --duration 360 --steps 1000").stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = folder
+        .command("--out a.wav --duration 360 --steps 1000 --step-tolerance 0")
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     lines.find(|line| line.starts_with("denoising")).unwrap();
     ends_with(0, Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
@@ -156,13 +160,21 @@ fn a_recipe_of_each_format_still_replays() {
     let folder = Folder::new();
     folder.write("warm.safetensors", include_bytes!("warm.safetensors"));
     let later = [include_str!("recipe-format-3.json"), include_str!("recipe-format-4.json")];
-    later.iter().for_each(|sample| assert_eq!(Recipe::from_json(sample).unwrap().to_json(), sample.replace('\r', "")));
+    for sample in later {
+        let written = Recipe::from_json(sample).unwrap().to_json();
+        let mut lines = written.lines().map(|line| line.trim_end_matches(','));
+        assert!(sample.lines().all(|old| lines.any(|line| line == old.trim_end_matches(','))), "{written}");
+    }
     for sample in [include_str!("recipe-format-1.json"), include_str!("recipe-format-2.json")].into_iter().chain(later)
     {
         folder.write("old.json", sample);
         folder.run("--replay old.json --out new.wav");
         let (old, new) = (folder.json("old.json"), folder.json("new.json"));
-        for key in ["caption", "lyrics", "settings", "seed", "noise_seed", "stop_reason", "sample_format", "codes"] {
+        for (key, value) in old["settings"].as_object().unwrap() {
+            assert_eq!(&new["settings"][key], value, "{key}");
+        }
+        assert_eq!(new["settings"]["step_tolerance"], 0.0);
+        for key in ["caption", "lyrics", "seed", "noise_seed", "stop_reason", "sample_format", "codes"] {
             assert_eq!(new[key], old[key], "{key}");
         }
         for key in [

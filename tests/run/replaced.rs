@@ -22,8 +22,8 @@ fn kill(mut child: Child) {
 
 /// A song that takes hours, once it has saved a recipe.
 fn endless(folder: &Folder, words: &str) -> Child {
-    let child =
-        quietly(folder.command(&format!("--out a.wav --seed 77 --duration 1 --steps 1000 --hop-frames 1 {words}")));
+    let song = "--out a.wav --seed 77 --duration 1 --steps 1000 --step-tolerance 0 --hop-frames 1";
+    let child = quietly(folder.command(&format!("{song} {words}")));
     until(|| m3::Recipe::read(folder.path("a.json")).ok().filter(|recipe| recipe.seed == 77));
     child
 }
@@ -204,7 +204,7 @@ fn after_any_steps_every_take_that_was_finished_is_on_disk_with_a_recipe() {
                 BTreeSet::from_iter(files.iter().filter(|it| is_audio(it)).map(|it| sha256_of_file(it).unwrap()));
             let promises = BTreeSet::from_iter(files.iter().filter_map(|path| promised(path)));
             assert!(audio.is_superset(&takes), "seed {seed} lost audio: {steps:#?}");
-            assert!(promises.is_superset(&recipes), "seed {seed} lost a recipe: {steps:#?}");
+            assert!(promises.is_superset(&recipes), "seed {seed} lost a recipe: {steps:#?} left {files:#?}");
             takes = audio;
             recipes = promises;
         }

@@ -163,7 +163,7 @@ fn activations_beyond_f16_still_give_the_right_result() {
 #[test]
 fn reusing_the_guidance_difference_stays_close() {
     let mut request = request(10);
-    request.settings.steps = 16;
+    (request.settings.steps, request.settings.step_tolerance) = (16, Some(0.0));
     let mut engine = engine(weights("f32"));
     let reference = traced(&mut engine, &request, None);
     let mut snr_with = |interval, guidance| {

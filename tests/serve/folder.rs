@@ -13,7 +13,7 @@ fn after_a_kill_finished_songs_are_there_and_accepted_jobs_run_again() {
     let server = Server::start(&folder, "");
     let [done, deleted] = [1, 2].map(|seed| server.submit(&song(json!({"seed": seed}))));
     let (audio, other) = (server.audio(&done, 1), server.audio(&deleted, 1));
-    let slow = song(json!({"takes": 3, "steps": 1000}));
+    let slow = song(json!({"takes": 3, "steps": 1000, "step_tolerance": 0}));
     let running = server.submit(&slow);
     // Its seed is drawn, and must be the same afterwards.
     let queued = server.submit(&song(json!({"seed": null})));

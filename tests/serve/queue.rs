@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 fn batches(words: &str, jobs: &[Value]) -> Vec<usize> {
     let folder = Folder::new();
     let server = Server::start(&folder, words);
-    let busy = server.submit(&song(json!({"steps": 1000, "takes": 16, "prefix_frames": 200, "duration": 8})));
+    let busy = server
+        .submit(&song(json!({"steps": 1000, "step_tolerance": 0, "takes": 16, "prefix_frames": 200, "duration": 8})));
     server.wait(&busy, "running");
     let queued = Vec::from_iter(jobs.iter().map(|fields| server.submit(fields)));
     server.cancel(&busy);

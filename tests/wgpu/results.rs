@@ -9,7 +9,7 @@ use m3_model::Weights;
 use m3_runtime::music3::{Devices, Engine, Probe};
 use m3_test_support::common::{self, generate, limit_that_stages, request, stopping_weights, traced, weights};
 use m3_test_support::wgpu::{adapter, device};
-use m3_test_support::{adapters, editing, gpu, listener};
+use m3_test_support::{adapters, editing, gpu, listener, solver};
 
 fn engine_with(weights: Weights, device: Device) -> Engine {
     Engine::new(weights, Devices::on(device).unwrap()).unwrap()
@@ -38,6 +38,7 @@ checks! {
         adapters::equals_the_merged_one(|weights| engine_with(weights, device(Precision::Exact).unwrap()));
     an_adapter_beside_quantized_weights_meets_the_cpu: adapters::meets_the_cpu(engine);
     edits_and_synced_lyrics_meet_the_cpu: editing::meets_the_cpu(engine);
+    the_solver_decides_alike_however_it_is_run: solver::decides_alike_however_it_is_run(engine, 2);
     tight_memory_changes_no_bit: gpu::tight_memory_changes_no_bit(engine);
     a_shared_opening_and_a_replay_are_exact: gpu::openings_and_replays_are_exact(engine);
     each_request_of_a_batch_equals_a_run_of_its_own:

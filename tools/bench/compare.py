@@ -4,7 +4,8 @@ Each figure is the median of several paired runs. Run it through tools/bench/run
 
 llama.cpp runs a GGUF of Qwen3-8B's shape whose head is as short as m3's, and a step's time is the mean of 5 to 11 after
 a warm-up. PyTorch runs diffusers' modules once after a warm-up, and ONNX Runtime runs their export. In int8 they take
-one scale for a whole tensor of activations, where m3 takes one for each row.
+one scale for a whole tensor of activations, where m3 takes one for each row. The whole song is m3's defaults
+in q4_0 against diffusers' pipeline in f32, both loaded already. That needs 11 GB, and 1.1 GB more for each layer.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from typing import Any
 
 import llama_peer
 
-PARTS = ["lm", "dit", "int8", "vocoder", "higgs"]
+PARTS = ["lm", "dit", "int8", "vocoder", "higgs", "song"]
 QUANTIZED = ["q4_0", "q8_0", "q6_k", "q5_k", "q5_0", "q4_k"]
 # How many times as fast as its peer m3 has to be.
 DIT_TARGETS = {"q4_0": 1.25, "q8_0": 1.0, "f16": 0.9, "bf16": 0.9, "f32": 0.9}
@@ -44,19 +45,25 @@ class Comparison:
         self.limits: list[tuple[float, float]] = []
         self.device = ""
 
-    def ours(self, part: str, type_name: str, *options: object) -> dict[str, Any]:
+    def bench(self, type_name: str, *options: object) -> dict[str, Any]:
         common = ["bench", "--backend", "cpu", "--json", "--threads", self.args.threads, "--layers", self.args.layers]
-        what = ["--family" if part == "higgs" else "--only", part, "--type", type_name]
-        command = [str(word) for word in (self.args.m3_run, *common, *what, *options)]
-        results = json.loads(llama_peer.output(command))
+        command = [str(word) for word in (self.args.m3_run, *common, "--type", type_name, *options)]
+        results: dict[str, Any] = json.loads(llama_peer.output(command))
         self.device = results["device"]
         self.limits.append((results["limit_gb_per_s"], results["limit_gflop_per_s"]))
+        return results
+
+    def ours(self, part: str, type_name: str, *options: object) -> dict[str, Any]:
+        results = self.bench(type_name, "--family" if part == "higgs" else "--only", part, *options)
         return {stage["name"]: stage for stage in results["stages"]}
 
+    @staticmethod
+    def seconds(script: str, *arguments: object) -> float:
+        command = (sys.executable, Path(__file__).with_name(script), *arguments)
+        return float(llama_peer.output([str(word) for word in command]))
+
     def torch(self, part: str, engine: str = "f32") -> float:
-        script = Path(__file__).with_name("torch_peer.py")
-        command = [str(word) for word in (sys.executable, script, part, self.args.threads, self.args.layers, engine)]
-        return float(llama_peer.output(command))
+        return self.seconds("torch_peer.py", part, self.args.threads, self.args.layers, engine)
 
     def add(self, row: str, peer: str, target: float, stage: dict[str, Any], peer_seconds: float) -> None:
         rate = stage["gb_per_s" if stage["bound_by"] == "bandwidth" else "gflop_per_s"]
@@ -110,6 +117,12 @@ class Comparison:
             peer,
         )
 
+    def song(self) -> None:
+        peer = self.seconds("song_peer.py", self.args.threads, self.args.layers, self.args.song_seconds)
+        ours = self.bench("q4_0", "--duration", self.args.song_seconds, "--steps", 30)
+        row = f"Song of {self.args.song_seconds:g} s, with {ours['dit_work']:.2f} of the DiT's work"
+        self.runs[row, "diffusers f32", 2.0].append((ours["wall_s"], peer, "both", 0.0))
+
     def report(self) -> bool:
         """Prints the table, and returns whether every target holds."""
         bandwidth, arithmetic = (statistics.median(limits) for limits in zip(*self.limits, strict=True))
@@ -121,11 +134,11 @@ class Comparison:
         for (row, peer, target), runs in self.runs.items():
             ours, theirs, rate = (statistics.median(float(run[index]) for run in runs) for index in (0, 1, 3))
             ratio = statistics.median(run[1] / run[0] for run in runs)
-            limit = (
-                f"{rate / bandwidth:.0%} of bandwidth"
-                if runs[0][2] == "bandwidth"
-                else f"{rate / arithmetic:.0%} of f32 FMA"
-            )
+            shares = {
+                "bandwidth": f"{rate / bandwidth:.0%} of bandwidth",
+                "arithmetic": f"{rate / arithmetic:.0%} of f32 FMA",
+            }
+            limit = shares.get(runs[0][2], "")
             verdict = "" if ratio >= target else ", missed"
             print(
                 f"| {row} | {1e3 * ours:,.0f} ms | {peer}, {1e3 * theirs:,.0f} ms | {ratio:.2f}x | {target}x{verdict} | {limit} |"
@@ -142,10 +155,14 @@ def main() -> None:
     parser.add_argument("--types", nargs="+", default=list(dict.fromkeys([*QUANTIZED, *DIT_TARGETS])))
     parser.add_argument("--int8-peers", nargs="*", choices=INT8_PEERS, default=list(INT8_PEERS))
     parser.add_argument("--layers", type=int, default=36, help="fewer give the products' ratios sooner")
+    parser.add_argument("--song-seconds", type=float, default=2.0)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="with SMT, give the physical cores")
     parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
     args = parser.parse_args()
+    memory_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
+    if "song" in args.parts and memory_gb < 11 + 1.1 * args.layers:
+        parser.error("diffusers' whole pipeline would not fit in memory; give fewer --layers, or --parts without song")
     os.environ.update(AVX2 if args.avx2 else {})
 
     comparison = Comparison(args)
@@ -170,6 +187,8 @@ def main() -> None:
             comparison.int8()
         if "vocoder" in args.parts:
             comparison.vocoder()
+        if "song" in args.parts:
+            comparison.song()
     if not comparison.runs:
         parser.error("none of those --types is compared in those --parts")
     sys.exit(0 if comparison.report() else 1)

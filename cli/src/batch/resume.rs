@@ -57,10 +57,11 @@ impl Task<'_> {
             return self.identity.matches(hash);
         }
         // Its hash is of the whole line and of less else, so the recipe itself must tell.
+        let mut settings = request.settings.clone();
+        settings.step_tolerance = settings.step_tolerance.or(recipe.settings.step_tolerance);
         let is_asked = self.job.source.is_none()
             && request.prefix_frames == 0
-            && (&recipe.caption, &recipe.lyrics, &recipe.settings)
-                == (&request.caption, &request.lyrics, &request.settings)
+            && (&recipe.caption, &recipe.lyrics, &recipe.settings) == (&request.caption, &request.lyrics, &settings)
             && (self.job.has_drawn_seed || recipe.seed == self.job.work.seeds()[take])
             && request.noise_seed.unwrap_or(recipe.seed) == recipe.noise_seed
             && (recipe.literal_lyrics, recipe.precision) == (request.literal_lyrics, self.job.options.precision);

@@ -15,7 +15,7 @@ use super::buffer::{Aligned, Input, Output, Residual, Tile, pieces, row_norm, ve
 use super::gemm::{DEPTH_BLOCK, ROW_PADDING, Strided, dots, gemm, pack_panel};
 use super::int8;
 use super::math::{self, RowNorm};
-use super::packed::{PANEL, Weights, panel_bytes};
+use super::packed::{Layout, PANEL, Weights};
 use super::qgemm::{Activations, BAND, panel, quantize_row};
 use super::simd::{Element, Simd};
 use crate::ops::{Activation, Linear};
@@ -57,7 +57,7 @@ pub fn staging_bytes(op: &Linear, precision: Precision) -> [usize; 3] {
 
 /// A projection's operands, in the form that its kernel takes.
 enum Operands<'a> {
-    Integer { dtype: DType, inputs: usize, weights: &'a [u8], activations: &'a [Activations] },
+    Integer { dtype: DType, inputs: usize, layout: Layout, weights: &'a [u8], activations: &'a [Activations] },
     Rotated { kernel: int8::Kernel, weights: &'a int8::Weights, activations: &'a int8::Activations },
     Float { workload: Workload, weights: &'a Tensor, input: Strided<&'a [f32]> },
 }
@@ -211,7 +211,7 @@ fn stage<'a, S: Simd>(
         let weights = projection.matrix.handle.get::<Weights>();
         Ok(if is_integer(dtype, precision) {
             let activations = &staging.quantized[slot(dtype)][..runs];
-            Operands::Integer { dtype, inputs, weights: weights.packed(simd)?, activations }
+            Operands::Integer { dtype, inputs, layout: weights.layout(), weights: weights.packed(simd)?, activations }
         } else {
             let input = Strided { data: staging.floats.values(), stride };
             Operands::Float { workload, weights: &weights.tensor, input }
@@ -243,14 +243,13 @@ fn project<S: Simd>(
     let data = if matches!(operands, Operands::Float { .. }) { results.zeroed(len) } else { results.get(len) };
     let results = Strided { data, stride };
     match *operands {
-        Operands::Integer { dtype, inputs, weights, activations } => {
-            let (panel_bytes, runs) = (panel_bytes(dtype, inputs), inputs / RUN);
-            let weights = &weights[cols.start / PANEL * panel_bytes..cols.end.div_ceil(PANEL) * panel_bytes];
+        Operands::Integer { dtype, inputs, layout, weights, activations } => {
+            let runs = inputs / RUN;
             let bands = activations[rows.start * runs..rows.end * runs].chunks(BAND * runs);
             for (band, results) in bands.zip(results.data.chunks_mut(BAND * stride)) {
-                for (index, weights) in weights.chunks_exact(panel_bytes).enumerate() {
+                for (index, first) in cols.clone().step_by(PANEL).enumerate() {
                     let sums = decoded.zeroed(band.len() / runs * PANEL).as_chunks_mut().0;
-                    with_format!(dtype, panel::<S>(simd, weights, band, sums));
+                    with_format!(dtype, panel::<S>(simd, &layout.panel(weights, first / PANEL), band, sums));
                     for (sums, results) in sums.iter().zip(results.chunks_exact_mut(stride)) {
                         results[index * PANEL..][..PANEL].copy_from_slice(sums);
                     }

@@ -198,7 +198,7 @@ impl<S: Simd> Backend for Cpu<S> {
                 int8::Weights::bytes(self.set.int8, outputs, inputs)
             }
             Resource::Matrix { dtype, outputs, inputs } if linear::is_integer(dtype, self.precision) => {
-                outputs.div_ceil(packed::PANEL) * packed::panel_bytes(dtype, inputs)
+                packed::Layout::new(dtype, outputs, inputs).bytes()
             }
             Resource::Matrix { dtype, outputs: rows, inputs: width } | Resource::Table { dtype, rows, width } => {
                 rows * dtype.row_bytes(width)

@@ -7,13 +7,14 @@ use anyhow::{Context, Result};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use super::packed::large_pages;
+use super::packed::{PLANE, STREAM_GAP, large_pages};
 use super::qgemm::PREFETCH;
 use super::simd::Simd;
 use crate::Limits;
 
+const STREAM_BYTES: usize = (1 << 21) + STREAM_GAP;
 /// Many times any last-level cache.
-const STREAMED_BYTES: usize = 1 << 30;
+const STREAMED_BYTES: usize = 512 * STREAM_BYTES;
 /// Enough independent sums to fill two FMA pipelines.
 const SUMS: usize = 12;
 const ROUNDS: usize = 10_000_000;
@@ -26,21 +27,27 @@ pub fn measure_limits<S: Simd>(simd: S, pool: &ThreadPool) -> Result<Limits> {
         (0..7).map(time).fold(f64::INFINITY, f64::min)
     };
     pool.install(|| memory.par_chunks_mut(1 << 21).for_each(|page| page.fill(0x3c)));
-    let reading = best(&|| memory.par_chunks(1 << 24).for_each(|part| read(simd, part)));
+    let reading = best(&|| memory.par_chunks(8 * STREAM_BYTES).for_each(|part| read(simd, part)));
     let multiplying = best(&|| drop(rayon::broadcast(|_| multiply(simd))));
     let flops = 2 * pool.current_num_threads() * ROUNDS * SUMS * S::LANES;
     Ok(Limits { bytes_per_second: STREAMED_BYTES as f64 / reading, flops_per_second: flops as f64 / multiplying })
 }
 
+/// In eight streams, as the weights of q8_0 are read.
 fn read<S: Simd>(simd: S, bytes: &[u8]) {
     simd.run(
         #[inline(always)]
         || {
             let mut bits = simd.splat_int(0);
-            for line in bytes.chunks_exact(64) {
-                simd.prefetch(line.as_ptr().wrapping_add(PREFETCH));
-                for vector in line.chunks_exact(4 * S::LANES) {
-                    bits = simd.or(bits, simd.load_ints(vector));
+            let streams: [_; 8] = std::array::from_fn(|index| &bytes[index * STREAM_BYTES..][..STREAM_BYTES]);
+            for plane in (0..STREAM_BYTES).step_by(PLANE) {
+                for stream in streams {
+                    for line in stream[plane..][..PLANE].chunks_exact(64) {
+                        simd.prefetch(line.as_ptr().wrapping_add(PREFETCH / streams.len()));
+                        for vector in line.chunks_exact(4 * S::LANES) {
+                            bits = simd.or(bits, simd.load_ints(vector));
+                        }
+                    }
                 }
             }
             black_box(bits);

@@ -7,14 +7,17 @@ use bytemuck::{Pod, Zeroable};
 use m3_quant::unpack::{RUN, Scales};
 
 use super::math::ROUNDER;
-use super::packed::{Format, PANEL, PLANE, high_bits};
+use super::packed::{Format, PANEL, PLANE, Panel, high_bits};
 use super::simd::Simd;
 
 /// The rows that share one unpacking of the weights. Activations are stored `[bands][runs][rows of the band]`.
 pub const BAND: usize = 32;
 
-/// How far ahead of its use a weight is fetched, in bytes.
-pub const PREFETCH: usize = 8192;
+/// How far ahead of their use all streams together are fetched, in bytes.
+pub const PREFETCH: usize = 4096;
+
+/// One run's planes.
+type Planes<'a> = [&'a [u8; PLANE]; 8];
 
 /// 32 quantized activations, with the terms that their products with one format's weights need.
 ///
@@ -66,16 +69,31 @@ pub fn quantize_row<S: Simd, F: Format>(simd: S, values: &[f32], row: usize, row
     )
 }
 
+#[inline(always)]
+fn planes_of<'a, F: Format>(panel: &Panel<'a>, run: usize) -> Planes<'a> {
+    let mut planes = [&panel.planes[0][run]; 8];
+    for (plane, stream) in planes.iter_mut().zip(panel.planes).take(F::BITS) {
+        *plane = &stream[run];
+    }
+    planes
+}
+
+/// Starts to fetch what a stream has a few runs after `bytes`, of which each run has `stride`.
+#[inline(always)]
+fn fetch<S: Simd, F: Format>(simd: S, bytes: &[u8], stride: usize) {
+    simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH / (F::BITS * PLANE) * stride));
+}
+
 /// The weights `4 i..4 i + 4` of a run, for the `S::LANES` outputs from `lane`.
 #[inline(always)]
-fn quants<S: Simd, F: Format>(simd: S, run: &[u8], lane: usize, i: usize) -> S::Ints {
-    let word = simd.load_ints(&run[if F::BITS == 8 { i } else { i % 4 } * PLANE + 4 * lane..]);
+fn quants<S: Simd, F: Format>(simd: S, run: Planes, lane: usize, i: usize) -> S::Ints {
+    let word = simd.load_ints(&run[if F::BITS == 8 { i } else { i % 4 }][4 * lane..]);
     let low = if F::BITS == 8 { word } else { simd.bit_field(word, i as i32 / 4 * 4, 15) };
     if !matches!(F::BITS, 5 | 6) {
         return low;
     }
     let (plane, bit) = high_bits(F::BITS, i);
-    let word = simd.load_ints(&run[plane * PLANE + 4 * lane..]);
+    let word = simd.load_ints(&run[plane][4 * lane..]);
     simd.or(low, simd.bit_field(word, bit - 4, if F::BITS == 5 { 0x10 } else { 0x30 }))
 }
 
@@ -89,7 +107,7 @@ struct Strip<S: Simd> {
 
 impl<S: Simd> Strip<S> {
     #[inline(always)]
-    fn unpack<F: Format>(simd: S, header: &[u8], run: &[u8], lane: usize) -> Self {
+    fn unpack<F: Format>(simd: S, [header, run_scales]: [&[u8]; 2], run: Planes, lane: usize) -> Self {
         let mut unpacked = [simd.splat_int(0); 8];
         for (i, unpacked) in unpacked.iter_mut().enumerate() {
             *unpacked = quants::<S, F>(simd, run, lane, i);
@@ -100,7 +118,7 @@ impl<S: Simd> Strip<S> {
         }
         if F::SCALES != Scales::Block {
             for (plane, scale) in scales.iter_mut().enumerate() {
-                *scale = simd.mul(*scale, simd.load_i8(&run[F::BITS * PLANE + plane * PANEL + lane..]));
+                *scale = simd.mul(*scale, simd.load_i8(&run_scales[plane * PANEL + lane..]));
             }
         }
         Self { quants: unpacked, scales }
@@ -130,14 +148,14 @@ impl<S: Simd> Strip<S> {
 #[inline(always)]
 fn accumulate_pair<S: Simd, F: Format, const FETCHES: bool>(
     simd: S,
-    block: &[u8],
+    header: &[u8],
+    run: Planes,
     rows: &[Activations; 2],
     sums: &mut [[f32; PANEL]; 2],
 ) {
     const VECTORS: usize = 4;
-    let (header, run) = block.split_at(F::HEADER_BYTES);
     if FETCHES {
-        simd.prefetch(header.as_ptr().wrapping_add(PREFETCH));
+        fetch::<S, F>(simd, header, F::HEADER_BYTES);
     }
     for first in (0..PANEL / (VECTORS * S::LANES)).map(|group| group * VECTORS * S::LANES) {
         let products = simd.dot_pair::<VECTORS>(
@@ -147,7 +165,7 @@ fn accumulate_pair<S: Simd, F: Format, const FETCHES: bool>(
             |i, vector| {
                 let lane = first + vector * S::LANES;
                 if FETCHES && i < F::BITS && (vector * S::LANES).is_multiple_of(16) {
-                    simd.prefetch(run.as_ptr().wrapping_add(PREFETCH + i * PLANE + 4 * lane));
+                    fetch::<S, F>(simd, &run[i][4 * lane..], PLANE);
                 }
                 quants::<S, F>(simd, run, lane, i)
             },
@@ -166,17 +184,19 @@ fn accumulate_pair<S: Simd, F: Format, const FETCHES: bool>(
 
 fn panel_by_pairs<S: Simd, F: Format>(
     simd: S,
-    weights: &[u8],
+    weights: &Panel,
     band: &[[Activations; 2]],
     sums: &mut [[[f32; PANEL]; 2]],
 ) {
     simd.run(
         #[inline(always)]
         move || {
-            for (block, pairs) in weights.chunks_exact(F::BLOCK_BYTES).zip(band.chunks_exact(sums.len())) {
-                accumulate_pair::<S, F, true>(simd, block, &pairs[0], &mut sums[0]);
+            let blocks = weights.headers.chunks_exact(F::HEADER_BYTES).zip(band.chunks_exact(sums.len()));
+            for (index, (header, pairs)) in blocks.enumerate() {
+                let run = planes_of::<F>(weights, index);
+                accumulate_pair::<S, F, true>(simd, header, run, &pairs[0], &mut sums[0]);
                 for (rows, sums) in pairs[1..].iter().zip(&mut sums[1..]) {
-                    accumulate_pair::<S, F, false>(simd, block, rows, sums);
+                    accumulate_pair::<S, F, false>(simd, header, run, rows, sums);
                 }
             }
         },
@@ -184,33 +204,42 @@ fn panel_by_pairs<S: Simd, F: Format>(
 }
 
 /// Adds the products of one band of rows with one panel to `sums`, which has an entry for each row.
-pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], sums: &mut [[f32; PANEL]]) {
+pub fn panel<S: Simd, F: Format>(simd: S, weights: &Panel, band: &[Activations], sums: &mut [[f32; PANEL]]) {
     if const { S::PAIRS_ROWS && F::RUNS == 1 && F::BITS != 5 } && sums.len().is_multiple_of(2) {
         return panel_by_pairs::<S, F>(simd, weights, band.as_chunks().0, sums.as_chunks_mut().0);
     }
     simd.run(
         #[inline(always)]
         move || {
-            // A burst of prefetches stalls, so each group's share comes in two halves, with a row between them.
             let groups = PANEL / (S::STRIPS * S::LANES);
-            let lines = F::BLOCK_BYTES.div_ceil(64 * F::RUNS * 2 * groups);
             let mut activations = band.chunks_exact(sums.len());
-            for block in weights.chunks_exact(F::BLOCK_BYTES) {
-                let (header, runs) = block.split_at(F::HEADER_BYTES);
-                for (run, activations) in runs.chunks_exact(F::RUN_BYTES).zip(activations.by_ref()) {
+            for (block, header) in weights.headers.chunks_exact(F::HEADER_BYTES).enumerate() {
+                for (run, activations) in (0..F::RUNS).zip(activations.by_ref()) {
+                    let scales = [header, &header[F::BLOCK_SCALE_BYTES + run * F::RUN_SCALE_BYTES..]];
+                    let planes = planes_of::<F>(weights, block * F::RUNS + run);
+                    if 64 * run < F::BLOCK_SCALE_BYTES {
+                        fetch::<S, F>(simd, &header[64 * run..], F::HEADER_BYTES);
+                    }
+                    if F::RUNS > 1 {
+                        fetch::<S, F>(simd, scales[1], F::HEADER_BYTES / F::RUNS);
+                    }
                     for group in 0..groups {
                         let lane = group * S::STRIPS * S::LANES;
-                        let mut strips = [Strip::unpack::<F>(simd, header, run, lane); 2];
+                        let mut strips = [Strip::unpack::<F>(simd, scales, planes, lane); 2];
                         if S::STRIPS == 2 {
-                            strips[1] = Strip::unpack::<F>(simd, header, run, lane + S::LANES);
+                            strips[1] = Strip::unpack::<F>(simd, scales, planes, lane + S::LANES);
                         }
-                        let fetch = |half: usize| {
-                            let ahead = run.as_ptr().wrapping_add(PREFETCH + 64 * lines * (2 * group + half));
-                            (0..lines).for_each(|line| simd.prefetch(ahead.wrapping_add(64 * line)));
+                        // A burst of prefetches stalls, so each group's share comes in two halves, with a row between them.
+                        let fetch_half = |half: usize| {
+                            for (index, plane) in planes[..F::BITS].iter().enumerate() {
+                                if index % groups == group {
+                                    fetch::<S, F>(simd, &plane[64 * half..], PLANE);
+                                }
+                            }
                         };
                         for (row, (x, sums)) in activations.iter().zip(sums.iter_mut()).enumerate() {
                             if row < 2 {
-                                fetch(row);
+                                fetch_half(row);
                             }
                             // With no store between the strips, they share each broadcast activation.
                             let mut totals = [simd.splat(0.0); 2];
@@ -223,7 +252,7 @@ pub fn panel<S: Simd, F: Format>(simd: S, weights: &[u8], band: &[Activations], 
                             }
                         }
                         if activations.len() == 1 {
-                            fetch(1);
+                            fetch_half(1);
                         }
                     }
                 }

@@ -56,6 +56,8 @@ pub struct Results {
     pub kernels: Vec<Line>,
     /// The whole song as `m3-run` makes it, with the weights loaded.
     pub wall_s: f64,
+    /// The first take's [share](m3_api::Song::dit_work). None for speech.
+    pub dit_work: Option<f64>,
     /// For speech in several pieces.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub book: Option<speech::Book>,
@@ -207,6 +209,7 @@ pub fn run(
         stages,
         kernels: kernels(tallies),
         wall_s,
+        dit_work: Some(report.songs[0].dit_work),
         book: None,
     })
 }

@@ -113,6 +113,7 @@ pub fn run(
         stages,
         kernels: kernels(tallies),
         wall_s: times.wall_s,
+        dit_work: None,
         book,
     })
 }

@@ -7,6 +7,7 @@ pub mod editing;
 pub mod gpu;
 pub mod listener;
 pub mod server;
+pub mod solver;
 pub mod watch;
 pub mod wgpu;
 

@@ -21,7 +21,7 @@ from .browsers import HOST
 T = TypeVar("T")
 SONG = {"caption": "Slow folk", "lyrics": "[verse]\nla la", "duration": 2, "preset": "draft", "seed": 7}
 # The demo ends a song when it likes, unless it is held to a length.
-ENDLESS = {"duration": 360, "min_duration": 360, "steps": 1000}
+ENDLESS = {"duration": 360, "min_duration": 360, "steps": 1000, "step_tolerance": 0}
 # Below those that the system hands out, so that nothing takes a server's port while it is stopped.
 UNUSED_PORTS = random.sample(range(20_000, 32_000), 1000)
 

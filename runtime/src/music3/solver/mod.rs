@@ -22,7 +22,7 @@ pub const COARSE_TOLERANCE: f64 = 0.02;
 /// The runs that a spline goes through. More gain nothing.
 const KNOTS: usize = 4;
 /// A stretch whose error turns out to be this many times its share of the tolerance is taken again, in two.
-const MOST_EXCESS: f64 = 4.0;
+const MOST_EXCESS: f64 = 2.0;
 
 // A flow enlarges some errors in ways that no velocity shows. So at `TOLERANCE` a stretch takes at most these shares:
 /// Of the whole path.
@@ -49,10 +49,13 @@ pub struct Solver<'a> {
     pub guidance_gap: Option<usize>,
 }
 
+/// A step, and the velocity there.
+type Knot = (usize, Rc<[f32]>);
+
 /// One term of the velocity, at the last few steps at which it was computed.
 #[derive(Clone, Default)]
 struct Term {
-    knots: Vec<(usize, Rc<[f32]>)>,
+    knots: Vec<Knot>,
     /// Its steps before this one are in [`Path::settled`].
     settled_steps: usize,
     /// The step by which it must be computed again.
@@ -105,7 +108,7 @@ impl Solver<'_> {
             }
 
             for ((term, velocity), bend) in path.terms.iter_mut().zip(velocities).zip(bends) {
-                self.add_knot(term, index, velocity, &mut path.settled);
+                self.add_knot(term, (index, velocity.into()), bend, &mut path.settled);
                 term.due = self.due(term, bend);
             }
             if index + 1 == self.steps.len() {
@@ -161,13 +164,19 @@ impl Solver<'_> {
         }
     }
 
-    /// A stretch is settled once it has two knots on either side.
-    fn add_knot(&self, term: &mut Term, index: usize, velocity: Vec<f32>, settled: &mut [f32]) {
+    /// A stretch is settled once it has two knots on either side, or if the second bends so sharply that a spline through
+    /// it would swing.
+    fn add_knot(&self, term: &mut Term, knot: Knot, bend: f64, settled: &mut [f32]) {
+        let previous = term.last_step();
+        if matches!(term.knots[..], [.., (start, _), _] if self.excess(start, previous, bend) > MOST_EXCESS) {
+            self.take_steps(term, previous, settled);
+            term.settled_steps = previous;
+            term.knots.drain(..term.knots.len() - 1);
+        }
         if term.knots.len() == KNOTS {
             term.knots.remove(0);
         }
-        let previous = term.last_step();
-        term.knots.push((index, velocity.into()));
+        term.knots.push(knot);
         if term.knots.len() == KNOTS {
             self.take_steps(term, previous, settled);
             term.settled_steps = previous;

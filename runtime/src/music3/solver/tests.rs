@@ -135,8 +135,16 @@ fn any_schedule_ends_with_a_guided_run_and_keeps_the_unconditional_interval() {
         };
         let roughness = random.f32().powi(4);
         let field = |step: usize, at: usize, x: f32| roughness * random::normal(2, step as u32, at) - 0.5 * x;
-        let trial = Trial::of(&settings, 0.001 * 1000f64.powf(random.f64()), [&field, &field]);
-        assert!(trial.decibels > 5.0 && trial.runs.len() <= 2 * settings.steps, "{settings:?}: {}", trial.decibels);
+        let tolerance = 0.001 * 1000f64.powf(random.f64());
+        let trial = Trial::of(&settings, tolerance, [&field, &gentle]);
+        // A roughness that is new at each step, and just passes, costs more than the bend that it is taken for.
+        let error = 10f64.powf(-trial.decibels / 20.0);
+        assert!(
+            error < 4.0 * tolerance || settings.uncond_interval > 1,
+            "{settings:?}: {error} for {tolerance}: {:?}",
+            trial.runs
+        );
+        assert!(error.is_finite() && trial.runs.len() <= 2 * settings.steps, "{settings:?}");
         assert_eq!(trial.runs.last(), Some(&(settings.steps - 1, true)));
         let mut guided = trial.guided_steps();
         guided.retain(|step| (1..settings.steps - 1).contains(step));
