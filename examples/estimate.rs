@@ -20,7 +20,7 @@ const SECONDS: f64 = 60.0;
 const FRAMES: f64 = 1501.0;
 const WINDOWS: f64 = 14.0;
 /// A window's runs of the DiT with both rows and with one, as the solver takes them in q4_0 on a trained network.
-const DIT_RUNS: [f64; 2] = [11.0, 3.0];
+const DIT_RUNS: [f64; 2] = [12.0, 2.0];
 const PROMPT_TOKENS: usize = 1000;
 const LAYERS: f64 = 36.0;
 

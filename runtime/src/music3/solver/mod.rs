@@ -21,8 +21,8 @@ pub const COARSE_TOLERANCE: f64 = 0.02;
 
 /// The runs that a spline goes through. More gain nothing.
 const KNOTS: usize = 4;
-/// A stretch whose error turns out to be this many times its share of the tolerance is taken again, in two.
-const MOST_EXCESS: f64 = 2.0;
+/// A stretch that turns out to cost over so many shares of the tolerance is taken again, in two.
+const MOST_SHARES: f64 = 2.0;
 
 // A flow enlarges some errors in ways that no velocity shows. So at `TOLERANCE` a stretch takes at most these shares:
 /// Of the whole path.
@@ -33,6 +33,8 @@ const OF_PAST: f64 = 0.41;
 const OF_REST: f64 = 1.05;
 /// Guidance's stretches may be so many times as long, but for the early ones.
 const GUIDANCE_REACH: f64 = 2.0;
+/// They are planned to cost up to so many shares, and the others up to one.
+const GUIDANCE_SHARES: f64 = 1.5;
 
 /// Where a run of the network is: before a step, with the latents so far.
 pub struct Run<'a> {
@@ -62,6 +64,7 @@ struct Term {
     due: usize,
     least_gap: usize,
     reach: f64,
+    shares: f64,
 }
 
 /// All that is known after some runs.
@@ -82,8 +85,8 @@ impl Term {
 impl Solver<'_> {
     /// From noise to latents. `network` gives the conditional velocity and, for a guided run, what guidance adds to it.
     pub fn solve(&self, noise: &[f32], mut network: impl FnMut(Run) -> Result<Vec<Vec<f32>>>) -> Result<Vec<f32>> {
-        let term = |least_gap, reach| Term { least_gap, reach, ..Term::default() };
-        let terms = [Some(term(1, 1.0)), self.guidance_gap.map(|gap| term(gap, GUIDANCE_REACH))];
+        let term = |least_gap, reach, shares| Term { least_gap, reach, shares, ..Term::default() };
+        let terms = [Some(term(1, 1.0, 1.0)), self.guidance_gap.map(|gap| term(gap, GUIDANCE_REACH, GUIDANCE_SHARES))];
         let mut path = Path { settled: noise.to_vec(), terms: terms.into_iter().flatten().collect() };
         // As it was after the last guided run.
         let mut guided_path = path.clone();
@@ -96,7 +99,7 @@ impl Solver<'_> {
             let bends = path.terms.iter().zip(&velocities).map(|(term, new)| self.bend(term, index, new) / size);
             let bends = Vec::from_iter(bends);
             let is_too_long = |(term, &bend): (&Term, &f64)| {
-                index > term.last_step() + term.least_gap && self.excess(term.last_step(), index, bend) > MOST_EXCESS
+                index > term.last_step() + term.least_gap && self.cost(term.last_step(), index, bend) > MOST_SHARES
             };
             if let Some(rough) = path.terms.iter().zip(&bends).rposition(is_too_long) {
                 if rough > 0 {
@@ -168,7 +171,7 @@ impl Solver<'_> {
     /// it would swing.
     fn add_knot(&self, term: &mut Term, knot: Knot, bend: f64, settled: &mut [f32]) {
         let previous = term.last_step();
-        if matches!(term.knots[..], [.., (start, _), _] if self.excess(start, previous, bend) > MOST_EXCESS) {
+        if matches!(term.knots[..], [.., (start, _), _] if self.cost(start, previous, bend) > MOST_SHARES) {
             self.take_steps(term, previous, settled);
             term.settled_steps = previous;
             term.knots.drain(..term.knots.len() - 1);
@@ -199,9 +202,9 @@ impl Solver<'_> {
         root_mean_square(misses) / ((third - first) * (third - second))
     }
 
-    /// What a straight line would cost the steps between two runs, over their share of the tolerance. The errors of
+    /// What a straight line would cost the steps between two runs, in shares of the tolerance. The errors of
     /// different stretches add as squares.
-    fn excess(&self, start: usize, end: usize, bend: f64) -> f64 {
+    fn cost(&self, start: usize, end: usize, bend: f64) -> f64 {
         let sag = |index: usize| (self.place(index) - self.place(start)) * (self.place(end) - self.place(index));
         let area: f64 = (start + 1..end).map(|index| f64::from(self.steps[index].length) * sag(index)).sum();
         bend * area / (self.tolerance * f64::from(self.steps[end].time - self.steps[start].time).sqrt())
@@ -212,13 +215,13 @@ impl Solver<'_> {
         let start = term.last_step();
         let last = self.steps.len() - 1;
         let Step { time, length, .. } = self.steps[start];
-        // Errors grow as the square of a stretch, and early ones faster.
+        // Errors grow as the square of a stretch, and faster near the path's ends.
         let slack = (self.tolerance / TOLERANCE).sqrt();
         let can_wait = |end: &usize| {
             let end_time = f64::from(self.steps[*end].time);
-            let longest = slack * term.reach * OF_PATH.min(OF_REST * (1.0 - end_time));
-            let longest = longest.min(slack.sqrt() * OF_PAST * f64::from(time + length));
-            end_time - f64::from(time) <= longest && self.excess(start, *end, bend) <= 1.0
+            let near_ends = f64::min(OF_PAST * f64::from(time + length), term.reach * OF_REST * (1.0 - end_time));
+            let longest = f64::min(slack * term.reach * OF_PATH, slack.sqrt() * near_ends);
+            end_time - f64::from(time) <= longest && self.cost(start, *end, bend) <= term.shares
         };
         let soonest = start + if term.knots.len() < 2 { 1 } else { term.least_gap };
         (soonest + 1..=last).take_while(can_wait).last().unwrap_or(soonest.min(last))
