@@ -104,6 +104,7 @@ fn song(args: &Args, weights: &Weights, devices: Devices, force: Option<&Trace>)
     request.seed = 0;
     request.settings.duration = Some(args.duration);
     request.settings.steps = args.steps;
+    request.settings.step_tolerance = Some(0.0);
     let mut engine = Engine::new(weights.clone(), devices)?;
     engine.generate(&request, Probe { force, trace: true }, &mut |_| Ok(()))?.trace.context("no trace")
 }

@@ -43,7 +43,7 @@ impl Network {
         let steps = schedule::steps(settings);
         let mut latents = Vec::from_iter((0..VALUES).map(|at| random::normal(1, 0, at)));
         if tolerance > 0.0 {
-            let solver = Solver { steps: &steps, tolerance, guidance_gap: self.is_guided.then_some(1) };
+            let solver = Solver { steps: &steps, tolerance, has_guidance: self.is_guided };
             latents = solver.solve(&latents, |run: Run| self.run(steps[run.index].time, run.latents, run.is_guided))?;
         } else {
             for step in &steps {

@@ -51,6 +51,11 @@ fn the_tolerance_follows_the_variant_and_the_precision_unless_it_is_given() {
         assert_eq!(folder.json("song.json")["settings"]["step_tolerance"], tolerance, "{words}");
         assert_eq!(folder.json("metrics.json")["dit_work"] == 1.0, tolerance == 0.0, "{words}");
     }
+    folder.run("--replay song.json --uncond-interval 2 --out reused.wav");
+    assert_eq!(folder.json("reused.json")["settings"]["step_tolerance"], 0.0);
+    folder.refuses("--replay reused.json --step-tolerance 0.1", 2, "give --uncond-interval 1");
+    folder.run("--out usual.wav");
+    contains(&folder.run("--replay usual.json --precision exact --out exact.wav"), "--step-tolerance 0 runs them all");
     folder.refuses("--step-tolerance 2", 2, "--step-tolerance is 2; give a value from 0 to 1");
 }
 

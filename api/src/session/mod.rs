@@ -107,6 +107,12 @@ impl Loaded {
                 " is more accurate"
             ));
         }
+        let tolerance = recipe.settings.step_tolerance;
+        let is_exact = job.options.precision == crate::Precision::Exact;
+        if !is_alike && is_exact && request.settings.step_tolerance == tolerance && tolerance > Some(0.0) {
+            let every_step = (Field::named("step_tolerance"), 0);
+            notices.push(message!(Quality, "the DiT skips steps, as the recipe says; ", every_step, " runs them all"));
+        }
         notices
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use m3_api::order::{LoadOptions, Work};
 use m3_api::session::Loaded;
-use m3_api::{DitArithmetic, Model, Recipe, Request, SongCopy, message, speech};
+use m3_api::{DitArithmetic, Model, Preset, Recipe, Request, Settings, SongCopy, message, speech};
 use m3_files::{resolved, sha256_of_file};
 
 use super::strays::Strays;
@@ -57,11 +57,10 @@ impl Task<'_> {
             return self.identity.matches(hash);
         }
         // Its hash is of the whole line and of less else, so the recipe itself must tell.
-        let mut settings = request.settings.clone();
-        settings.step_tolerance = settings.step_tolerance.or(recipe.settings.step_tolerance);
         let is_asked = self.job.source.is_none()
             && request.prefix_frames == 0
-            && (&recipe.caption, &recipe.lyrics, &recipe.settings) == (&request.caption, &request.lyrics, &settings)
+            && (&recipe.caption, &recipe.lyrics, &recipe.settings)
+                == (&request.caption, &request.lyrics, &in_format_3(&request.settings))
             && (self.job.has_drawn_seed || recipe.seed == self.job.work.seeds()[take])
             && request.noise_seed.unwrap_or(recipe.seed) == recipe.noise_seed
             && (recipe.literal_lyrics, recipe.precision) == (request.literal_lyrics, self.job.options.precision);
@@ -170,4 +169,17 @@ fn is_as_insisted(recipe: &Recipe, model: &Model, request: &Request, asked: &Loa
         && (request.kv_type.is_none() || request.kv_type == made.kv_type)
         && (request.dit_arithmetic.is_none_or(|it| it == DitArithmetic::Auto)
             || request.dit_arithmetic == made.dit_arithmetic)
+}
+
+/// What the same line came to when recipes had format 3, which ran every step.
+fn in_format_3(settings: &Settings) -> Settings {
+    let mut then = settings.clone();
+    let mut fast = settings.clone();
+    fast.apply(Preset::Fast);
+    fast.hop_frames = settings.hop_frames;
+    if fast == *settings {
+        (then.step_tolerance, then.steps, then.shift, then.uncond_interval) = (None, 16, 2.0, 2);
+    }
+    then.step_tolerance.get_or_insert(0.0);
+    then
 }

@@ -169,7 +169,7 @@ pub fn run(
 
     // The first song loads the weights, and has a GPU compile its kernels and choose its tiles.
     engine.set_overlap(false);
-    song(&mut engine, "x".into(), duration_s.min(if gpu { 16.0 } else { 0.04 }), 1)?;
+    song(&mut engine, "x".into(), duration_s.min(if gpu { 16.0 } else { 0.04 }), if gpu { steps } else { 1 })?;
     profile.take();
     let (report, prompt_tokens) = song(&mut engine, "a".repeat(tokens), duration_s, steps)?;
     let (times, tallies) = (report.times, profile.take_with_times()?);

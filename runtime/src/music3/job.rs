@@ -12,7 +12,6 @@ use m3_model::{Configs, Weights};
 
 use super::adapters::Overlays;
 use super::lrc::Aligner;
-use super::options::Settings;
 use super::prompt::{Prompt, Tokenizer};
 use super::recipe::StopReason;
 use super::request::{EarlierText, Request};
@@ -173,9 +172,8 @@ impl<'a> Job<'a> {
 
     /// What fills in some of `steps`, unless all are run.
     pub fn solver<'s>(&self, steps: &'s [Step]) -> Option<Solver<'s>> {
-        let Settings { guidance, uncond_interval, .. } = self.request.settings;
-        let guidance_gap = (guidance != 1.0).then_some(uncond_interval);
-        (self.step_tolerance > 0.0).then_some(Solver { steps, tolerance: self.step_tolerance, guidance_gap })
+        let has_guidance = self.request.settings.guidance != 1.0;
+        (self.step_tolerance > 0.0).then_some(Solver { steps, tolerance: self.step_tolerance, has_guidance })
     }
 
     /// Whether only the model decides how long the song is.

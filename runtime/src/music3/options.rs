@@ -103,7 +103,8 @@ options! {
         shift: f64 = 1.0, 0.1..=100.0;
         /// Frames from one 200-frame window to the next. A longer hop means fewer windows, which overlap less.
         hop_frames: usize = HOP_FRAMES, 1..=WINDOW_FRAMES;
-        /// Run the unconditional half of guidance only every so many steps, and reuse the difference between.
+        /// Run the unconditional half of guidance only every so many steps, and reuse the difference between. Above 1, every
+        /// step is run.
         uncond_interval: usize = 1, 1..=1000;
     }
 }

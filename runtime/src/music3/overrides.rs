@@ -57,6 +57,11 @@ impl Overrides {
         }
         request.literal_lyrics |= self.literal_lyrics;
         request.validate()?;
+        let [tolerance, interval] = ["step_tolerance", "uncond_interval"].map(Field::named);
+        ensure!(
+            request.settings.uncond_interval == 1 || self.step_tolerance.is_none_or(|it| it == 0.0),
+            message!(Invalid, tolerance, " decides when the unconditional row runs; with it, give ", (interval, 1))
+        );
         if let Start::Continue(recipe) = start {
             recipe.make_room(&mut request, self.extend)?;
         }

@@ -178,7 +178,7 @@ impl Renderer {
         let (mut session, window) = (self.session(job)?, job.geometry.window(0, job.steps() - 1));
         session.condition(&window, &vec![0.0; session.mixed.words()])?;
         let mut steps = schedule::steps(&job.request.settings);
-        if job.solver(&steps).is_some() {
+        if job.solver(&steps).is_some_and(|solver| solver.fewest_rows() < schedule::rows(&steps)) {
             steps.push(Step { both_rows: false, ..steps[0] });
         }
         steps.sort_by_key(|step| step.both_rows);

@@ -20,9 +20,10 @@ const EXPLANATIONS = {
 export const explain = (source) => EXPLANATIONS[source.kind](source.name);
 
 /** The values that an edit begins with, beside the take's own sound. */
-export function openingValues(kind, { from, to }) {
+export function openingValues(kind, { from, to }, sound) {
   // A draft is re-rendered to make it final.
-  if (kind === "replay") return { preset: "standard", ...Object.fromEntries(RENDERING.map((name) => [name, ""])) };
+  const preset = sound.preset === "reference" ? "reference" : "standard";
+  if (kind === "replay") return { preset, ...Object.fromEntries(RENDERING.map((name) => [name, ""])) };
   // The take's own seed would only go the same way again.
   return { seed: "", takes: 1, from: clock(from, 2), to: kind === "replace" ? clock(to, 2) : "", extend: "" };
 }

@@ -126,12 +126,12 @@ export async function startEdit(kind, job, take, span) {
   const sound = soundOf(request, await recipeOf(job, take));
   const isUnderWay = source?.kind === kind && source.job === job.id && source.take === take;
   if (isUnderWay) {
-    setValues(pick(openingValues(kind, span), ["from", "to"]));
+    setValues(pick(openingValues(kind, span, sound), ["from", "to"]));
   } else {
     // A re-render has no use for the form's text, and leaves it be.
     if (kind !== "replay" && !(await takeText(textOf(request), { keep: "Use my text with this take" }))) return;
     endEdit();
-    const opening = { ...sound, ...openingValues(kind, span) };
+    const opening = { ...sound, ...openingValues(kind, span, sound) };
     source = {
       kind, take, sound,
       job: job.id,

@@ -116,17 +116,19 @@ impl Engine {
     fn job<'a>(&self, index: usize, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
         request.validate()?;
         let overlays = self.adapters.bind(&request.adapters, &self.weights, &self.tokenizer)?;
-        let tolerance = request.settings.step_tolerance.unwrap_or_else(|| self.step_tolerance());
+        let tolerance = self.step_tolerance(&request.settings);
         Job::new(index, request, probe, (self.arithmetic(request), tolerance), overlays, &self.weights, &self.tokenizer)
     }
 
-    /// Below the error that the variant has anyway, unless that is less than q8_0's.
-    fn step_tolerance(&self) -> f64 {
+    /// By default it is below the error that the variant has anyway, unless that is less than q8_0's.
+    fn step_tolerance(&self, settings: &Settings) -> f64 {
         let model = Loader::new(&self.devices.render, &self.weights, Component::Transformer);
-        match self.devices.render.precision() {
-            Precision::Exact => 0.0,
-            Precision::Fast if Dit::is_coarse(&model, &self.weights.configs().transformer) => solver::COARSE_TOLERANCE,
-            Precision::Fast => solver::TOLERANCE,
+        match settings.step_tolerance {
+            _ if settings.uncond_interval > 1 => 0.0,
+            Some(tolerance) => tolerance,
+            None if self.devices.render.precision() == Precision::Exact => 0.0,
+            None if Dit::is_coarse(&model, &self.weights.configs().transformer) => solver::COARSE_TOLERANCE,
+            None => solver::TOLERANCE,
         }
     }
 

@@ -47,8 +47,8 @@ pub struct Solver<'a> {
     pub steps: &'a [Step],
     /// The error to aim for, as a share of the latents' size. It is above 0.
     pub tolerance: f64,
-    /// The fewest steps between runs of the unconditional row, or none if there is no guidance.
-    pub guidance_gap: Option<usize>,
+    /// Whether there is an unconditional row.
+    pub has_guidance: bool,
 }
 
 /// A step, and the velocity there.
@@ -62,7 +62,6 @@ struct Term {
     settled_steps: usize,
     /// The step by which it must be computed again.
     due: usize,
-    least_gap: usize,
     reach: f64,
     shares: f64,
 }
@@ -85,9 +84,9 @@ impl Term {
 impl Solver<'_> {
     /// From noise to latents. `network` gives the conditional velocity and, for a guided run, what guidance adds to it.
     pub fn solve(&self, noise: &[f32], mut network: impl FnMut(Run) -> Result<Vec<Vec<f32>>>) -> Result<Vec<f32>> {
-        let term = |least_gap, reach, shares| Term { least_gap, reach, shares, ..Term::default() };
-        let terms = [Some(term(1, 1.0, 1.0)), self.guidance_gap.map(|gap| term(gap, GUIDANCE_REACH, GUIDANCE_SHARES))];
-        let mut path = Path { settled: noise.to_vec(), terms: terms.into_iter().flatten().collect() };
+        let term = |reach, shares| Term { reach, shares, ..Term::default() };
+        let mut path = Path { settled: noise.to_vec(), terms: vec![term(1.0, 1.0)] };
+        path.terms.extend(self.has_guidance.then(|| term(GUIDANCE_REACH, GUIDANCE_SHARES)));
         // As it was after the last guided run.
         let mut guided_path = path.clone();
         loop {
@@ -99,14 +98,14 @@ impl Solver<'_> {
             let bends = path.terms.iter().zip(&velocities).map(|(term, new)| self.bend(term, index, new) / size);
             let bends = Vec::from_iter(bends);
             let is_too_long = |(term, &bend): (&Term, &f64)| {
-                index > term.last_step() + term.least_gap && self.cost(term.last_step(), index, bend) > MOST_SHARES
+                index > term.last_step() + 1 && self.cost(term.last_step(), index, bend) > MOST_SHARES
             };
             if let Some(rough) = path.terms.iter().zip(&bends).rposition(is_too_long) {
                 if rough > 0 {
                     path.clone_from(&guided_path);
                 }
                 let term = &mut path.terms[rough];
-                term.due = term.last_step().midpoint(index).max(term.last_step() + term.least_gap);
+                term.due = term.last_step().midpoint(index);
                 continue;
             }
 
@@ -141,8 +140,7 @@ impl Solver<'_> {
         let Some(guidance) = path.terms.get(1) else { return (conditional.due, false) };
         let index = conditional.due.min(guidance.due);
         let following = (2 * index - conditional.last_step()).min(self.steps.len() - 1);
-        let may_run = index >= guidance.last_step() + guidance.least_gap;
-        (index, guidance.due == index || (may_run && guidance.due < following))
+        (index, guidance.due == index || guidance.due < following)
     }
 
     /// The latents before step `index`, as far as they are known.
@@ -223,8 +221,7 @@ impl Solver<'_> {
             let longest = f64::min(slack * term.reach * OF_PATH, slack.sqrt() * near_ends);
             end_time - f64::from(time) <= longest && self.cost(start, *end, bend) <= term.shares
         };
-        let soonest = start + if term.knots.len() < 2 { 1 } else { term.least_gap };
-        (soonest + 1..=last).take_while(can_wait).last().unwrap_or(soonest.min(last))
+        (start + 2..=last).take_while(can_wait).last().unwrap_or(last.min(start + 1))
     }
 }
 

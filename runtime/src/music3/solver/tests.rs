@@ -31,7 +31,7 @@ impl Trial {
             let term = |field: &Field| Vec::from_iter(latents.iter().enumerate().map(|(at, x)| field(index, at, *x)));
             Ok(fields[..1 + usize::from(is_guided)].iter().map(term).collect())
         };
-        let solver = Solver { steps: &steps, tolerance, guidance_gap: Some(settings.uncond_interval) };
+        let solver = Solver { steps: &steps, tolerance, has_guidance: true };
         Self { decibels: snr_db(&exact, &solver.solve(&noise, network).unwrap()), runs }
     }
 
@@ -124,30 +124,19 @@ fn the_noise_of_8_bit_activations_is_not_taken_for_a_bend() {
 }
 
 #[test]
-fn any_schedule_ends_with_a_guided_run_and_keeps_the_unconditional_interval() {
+fn any_schedule_keeps_near_its_tolerance_and_ends_with_a_guided_run() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..200 {
-        let settings = Settings {
-            steps: random.usize(1..60),
-            shift: 0.1 * 1000f64.powf(random.f64()),
-            uncond_interval: random.usize(1..6),
-            ..Settings::default()
-        };
+        let settings =
+            Settings { steps: random.usize(1..60), shift: 0.1 * 1000f64.powf(random.f64()), ..Settings::default() };
         let roughness = random.f32().powi(4);
         let field = |step: usize, at: usize, x: f32| roughness * random::normal(2, step as u32, at) - 0.5 * x;
         let tolerance = 0.001 * 1000f64.powf(random.f64());
         let trial = Trial::of(&settings, tolerance, [&field, &gentle]);
         // A roughness that is new at each step, and just passes, costs more than the bend that it is taken for.
         let error = 10f64.powf(-trial.decibels / 20.0);
-        assert!(
-            error < 4.0 * tolerance || settings.uncond_interval > 1,
-            "{settings:?}: {error} for {tolerance}: {:?}",
-            trial.runs
-        );
-        assert!(error.is_finite() && trial.runs.len() <= 2 * settings.steps, "{settings:?}");
+        assert!(error < 4.0 * tolerance, "{settings:?}: {error} for {tolerance}: {:?}", trial.runs);
+        assert!(trial.runs.len() <= 2 * settings.steps, "{settings:?}");
         assert_eq!(trial.runs.last(), Some(&(settings.steps - 1, true)));
-        let mut guided = trial.guided_steps();
-        guided.retain(|step| (1..settings.steps - 1).contains(step));
-        assert!(guided.windows(2).all(|pair| pair[1] <= pair[0] || pair[1] - pair[0] >= settings.uncond_interval));
     }
 }
