@@ -190,18 +190,23 @@ impl TakeFiles {
         };
 
         let hash = self.audio.as_mut().filter(|_| take.recipe.is_none()).map(Draft::sha256).transpose()?;
+        let mut finish_journal = |destination: &Destination, hash| {
+            let finished = self.journal.take().map_or(Ok(()), |mut journal| journal.finish(hash));
+            finished.with_context(|| format!("cannot write {}", destination.recipe().display()))
+        };
         if let Some(recipe) = &take.recipe {
             notices.extend(self.audio.as_mut().and_then(|audio| SongRecipe::mismatch(recipe, audio, &self.job)));
             self.song.finish(take, self.audio.take(), &self.job, destination)?;
         } else if self.replaces_speech && sha256_of_file(destination.audio()).ok() == hash {
+            // First, so that a finished recipe is on disk at every moment.
+            finish_journal(destination, hash.clone())?;
             destination.forget()?;
         }
         for draft in self.audio.take().into_iter().chain(self.subtitles.take().map(|(draft, _)| draft)) {
             draft.commit(Some(destination))?;
         }
         notices.extend(destination.notice());
-        let finished = self.journal.take().map_or(Ok(()), |mut journal| journal.finish(hash));
-        finished.with_context(|| format!("cannot write {}", destination.recipe().display()))?;
+        finish_journal(destination, hash)?;
         self.song.is_saved = false;
         destination.release();
         Ok(notices)

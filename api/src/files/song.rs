@@ -56,6 +56,8 @@ impl SongRecipe {
         let recipe = stored(recipe, audio.as_mut().map(Draft::sha256).transpose()?, job);
         match &self.held {
             Some(held) if held.codes == recipe.codes && held.audio_sha256 == recipe.audio_sha256 && audio.is_some() => {
+                // First, so that a finished recipe is on disk at every moment.
+                atomic::write(destination.recipe(), recipe.to_json())?;
                 destination.forget()?;
             }
             // It is the rest of that song.

@@ -135,7 +135,18 @@ DEVICE void finish(const Gemm& op, const Projection& projection, u32 first, floa
         return;
     }
     if (op.attention.queries) {
-        if (wanted[0]) store_heads(op.attention, op.rows, column, each_row);
+        if constexpr (INT8) {
+            // NVRTC gives other PTX from run to run if it may share these rows with the code above. In f16 it does not,
+            // and there is no register for this.
+            u32 base = first_row;
+            asm volatile("" : "+r"(base));
+            const auto each_row_anew = [&](auto body) {
+                each_row([&](u32 row, float* (&values)[4]) { body(base + (row - first_row), values); });
+            };
+            if (wanted[0]) store_heads(op.attention, op.rows, column, each_row_anew);
+        } else if (wanted[0]) {
+            store_heads(op.attention, op.rows, column, each_row);
+        }
         return;
     }
     if (op.residual.data) {
