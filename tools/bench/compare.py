@@ -151,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("m3_run", type=Path)
     parser.add_argument("cache", type=Path, help="a folder for the peers, with 8 GB free")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all, less the song if it would not fit")
     parser.add_argument("--types", nargs="+", default=list(dict.fromkeys([*QUANTIZED, *DIT_TARGETS])))
     parser.add_argument("--int8-peers", nargs="*", choices=INT8_PEERS, default=list(INT8_PEERS))
     parser.add_argument("--layers", type=int, default=36, help="fewer give the products' ratios sooner")
@@ -161,8 +161,10 @@ def main() -> None:
     parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
     args = parser.parse_args()
     memory_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
-    if "song" in args.parts and memory_gb < 11 + 1.1 * args.layers:
-        parser.error("diffusers' whole pipeline would not fit in memory; give fewer --layers, or --parts without song")
+    song_fits = memory_gb >= 11 + 1.1 * args.layers
+    args.parts = args.parts or [part for part in PARTS if part != "song" or song_fits]
+    if "song" in args.parts and not song_fits:
+        parser.error("diffusers' whole pipeline would not fit in memory; give fewer --layers")
     os.environ.update(AVX2 if args.avx2 else {})
 
     comparison = Comparison(args)
