@@ -13,7 +13,7 @@ use super::child::{self, Answer};
 use super::first_run::{Attempt, Trial, perform};
 use super::guard::Guard;
 use super::task::{Cause, Failure, Setup, Task};
-use super::{Notify, Options, Rehearsal, probe, race, record};
+use super::{Notify, Options, Rehearsal, probe, race, record, tuning};
 
 /// Matrices that make a song this many times sooner have units of their own.
 const REAL_GAIN: f64 = 1.25;
@@ -157,15 +157,28 @@ fn tried(options: &Options, number: usize, gives_up: bool, work: Rehearsal, noti
     let attempts = |form: Form| Vec::from_iter(form.fallbacks().into_iter().map(attempt));
     trial.announce(&attempts(form), notify);
     // A software adapter is for checking shaders, and so keeps all that it has.
-    if listed.kind != Kind::Software {
+    let is_timed = listed.kind != Kind::Software;
+    if is_timed {
         form = without_emulated_matrices(form, |form| trial.pace(&attempt((form, ""))));
     }
-    let attempts = attempts(form);
-    let excerpts = |attempt: &Attempt, seen: &mut BTreeSet<u64>| {
-        let form = form_of(attempt);
+    let mut attempts = attempts(form);
+    let programs = |form: Form| {
         let (device, ledger) = paper::on_paper(form);
         work(device);
-        wgpu::excerpts(&form, ledger.take().iter().map(|(program, _)| program), seen)
+        Vec::from_iter(ledger.take().into_iter().map(|(program, _)| program))
+    };
+    if is_timed {
+        let sound = trial.first_to_pass(&attempts, |_, _| Vec::new(), notify)?.clone();
+        attempts.drain(..attempts.iter().take_while(|attempt| attempt.key != sound.key).count());
+        let form = form_of(&sound);
+        let tiling = tuning::tiling(&trial, &sound, form, &programs(form))?;
+        if tiling != form.tiling {
+            attempts[0].without = " with its usual tiles";
+            attempts.insert(0, attempt((Form { tiling, ..form }, sound.without)));
+        }
+    }
+    let excerpts = |attempt: &Attempt, seen: &mut BTreeSet<u64>| {
+        wgpu::excerpts(&form_of(attempt), &programs(form_of(attempt)), seen)
     };
     let passed = trial.first_to_pass(&attempts, excerpts, notify)?;
     if memory.is_none() && options.memory_limit.is_none() {
@@ -182,11 +195,8 @@ fn tried(options: &Options, number: usize, gives_up: bool, work: Rehearsal, noti
 }
 
 fn form_of(attempt: &Attempt) -> Form {
-    match attempt.setup {
-        Setup::Adapter { form, .. } => form,
-        #[cfg(feature = "cuda")]
-        Setup::Card(_) => unreachable!("an adapter's attempts are its own"),
-    }
+    let (_, _, form) = attempt.setup.adapter();
+    form
 }
 
 /// AMD's driver for Windows lists cooperative matrices on cards that have no units for them, and only timing tells. A form
@@ -211,7 +221,7 @@ mod tests {
 
     #[test]
     fn matrices_are_kept_unless_a_song_is_made_sooner_without() {
-        let matrices = Some(Matrices { side: 16, subgroups: 8 });
+        let matrices = Some(Matrices { side: 16, doubled: false });
         let keeps = |packed_dots, flops_with: Option<f64>| {
             let form = Form { matrices, packed_dots, ..Form::plain(Precision::Fast) };
             let pace = |form: Form| {

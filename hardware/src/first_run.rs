@@ -41,7 +41,7 @@ pub struct Verdict {
 /// Marks the error of a GPU that this process must not touch again.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Lost(String);
+pub struct Lost(pub String);
 
 pub struct Trial {
     /// The GPU and its driver, in words.

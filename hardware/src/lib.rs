@@ -22,6 +22,8 @@ mod record;
 pub mod survey;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod task;
+#[cfg(feature = "wgpu")]
+mod tuning;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod watch;
 

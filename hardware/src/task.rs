@@ -7,7 +7,7 @@ use anyhow::{Error, Result, anyhow};
 use m3_kernels::cuda;
 use m3_kernels::suite::{self, Excerpt, RoundsDifferently, Scope};
 #[cfg(feature = "wgpu")]
-use m3_kernels::wgpu::{self, Api, Form};
+use m3_kernels::wgpu::{Api, Contest, Form, Wgpu};
 use m3_kernels::{Device, Pace};
 use m3_message::{Field, Kind, Message};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -29,9 +29,22 @@ impl Setup {
             #[cfg(feature = "cuda")]
             Self::Card(options) => cuda::open(options.clone()),
             #[cfg(feature = "wgpu")]
-            Self::Adapter { api, index, form } => {
-                wgpu::open(api.adapters().get(*index).ok_or_else(|| anyhow!("the adapter has gone"))?, *form)
-            }
+            Self::Adapter { .. } => self.open_adapter().map(|adapter| adapter.device()),
+        }
+    }
+
+    #[cfg(feature = "wgpu")]
+    fn open_adapter(&self) -> Result<Wgpu> {
+        let (api, index, form) = self.adapter();
+        Wgpu::open(api.adapters().get(index).ok_or_else(|| anyhow!("the adapter has gone"))?, form)
+    }
+
+    #[cfg(feature = "wgpu")]
+    pub fn adapter(&self) -> (Api, usize, Form) {
+        match *self {
+            Self::Adapter { api, index, form } => (api, index, form),
+            #[cfg(feature = "cuda")]
+            Self::Card(_) => unreachable!("only an adapter's setup is asked"),
         }
     }
 }
@@ -44,6 +57,9 @@ pub enum Task {
     Open(Setup),
     /// Gives the device's pace.
     Time(Setup),
+    /// Gives the fastest tiling.
+    #[cfg(feature = "wgpu")]
+    Tune(Setup, Contest),
     /// Runs the quick suite if asked to, and then the excerpts. Gives whether a row's last bits depend on the rows that
     /// go with it, which passes only if it is tolerated.
     Test {
@@ -105,6 +121,8 @@ impl Task {
         match self {
             #[cfg(feature = "wgpu")]
             Self::List(api) => format!("{api:?}"),
+            #[cfg(feature = "wgpu")]
+            Self::Tune(setup, contest) => format!("{setup:?} {}", contest.key),
             Self::Open(setup) | Self::Time(setup) | Self::Test { setup, .. } => format!("{setup:?}"),
         }
     }
@@ -119,6 +137,11 @@ impl Task {
         match self {
             #[cfg(feature = "wgpu")]
             Self::List(api) => Ok(api.adapters().iter().map(|it| json!([it.to_string(), it.kind])).collect()),
+            #[cfg(feature = "wgpu")]
+            Self::Tune(setup, contest) => {
+                let adapter = setup.open_adapter().map_err(|error| Cause::Closed.of(error))?;
+                contest.winner(&adapter).map(|tiling| json!(tiling)).map_err(|error| Cause::Fault.of(error))
+            }
             Self::Open(setup) => on(&setup, |_| Ok(Value::Null)),
             Self::Time(setup) => on(&setup, |device| Ok(json!(Pace::measure(device)?))),
             Self::Test { setup, suite, excerpts, tolerates_rounding } => on(&setup, |device| {

@@ -8,8 +8,7 @@ use m3_kernels::wgpu::paper::{Count, on_paper};
 use m3_kernels::{Precision, Program, Workload};
 use m3_model::Family;
 use m3_quant::DType;
-
-use crate::{APPLE, RADEON, programs};
+use m3_test_support::paper::{APPLE, RADEON, programs, song_programs};
 
 fn forms() -> [Form; 3] {
     [APPLE, RADEON, Form::plain(Precision::Fast)]
@@ -60,6 +59,15 @@ fn a_gemv_reads_at_most_5_percent_more_than_its_weights_take_in_the_file() {
         println!("{dtype}: {worst:.3}");
         assert!((1.0..=1.05).contains(&worst), "{dtype}: {worst}");
     }
+}
+
+#[test]
+fn on_a_radeon_the_language_model_reads_its_weights_once_for_sixteen_takes() {
+    let programs = song_programs(RADEON, DType::Q4_0, |request| request.takes = 16);
+    let frame = programs.iter().find(|(program, _)| program.section(0) == "LM").unwrap();
+    let layer = dispatches(RADEON, &frame.0.ops()[..6]);
+    let products = Vec::from_iter(layer.iter().filter(|count| count.variant.kernel() == "gemv"));
+    assert!(products.len() >= 4 && products.iter().all(|it| it.groups[0] == 1 && it.variant.constant("ROWS") == 32));
 }
 
 #[test]

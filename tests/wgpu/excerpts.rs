@@ -10,8 +10,7 @@ use m3_model::Family;
 use m3_quant::DType;
 use m3_runtime::music3::{Devices, Engine};
 use m3_test_support::common::{engine, generate, request, weights};
-
-use crate::{APPLE, RADEON, programs};
+use m3_test_support::paper::{APPLE, RADEON, programs};
 
 fn variants(programs: &[(Program, Vec<Count>)]) -> HashSet<Variant> {
     programs.iter().flat_map(|(_, counts)| counts).map(|count| count.variant.clone()).collect()

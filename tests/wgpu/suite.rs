@@ -2,28 +2,37 @@
 
 use m3_kernels::Precision::{self, Exact, Fast};
 use m3_kernels::suite::{Case, Scope, cases};
-use m3_kernels::wgpu::{self, Bounds, Form, Kind, Matrices};
+use m3_kernels::wgpu::{self, Bounds, Form, Kind, Matrices, Tiling};
 use m3_test_support::wgpu::adapter;
 
 /// In the adapter's own form, after a `change`.
 fn passes(precision: Precision, change: impl FnOnce(Form) -> Form) {
+    some_pass(cases(Scope::Full), precision, change);
+}
+
+fn some_pass(cases: Vec<Case>, precision: Precision, change: impl FnOnce(Form) -> Form) {
     let Some(adapter) = adapter() else { return };
     let form = change(adapter.form(precision).unwrap());
     println!("{adapter}: {form:?}");
     let device = wgpu::open(&adapter, form).unwrap();
     let failed = |case: &Case| Some(format!("{}: {:#}", case.name, case.run(&device).err()?));
-    let failures = Vec::from_iter(cases(Scope::Full).iter().filter_map(failed));
-    assert!(failures.is_empty() && device.live_bytes() == 0, "{}", failures.join("\n"));
+    let failures = Vec::from_iter(cases.iter().filter_map(failed));
+    assert!(!cases.is_empty() && failures.is_empty() && device.live_bytes() == 0, "{}", failures.join("\n"));
 }
 
 /// Lavapipe lists only 8 by 8, but multiplies 16 by 16 as well.
-fn with_matrices(side: usize, subgroups: usize) {
+fn with_matrices_of_16(cases: Vec<Case>, doubled: bool, change: impl FnOnce(Form) -> Form) {
     let is_able = |it: wgpu::GpuAdapter| it.kind == Kind::Software && it.form(Fast).unwrap().matrices.is_some();
+    let matrices = Some(Matrices { side: 16, doubled });
     match adapter().map(is_able) {
-        Some(true) => passes(Fast, |form| Form { matrices: Some(Matrices { side, subgroups }), ..form }),
+        Some(true) => some_pass(cases, Fast, |form| change(Form { matrices, ..form })),
         Some(false) => m3_cuda_sim::skip("only a recent lavapipe runs matrices of every shape"),
         None => {}
     }
+}
+
+fn mirrored(form: Form) -> Form {
+    Form { mirrored: true, ..form }
 }
 
 macro_rules! forms {
@@ -39,9 +48,18 @@ macro_rules! forms {
 forms! {
     own_fast: passes(Fast, |form| form);
     own_exact: passes(Exact, |form| form);
-    matrices_of_16: with_matrices(16, 8);
-    matrices_of_16_in_four_subgroups: with_matrices(16, 4);
-    without_matrices: passes(Fast, |form| Form { matrices: None, ..form });
+    matrices_of_16: with_matrices_of_16(cases(Scope::Full), false, |form| form);
+    matrices_of_16_doubled_and_mirrored: with_matrices_of_16(cases(Scope::Full), true, mirrored);
+    // Lavapipe takes a minute to compile each of these.
+    matrices_of_16_as_on_a_radeon: {
+        let mut cases = cases(Scope::Quick);
+        cases.retain(|case| case.name.contains("Bulk 531x"));
+        with_matrices_of_16(cases, true, |form| Form { tiling: Tiling::AMD, ..form })
+    };
+    mirrored_fast: some_pass(cases(Scope::Quick), Fast, mirrored);
+    mirrored_without_matrices: some_pass(cases(Scope::Quick), Fast, |form| mirrored(Form { matrices: None, ..form }));
+    mirrored_plain: some_pass(cases(Scope::Quick), Exact, |_| mirrored(Form::plain(Exact)));
+    without_matrices: passes(Fast, |form| Form { matrices: None, tiling: Tiling::AMD, ..form });
     without_f16: passes(Fast, |form| Form { matrices: None, halves: false, ..form });
     without_subgroups: passes(Fast, |form| Form { matrices: None, subgroups: None, ..form });
     plain_fast: passes(Fast, |_| Form::plain(Fast));

@@ -10,10 +10,9 @@ use m3_kernels::wgpu::{Form, Variant};
 use m3_kernels::{Precision, Program, Workload};
 use m3_model::Family;
 use m3_quant::DType;
+use m3_test_support::paper::{APPLE, RADEON, programs};
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
-
-use crate::{APPLE, RADEON, programs};
 
 /// Those of both released models with every type of weights, of the self-test, and of the probes.
 fn variants(form: Form) -> HashSet<Variant> {
@@ -69,7 +68,7 @@ fn all_translate(forms: &[Form]) {
     }
     let kernels = BTreeSet::from_iter(seen.iter().map(Variant::kernel));
     println!("{} variants of {kernels:?}", seen.len());
-    assert_eq!(kernels.len(), 22, "{kernels:?}");
+    assert_eq!(kernels.len(), 23, "{kernels:?}");
 }
 
 #[test]

@@ -4,14 +4,13 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
 import gguf
+import llama_source
 import numpy as np
 
-PACKAGE = "llama_cpp_python-0.3.38"
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{feature}=ON" for feature in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
@@ -29,15 +28,11 @@ HIGGS = Shape(2560, 9728, 8208)
 
 def build(cache: Path, avx2: bool) -> Path:
     """The timing program. Only ggml's CPU library depends on the instruction set, so a change rebuilds little."""
-    source, folder = cache / PACKAGE / "vendor" / "llama.cpp", cache / "llama-build"
+    folder = cache / "llama-build"
     program = cache / ("llama-peer-avx2" if avx2 else "llama-peer-native")
     if program.exists():
         return program
-    if not source.exists():
-        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
-        subprocess.run([*download, "--dest", cache, PACKAGE.replace("-", "==")], check=True)
-        with tarfile.open(cache / f"{PACKAGE}.tar.gz") as archive:
-            archive.extractall(cache, filter="data")
+    source = llama_source.fetch(cache)
     parts = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
     options = [
         "-DCMAKE_BUILD_TYPE=Release",

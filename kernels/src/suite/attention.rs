@@ -170,6 +170,25 @@ fn extremes(bench: &Bench, heads: Heads, workload: Workload) -> Result<f64> {
     Ok(snr)
 }
 
+/// For some queries the scores leap every 32 positions, so that what was summed before must fade. It is larger, and still
+/// counts. The leaps are exact in f16.
+fn leaps(bench: &Bench) -> Result<f64> {
+    let heads = Heads { queries: 1, cached: 1, causal: false, ..PLAIN };
+    let mut layer = Layer::new(bench, heads, 96)?;
+    let mut qkv = layer.tokens(96);
+    for (token, row) in qkv.chunks_mut(layer.width()).enumerate() {
+        row[0] = [8.0, 0.0, 8.0][token % 3];
+        row[heads.dim] = 8.0 * (token / 32) as f32;
+        row[2 * heads.dim..].iter_mut().for_each(|value| *value *= [1.0, 256.0, 1.0][token / 32]);
+    }
+    let expected = layer.naive(&qkv, &[Span::own(0, 0)]);
+    let output = layer.run(Workload::Bulk, &qkv, &[Span::own(0, 0)])?;
+    // Each row is held to the bound, as those with no leaps are far larger.
+    expected.chunks(heads.dim).zip(output.chunks(heads.dim)).try_fold(f64::INFINITY, |least, (expected, row)| {
+        Ok(least.min(agree(expected, row, bench.accuracy.attention_db)?))
+    })
+}
+
 /// A query whose squares overflow has no norm, and must not pass for zeros.
 fn overflow_shows(bench: &Bench, workload: Workload) -> Result<f64> {
     let layer = Layer::new(bench, TINY, 2)?;
@@ -210,7 +229,7 @@ fn quantized_cases(workload: Workload, positions: [usize; 3]) -> Vec<Case> {
 }
 
 pub fn cases(scope: Scope) -> Vec<Case> {
-    let mut cases = Vec::new();
+    let mut cases = vec![Case::new("attention Bulk: scores that leap", leaps)];
     for workload in [Workload::Step, Workload::Bulk] {
         let mut shapes = vec![("LM", LM, 19), ("depth", DEPTH, 2), ("DiT", DIT, 67), ("tiny", TINY, 70)];
         shapes.push(("normalised and rotated", WIDE, 8));

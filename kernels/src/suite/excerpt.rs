@@ -48,6 +48,15 @@ impl Excerpt {
         })
     }
 
+    /// The op with resources of its own on a device, and the words from the first of its output to the last.
+    #[cfg(feature = "wgpu")]
+    pub(crate) fn placed_on(&self, device: &crate::Device) -> Result<(Op, View)> {
+        let mut op = self.op.clone();
+        relocate(&Bench { device, accuracy: crate::Accuracy::F32, stream: 0.into() }, &mut op)?;
+        let output = whole_of(Operands::of(&mut op).output.expect("an op with an output"));
+        Ok((op, output))
+    }
+
     /// The op's output on a device. A copy between caches has none that can be read, and so is only run.
     fn run(&self, bench: &Bench) -> Result<Vec<f32>> {
         let mut op = self.op.clone();

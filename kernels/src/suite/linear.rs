@@ -256,6 +256,8 @@ pub fn cases(scope: Scope) -> Vec<Case> {
         cases.push(Layer::new(Workload::Bulk, 1380, 128, &[(DType::Q4_0, 136)]).case("a whole window"));
         cases.push(Layer::new(Workload::Bulk, 1380, 128, &[(DType::F32, 136)]).case("a whole window"));
         cases.push(Layer::new(Workload::Step, 2, 32, &[(DType::Q4_0, 16384), (DType::Q4_0, 1)]).case("the head"));
+        let wide = Layer::new(Workload::Step, 3, 96, &[(DType::Q4_0, 3076); 2]);
+        cases.push(Layer { norm: Some(NormKind::Rms), activation: Activation::SwiGlu, ..wide }.case("a wide gate"));
     }
     cases
 }

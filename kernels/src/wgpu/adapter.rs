@@ -10,10 +10,13 @@ use wgpu::{AdapterInfo, Backends, CooperativeScalarType, DeviceType, Features, I
 
 use super::budget::{self, Memory};
 use super::form::{Bounds, Form, Matrices, Subgroups};
+use super::tiling::Tiling;
 use crate::Precision;
 
 /// Indices are 32 bits wide, and some drivers take a binding's size for a signed number.
 const LARGEST_BINDING: u64 = 1 << 30;
+/// Its number as a vendor on the PCI bus.
+const AMD: u32 = 0x1002;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Kind {
@@ -144,8 +147,15 @@ impl GpuAdapter {
             && subgroups.is_some_and(|sizes| sizes.largest <= 64)
             && bounds.workgroup_bytes >= 32 << 10;
         let side = [16, 8].into_iter().find(|&side| may_multiply && self.has_matrices(side as u32));
-        let matrices = side.map(|side| Matrices { side, subgroups: 8 });
-        Ok(Form { precision, halves, subgroups, matrices, packed_dots: self.has_packed_dots() == Some(true), bounds })
+        let matrices = side.map(|side| Matrices { side, doubled: false });
+        let packed_dots = self.has_packed_dots() == Some(true);
+        // Lavapipe has Apple's matrices, and so runs the same shaders.
+        let tiling = match self.info.vendor {
+            _ if self.is_apple_silicon() || side == Some(8) => Tiling::APPLE,
+            AMD if subgroups.is_some() => Tiling::AMD,
+            _ => Tiling::USUAL,
+        };
+        Ok(Form { halves, subgroups, matrices, packed_dots, bounds, tiling, ..Form::plain(precision) })
     }
 
     /// wgpu does not tell, and of the APIs under it only Vulkan does. Apple's GPUs have none.

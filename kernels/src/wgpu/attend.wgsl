@@ -19,8 +19,7 @@ fn columns(quad: u32) -> mat4x4<f32> {
     return mat4x4(query_columns[at], query_columns[at + 1], query_columns[at + 2], query_columns[at + 3]);
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn run(group: vec3<u32>, thread: u32) {
     let row = group.z;
     let span = span_of(row / p.tokens);
     let seen = seen_by(span, row % p.tokens);
@@ -56,7 +55,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             // Four loads are under way at once.
             for (var octet = 0u; octet < OCTETS; octet += 4) {
                 #for i in range(4)
-                let key_{{ i }} = cached(head, key_place(cell, octet + {{ i }}));
+                let key_{{ i }} = decode(fetch(head, key_place(cell, octet + {{ i }})));
                 #endfor
                 #for i in range(8)
                 scores = accumulate(scores, columns(2 * octet + {{ i }}), key_{{ i // 2 }}[{{ i % 2 }}]);
@@ -79,7 +78,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var at = thread / OCTETS; at < min(THREADS, seen - first); at += 4 * SLICES) {
             #for turn in range(4)
             let cell_{{ turn }} = cell_of(span, min(first + at + {{ turn }} * SLICES, seen - 1));
-            let value_{{ turn }} = cached(head, value_place(cell_{{ turn }}, thread % OCTETS));
+            let value_{{ turn }} = decode(fetch(head, value_place(cell_{{ turn }}, thread % OCTETS)));
             #endfor
             let weights = mat4x4(exchange[at], exchange[at + SLICES], exchange[at + 2 * SLICES], exchange[at + 3 * SLICES]);
             #for i in range(8)

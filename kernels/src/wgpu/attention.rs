@@ -19,7 +19,7 @@ use crate::{Cache, Precision, View, Workload};
 const THREADS: usize = 128;
 /// The workgroups that share a row's positions in decoding. With two rows of eight heads, that makes 256.
 const SPLITS: usize = 16;
-/// The queries of one workgroup of flash.wgsl.
+/// The queries of one workgroup of flash.wgsl and flash_matrices.wgsl.
 const FLASH_TOKENS: usize = 64;
 
 pub struct Layout {
@@ -126,10 +126,10 @@ impl Piece<'_> {
     }
 
     /// With all that cache.wgsl needs but the cache itself.
-    fn dispatch(&self, kernel: &'static str) -> Dispatch {
+    fn dispatch(&self, kernel: &'static str, threads: usize) -> Dispatch {
         let (op, halves) = (self.op, self.form.precision == Precision::Fast && !self.op.cache.quantized);
         let headroom = if halves { CACHE_HEADROOM } else { 1.0 };
-        Dispatch::new(kernel, kernel, THREADS)
+        Dispatch::new(kernel, kernel, threads)
             .constant("DIM", op.cache.head_dim)
             .constant("CACHE_HALVES", halves)
             .constant("CACHE_CODES", op.cache.quantized)
@@ -144,7 +144,7 @@ impl Piece<'_> {
 
     fn store(&self) -> Dispatch {
         let op = self.op;
-        let mut dispatch = (self.dispatch("store"))
+        let mut dispatch = (self.dispatch("store", THREADS))
             .write("queries", Quad, self.queries())
             .read("keys", Quad, self.share(&op.qkv, op.heads(), 1))
             .read("values", Quad, self.share(&op.qkv, op.heads() + op.cache.heads, 1))
@@ -159,7 +159,7 @@ impl Piece<'_> {
     }
 
     fn attend(&self, planner: &mut Planner, splits: usize) {
-        let attend = (self.dispatch("attend"))
+        let attend = (self.dispatch("attend", THREADS))
             .constant("CLUSTER", self.form.cluster())
             .number("splits", splits)
             .read("queries", Quad, self.queries())
@@ -170,7 +170,7 @@ impl Piece<'_> {
         }
         let heads = self.heads.len() * self.sharing();
         let partial = Grid::scratch(Scratch::Values, self.rows(), heads * splits * (self.op.cache.head_dim + 2));
-        let merge = (self.dispatch("merge"))
+        let merge = (self.dispatch("merge", self.op.cache.head_dim))
             .constant("TILE", THREADS)
             .number("splits", splits)
             .read("partial", Float, partial.clone())
@@ -181,7 +181,14 @@ impl Piece<'_> {
 
     fn flash(&self) -> Dispatch {
         let groups = [self.op.tokens().div_ceil(FLASH_TOKENS), self.heads.len() * self.sharing(), self.sequences.len()];
-        (self.dispatch("flash"))
+        let Cache { head_dim, quantized, .. } = self.op.cache;
+        // Wider heads would not fit workgroup memory. Only prompts have them, and those take little time.
+        let flash = match self.form.matrices.is_some() && head_dim <= 64 && !quantized {
+            true => self.dispatch("flash_matrices", THREADS).with_halves_and_matrices(self.form),
+            // With parameters for their bounds, its loops are not unrolled beyond what an instruction cache holds.
+            false => self.dispatch("flash", THREADS).number("slices", head_dim / 32).number("tile", 32),
+        };
+        flash
             .read("queries", Quad, self.queries())
             .read("cache", self.vector, self.cache.clone())
             .write("output", Quad, self.output())

@@ -57,15 +57,28 @@ fn value_place(cell: u32, octet: u32) -> Place {
 #endif
 
 #if "cache" in names
-fn cached(head: u32, place: Place) -> mat2x4<f32> {
-    let first = cache(head, place.x);
+// An octet as it is stored, so that a kernel can work on one while the next is on its way.
+struct Raw {
+    first: vec4<u32>,
+    second: vec4<u32>,
+}
+
+fn fetch(head: u32, place: Place) -> Raw {
     #if CACHE_CODES
-    let scale = 127.0 * unpack2x16float(cache(head, place.z))[place.w];
-    return mat2x4(unpack4x8snorm(first), unpack4x8snorm(cache(head, place.y))) * scale;
-    #elif CACHE_HALVES
-    return mat2x4(unpack_halves(first.xy), unpack_halves(first.zw));
+    return Raw(vec4(cache(head, place.x), cache(head, place.y), cache(head, place.z), place.w), vec4(0u));
     #else
-    return mat2x4(bitcast<vec4<f32>>(first), bitcast<vec4<f32>>(cache(head, place.x + place.y)));
+    return Raw(cache(head, place.x), {{ "vec4(0u)" if CACHE_HALVES else "cache(head, place.x + place.y)" }});
+    #endif
+}
+
+fn decode(raw: Raw) -> mat2x4<f32> {
+    #if CACHE_CODES
+    let scale = 127.0 * unpack2x16float(raw.first.z)[raw.first.w];
+    return mat2x4(unpack4x8snorm(raw.first.x), unpack4x8snorm(raw.first.y)) * scale;
+    #elif CACHE_HALVES
+    return mat2x4(unpack_halves(raw.first.xy), unpack_halves(raw.first.zw));
+    #else
+    return mat2x4(bitcast<vec4<f32>>(raw.first), bitcast<vec4<f32>>(raw.second));
     #endif
 }
 #endif

@@ -27,8 +27,7 @@ fn activated(row: u32, quad: u32) -> vec4<f32> {
     return {{ "snake(input(row, quad), alpha(0, quad))" if "alpha" in names else "input(row, quad)" }};
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn run(group: vec3<u32>, thread: u32) {
     let first_row = group.y * ROWS;
     let own_quad = group.x * 8 * QUADS + thread % 8;
     let input_quads = (p.input_cols + 3) / 4;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use m3_quant::DType;
 
-use super::form::BINDING_ALIGNMENT;
+use super::form::{BINDING_ALIGNMENT, Form, Matrices};
 use super::shader::{BindingKind, Element, OperandKind, Variant};
 use crate::View;
 use crate::resource::Handle;
@@ -93,6 +93,16 @@ impl Dispatch {
         self
     }
 
+    /// The constants that turn on f16 and matrices.wgsl, as far as the form has them.
+    pub fn with_halves_and_matrices(self, form: &Form) -> Self {
+        let Matrices { side, doubled } = form.matrices.unwrap_or(Matrices { side: 0, doubled: false });
+        let may_double = side > 0 && (doubled || form.subgroups.is_some_and(|sizes| sizes.largest > 32));
+        self.constant("HALVES", form.halves)
+            .constant("SIDE", side)
+            .constant("DOUBLED", doubled)
+            .constant("TURNS", 1 + usize::from(may_double))
+    }
+
     /// A parameter. One that stands for a negative number wraps around.
     pub fn number(self, name: impl Into<String>, value: usize) -> Self {
         self.parameter(name.into(), "u32", value as u32)
@@ -161,6 +171,14 @@ impl Dispatch {
             [start / unit, grid.stride / unit, grid.rows, grid.cols].map(|value| value as u32)
         });
         self.parameters.iter().copied().chain(shapes).collect()
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = (String, [usize; 2])> {
+        self.variant
+            .operands
+            .iter()
+            .zip(&self.grids)
+            .map(|(operand, grid)| (operand.name.clone(), [grid.rows, grid.cols]))
     }
 
     /// The bytes of the operands that it only reads, each counted once.

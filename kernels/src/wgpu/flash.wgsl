@@ -1,20 +1,33 @@
 // Attention for many tokens, bound by arithmetic, in f32. A workgroup takes 64 queries of one head, and goes through
 // the positions 32 at a time with a running softmax, so that no score is ever stored.
 //
-// Eight threads share four queries, which are the lanes of a vector. Of each tile, a thread scores four positions, and
-// then sums every eighth octet of the values. Keys and values come straight from the cache, eight threads to a line.
+// Queries, keys and values pass through workgroup memory in slices of 32 columns, and each is fetched while the one before
+// is multiplied. Eight threads share four queries, which are the lanes of a vector. Of each tile a thread scores four
+// positions, and of each slice of the values it sums one quad.
 
 #include "cache.wgsl"
 
 const TILE = 32u;
-#set turns = range((DIM + 63) // 64)
+#set slices = range(DIM // 32)
 
-var<workgroup> highest_of: array<vec4<f32>, THREADS>;
-// By position, then by bundle of queries. The spare column puts a bundle's eight writers in different banks.
-var<workgroup> weights: array<vec4<f32>, TILE * 17>;
+// A slice of the queries by column, or the weights by position; then by bundle of queries. Here and in the next, a spare
+// column puts a bundle's eight threads in different banks.
+var<workgroup> bundles: array<vec4<f32>, TILE * 17>;
+// A slice of the keys or the values, by position and then by quad.
+var<workgroup> cached: array<vec4<f32>, TILE * 9>;
+var<workgroup> of_threads: array<vec4<f32>, THREADS>;
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn put_cached(thread: u32, raw: Raw) {
+    let at = thread % TILE * 9 + thread / TILE * 2;
+    cached[at] = decode(raw)[0];
+    cached[at + 1] = decode(raw)[1];
+}
+
+fn four_queries(rows: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return transpose(mat4x4(queries(rows.x, quad), queries(rows.y, quad), queries(rows.z, quad), queries(rows.w, quad)));
+}
+
+fn run(group: vec3<u32>, thread: u32) {
     let span = span_of(group.z);
     let head = group.y / p.sharing;
     let bundle = thread / 8;
@@ -25,85 +38,107 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let rows = group.z * p.tokens + tokens;
     let seen = vec4(seen_by(span, tokens.x), seen_by(span, tokens.y), seen_by(span, tokens.z), seen_by(span, tokens.w));
     let end = seen_by(span, min(64 * group.x + 64, p.tokens) - 1);
-    let first_quad = group.y * DIM / 4;
+    let first_quad = group.y * DIM / 4 + lane;
+    let first_octet = thread / TILE;
 
     var highest = vec4(MASKED);
     var total = vec4(0.0);
-    #for turn in turns
-    #for i in range(8)
-    var sums_{{ turn }}_{{ i }} = vec4(0.0);
+    #for slice in slices
+    #for i in range(4)
+    var sums_{{ slice }}_{{ i }} = vec4(0.0);
     #endfor
     #endfor
+    var cell = cell_of(span, min(thread % TILE, end - 1));
+    var next = fetch(head, key_place(cell, first_octet));
+    var next_queries = four_queries(rows, first_quad);
     for (var first = 0u; first < end; first += TILE) {
         #for i in range(4)
-        let position_{{ i }} = first + {{ 8 * i }} + lane;
-        let cell_{{ i }} = cell_of(span, min(position_{{ i }}, end - 1));
         var scores_{{ i }} = vec4(0.0);
         #endfor
-        for (var octet = 0u; octet < OCTETS; octet++) {
-            #for half in range(2)
-            let quad_{{ half }} = first_quad + 2 * octet + {{ half }};
-            let columns_{{ half }} = transpose(mat4x4(
-                #for i in range(4)
-                queries(rows[{{ i }}], quad_{{ half }}),
-                #endfor
-            ));
-            #endfor
+        for (var slice = 1u; slice <= p.slices; slice++) {
+            put_cached(thread, next);
             #for i in range(4)
-            let key_{{ i }} = cached(head, key_place(cell_{{ i }}, octet));
-            scores_{{ i }} = accumulate(accumulate(scores_{{ i }}, columns_0, key_{{ i }}[0]), columns_1, key_{{ i }}[1]);
+            bundles[(4 * lane + {{ i }}) * 17 + bundle] = next_queries[{{ i }}];
             #endfor
+            workgroupBarrier();
+            let place =
+                select(value_place(cell, first_octet), key_place(cell, first_octet + 4 * slice), slice < p.slices);
+            next = fetch(head, place);
+            next_queries = four_queries(rows, first_quad + 8 * (slice % (DIM / 32)));
+            for (var quad = 0u; quad < 8; quad++) {
+                let at = 4 * quad * 17 + bundle;
+                let columns = mat4x4(bundles[at], bundles[at + 17], bundles[at + 34], bundles[at + 51]);
+                #for i in range(4)
+                scores_{{ i }} = accumulate(scores_{{ i }}, columns, cached[({{ 8 * i }} + lane) * 9 + quad]);
+                #endfor
+            }
+            workgroupBarrier();
         }
 
         var higher = highest;
         #for i in range(4)
+        let is_seen_{{ i }} = vec4(first + {{ 8 * i }} + lane) < seen;
         scores_{{ i }} *= p.scale;
-        higher = max(higher, select(vec4(MASKED), scores_{{ i }}, vec4(position_{{ i }}) < seen));
+        higher = max(higher, select(vec4(MASKED), scores_{{ i }}, is_seen_{{ i }}));
         #endfor
-        highest_of[thread] = higher;
+        of_threads[thread] = higher;
         workgroupBarrier();
         for (var other = 0u; other < 8; other++) {
-            higher = max(higher, highest_of[8 * bundle + other]);
+            higher = max(higher, of_threads[8 * bundle + other]);
         }
         let faded = fade(highest, higher);
         highest = higher;
-        #for i in range(4)
-        weights[({{ 8 * i }} + lane) * 17 + bundle] = weigh(scores_{{ i }}, highest, vec4(position_{{ i }}) < seen);
-        #endfor
-        workgroupBarrier();
-
         total *= faded;
-        #for turn in turns
-        #for i in range(8)
-        sums_{{ turn }}_{{ i }} *= faded;
+        #for i in range(4)
+        let weights_{{ i }} = weigh(scores_{{ i }}, highest, is_seen_{{ i }});
+        bundles[({{ 8 * i }} + lane) * 17 + bundle] = weights_{{ i }};
+        total += weights_{{ i }};
         #endfor
+
+        #for slice in slices
+        put_cached(thread, next);
+        workgroupBarrier();
+        #if loop.last
+        cell = cell_of(span, min(first + TILE + thread % TILE, end - 1));
+        next = fetch(head, key_place(cell, first_octet));
+        #else
+        next = fetch(head, value_place(cell, first_octet + {{ 4 * slice + 4 }}));
+        #endif
+        #for i in range(4)
+        sums_{{ slice }}_{{ i }} *= faded;
         #endfor
-        for (var at = 0u; at < min(TILE, end - first); at++) {
-            let weight = weights[at * 17 + bundle];
-            let cell = cell_of(span, first + at);
-            total += weight;
-            #for turn in turns
-            let value_{{ turn }} = cached(head, value_place(cell, ({{ 8 * turn }} + lane) % OCTETS));
-            #for i in range(8)
-            sums_{{ turn }}_{{ i }} = fma(weight, vec4(value_{{ turn }}[{{ i // 4 }}][{{ i % 4 }}]), sums_{{ turn }}_{{ i }});
+        for (var at = 0u; at < min(p.tile, end - first); at += 8) {
+            #for step in range(8)
+            let weight_{{ step }} = bundles[(at + {{ step }}) * 17 + bundle];
+            let value_{{ step }} = cached[(at + {{ step }}) * 9 + lane];
+            #for i in range(4)
+            sums_{{ slice }}_{{ i }} = fma(weight_{{ step }}, vec4(value_{{ step }}[{{ i }}]), sums_{{ slice }}_{{ i }});
             #endfor
             #endfor
         }
+        workgroupBarrier();
+        #endfor
     }
 
-    let scale = p.headroom / total;
-    #for turn in turns
-    #for half in range(2)
-    {
-        var by_query = transpose(mat4x4(
-            #for i in range(4 * half, 4 * half + 4)
-            sums_{{ turn }}_{{ i }} * scale,
-            #endfor
-        ));
-        for (var i = 0u; i < 4 && first_token + i < p.tokens && lane < OCTETS; i++) {
-            set_output(rows.x + i, first_quad + 2 * ({{ 8 * turn }} + lane) + {{ half }}, by_query[i]);
-        }
+    of_threads[thread] = total;
+    workgroupBarrier();
+    total = vec4(0.0);
+    for (var other = 0u; other < 8; other++) {
+        total += of_threads[8 * bundle + other];
     }
+    let scale = p.headroom / total;
+    #for slice in slices
+    let by_query_{{ slice }} = transpose(mat4x4(
+        #for i in range(4)
+        sums_{{ slice }}_{{ i }} * scale,
+        #endfor
+    ));
     #endfor
+    #for i in range(4)
+    if first_token + {{ i }} < p.tokens {
+        #for slice in slices
+        set_output(rows[{{ i }}], first_quad + {{ 8 * slice }}, by_query_{{ slice }}[{{ i }}]);
+        #endfor
+    }
     #endfor
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::tiling::Tiling;
 use crate::{Accuracy, Arithmetic, Capabilities, Operand, Precision, Queues};
 
 /// A desktop can take memory back at any time, and a driver may then move ours to the host without a word.
@@ -15,7 +16,7 @@ pub(super) const MOST_GROUPS: usize = 65_535;
 /// The operations that a slow GPU does in the time that it reads a byte.
 pub(super) const WORK_OF_A_BYTE: usize = 6;
 
-/// How the shaders are written for one adapter. Each form has its own bits.
+/// How the shaders are written for one adapter. Its precision and its features decide the bits of a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Form {
     pub precision: Precision,
@@ -27,6 +28,10 @@ pub struct Form {
     /// Whether it has an instruction for dot products of four bytes.
     pub packed_dots: bool,
     pub bounds: Bounds,
+    pub tiling: Tiling,
+    /// Numbers a workgroup's threads from the last. Lavapipe takes each subgroup from one barrier to the next in turn, so
+    /// there a missing barrier gives a wrong result in one order or the other.
+    pub mirrored: bool,
 }
 
 /// The sizes between which a driver chooses, for each shader anew.
@@ -41,8 +46,8 @@ pub struct Subgroups {
 pub struct Matrices {
     /// 8 or 16.
     pub side: usize,
-    /// The most subgroups of a workgroup that multiply: 8, or 4 to work as subgroups of 64 threads do.
-    pub subgroups: usize,
+    /// Gives a subgroup two blocks, as one of 64 threads has, whatever its size.
+    pub doubled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -73,13 +78,22 @@ impl Bounds {
 
 impl Form {
     /// What every adapter can run.
-    pub fn plain(precision: Precision) -> Self {
-        Self { precision, halves: false, subgroups: None, matrices: None, packed_dots: false, bounds: Bounds::LEAST }
+    pub const fn plain(precision: Precision) -> Self {
+        Self {
+            precision,
+            halves: false,
+            subgroups: None,
+            matrices: None,
+            packed_dots: false,
+            bounds: Bounds::LEAST,
+            tiling: Tiling::USUAL,
+            mirrored: false,
+        }
     }
 
     /// This form and those with fewer features, each with what it leaves out, in words that follow a verb.
     pub fn fallbacks(self) -> Vec<(Self, &'static str)> {
-        let plain = Self { packed_dots: self.packed_dots, bounds: self.bounds, ..Self::plain(self.precision) };
+        let plain = Self { halves: false, subgroups: None, matrices: None, ..self };
         let mut forms = vec![
             (self, ""),
             (Self { matrices: None, ..self }, " without cooperative matrices"),

@@ -1,6 +1,6 @@
 // A Linear of many rows, bound by arithmetic. A workgroup takes a tile of ROWS by COLS, and goes through the inputs in
-// steps. In each it decodes weights into workgroup memory, fetches those of the next step, and multiplies: with
-// cooperative matrices of SIDE by SIDE, or in registers if SIDE is 0. Sums are f32, and in the order of the inputs.
+// steps. It fetches a step, multiplies the one before meanwhile, and then decodes it into workgroup memory. It multiplies
+// with cooperative matrices of SIDE by SIDE, or in registers if SIDE is 0. Sums are f32, and in the order of the inputs.
 
 #include "weights.wgsl"
 #include "finish.wgsl"
@@ -8,18 +8,13 @@
 alias Operand = {{ "f16" if HALVES else "f32" }};
 // The inputs of a step, which are 64 bytes of a row.
 const DEPTH = 16u << HALVES;
+const QUADS = DEPTH / 4;
+const RUN_STEPS = 32 / DEPTH;
 const STRIPS = COLS / 4;
 // Of each matrix.
 const GROUP_STRIPS = STRIPS >> GATED;
 
 #include "gemm_matrices.wgsl" if SIDE else "gemm_registers.wgsl"
-
-fn put_patch(strip: u32, octet: u32, weights: Patch) {
-    #for col in range(4)
-    put_weights(8 * octet + {{ col }}, strip, vec4<Operand>(weights.left[{{ col }}]));
-    put_weights(8 * octet + {{ 4 + col }}, strip, vec4<Operand>(weights.right[{{ col }}]));
-    #endfor
-}
 
 fn finish(row: u32, quad: u32, sums: vec4<f32>, up: vec4<f32>) {
     #if HALVES
@@ -30,62 +25,84 @@ fn finish(row: u32, quad: u32, sums: vec4<f32>, up: vec4<f32>) {
     #endif
 }
 
-@compute @workgroup_size(THREADS)
-fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
-    @builtin(local_invocation_index) thread: u32,
-    #if SIDE
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(num_subgroups) subgroups: u32,
-    #endif
-) {
+fn run(group: vec3<u32>, thread: u32) {
     let first_row = group.x * ROWS;
     let first_strip = group.y * GROUP_STRIPS;
     #if SIDE
-    start(thread, subgroup, subgroups);
+    start(thread);
     #endif
 
-    // The first threads each have one patch of a step. Work past an edge repeats the last strip or row, and is dropped.
-    let strip = thread % GROUP_STRIPS;
-    let octet = thread / GROUP_STRIPS % (DEPTH / 8);
-    let matrix = thread / (GROUP_STRIPS * DEPTH / 8);
-    #for name, _ in formats
-    let strip_of_{{ name }} = min(first_strip + strip, p.{{ name }}_rows - 1);
-    var next_{{ name }}: Raw_{{ name }};
-    if matrix == {{ loop.index0 }} {
-        next_{{ name }} = fetch_{{ name }}(strip_of_{{ name }}, octet);
-    }
+    // With halves every thread has one patch of a step. Neighbours fetch those of a gate and its partner together, and
+    // then each takes its own: a branch around a load makes Mesa wait for it.
+    let quad = thread % QUADS;
+    let matrix = thread / QUADS % (1 + GATED);
+    let strip = ((thread / QUADS) >> GATED) % GROUP_STRIPS;
+    #for name, format in formats
+    let start_{{ name }} = start_of_{{ name }}(first_strip + strip);
     #endfor
+    // Mesa moves no arithmetic out of a loop, so places are worked out here.
+    let own_weights = weights_place(matrix, strip, quad);
+    let own_inputs = inputs_place(thread / 4, (thread % 4) << HALVES);
     #set turns = range(0, ROWS, THREADS // 4)
     #for turn in turns
+    // Past the edge the last row repeats, and is dropped.
     let row_{{ turn }} = min(first_row + {{ turn }} + thread / 4, p.rows - 1);
-    var next_{{ turn }} = input(row_{{ turn }}, thread % 4);
+    #if HALVES
+    let start_{{ turn }} = row_{{ turn }} * p.input_stride + thread % 4;
+    #endif
     #endfor
 
     let steps = 8 * p.octets / DEPTH;
-    for (var step = 0u; step < steps; step++) {
-        let after = min(step + 1, steps - 1);
-        #for name, _ in formats
-        if matrix == {{ loop.index0 }} {
-            let weights = decode_{{ name }}(next_{{ name }}, step * DEPTH / 8 + octet);
-            next_{{ name }} = fetch_{{ name }}(strip_of_{{ name }}, after * DEPTH / 8 + octet);
-            put_patch(place_of(matrix, strip), octet, weights);
-        }
+    for (var step = 0u; step <= steps; step++) {
+        #for name, format in formats
+        var next_{{ name }} = Raw_{{ format.name }}();
         #endfor
         #for turn in turns
-        if {{ turn }} + thread / 4 < ROWS {
-            let row = {{ turn }} + thread / 4;
-            #if HALVES
-            put_inputs(row, thread % 4 * 2, vec4<f16>(unpack_halves(next_{{ turn }}.xy)));
-            put_inputs(row, thread % 4 * 2 + 1, vec4<f16>(unpack_halves(next_{{ turn }}.zw)));
-            #else
-            put_inputs(row, thread % 4, next_{{ turn }});
-            #endif
-            next_{{ turn }} = input(row_{{ turn }}, 4 * after + thread % 4);
-        }
+        var next_{{ turn }} = {{ "vec4<u32>" if HALVES else "vec4<f32>" }}();
         #endfor
+        // Mesa would wait for these loads at once if they were carried round the loop, and without the branch it would
+        // move them past the multiplication.
+        if step < steps {
+            #for name, _ in formats
+            next_{{ name }} = fetch_{{ name }}(start_{{ name }}, step / RUN_STEPS, step % RUN_STEPS * QUADS + quad);
+            #endfor
+            #for turn in turns
+            #if HALVES
+            next_{{ turn }} = input(0, start_{{ turn }} + 4 * step);
+            #else
+            next_{{ turn }} = input(row_{{ turn }}, 4 * step + thread % 4);
+            #endif
+            #endfor
+        }
+        if step > 0 {
+            multiply(thread);
+        }
         workgroupBarrier();
-        multiply(thread);
+        if QUADS * STRIPS == THREADS || thread < QUADS * STRIPS {
+            let at = step % RUN_STEPS * QUADS + quad;
+            #set first, last = formats[0][1].name, formats[-1][1].name
+            var raw = next_matrix_0;
+            #if GATED and first == last
+            if matrix == 1 {
+                raw = next_matrix_1;
+            }
+            #endif
+            var decoded = decode_{{ first }}(raw, at);
+            #if first != last
+            if matrix == 1 {
+                decoded = decode_{{ last }}(next_matrix_1, at);
+            }
+            #endif
+            put_weights(own_weights, decoded[0]);
+        }
+        #for turn in turns
+        #if HALVES
+        put_inputs(own_inputs + inputs_place({{ turn }}, 0), vec4<f16>(unpack_halves(next_{{ turn }}.xy)));
+        put_inputs(own_inputs + inputs_place({{ turn }}, 1), vec4<f16>(unpack_halves(next_{{ turn }}.zw)));
+        #else
+        put_inputs(own_inputs + inputs_place({{ turn }}, 0), next_{{ turn }});
+        #endif
+        #endfor
         workgroupBarrier();
     }
     finish_tile(thread, first_row, first_strip);

@@ -29,8 +29,7 @@ fn dots(strip: vec4<u32>, x: u32) -> vec4<i32> {
     return vec4(dot4I8Packed(strip.x, x), dot4I8Packed(strip.y, x), dot4I8Packed(strip.z, x), dot4I8Packed(strip.w, x));
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn run(group: vec3<u32>, thread: u32) {
     let first_row = group.x * ROWS;
     let own_row = min(first_row + thread / 2 % ROWS, p.rows - 1);
     var next_inputs = input(own_row, thread % 2);

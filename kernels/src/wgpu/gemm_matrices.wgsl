@@ -1,23 +1,19 @@
-// The multiplication of gemm.wgsl with cooperative matrices. The tile is cut into eight blocks. The first eight
-// subgroups each take one; if the driver has made only four, of 64 threads, each takes two.
+// The multiplication of gemm.wgsl with cooperative matrices. The blocks of the tile are two abreast, so a subgroup's
+// turns share their weights.
 
-#set block_rows = 32 if ROWS == 128 else 16
-#set across = 8 * block_rows // ROWS
-#set rows, cols = range(block_rows // SIDE), range(COLS // across // SIDE)
-#set turns = range(TURNS)
-alias Inputs = coop_mat{{ SIDE }}x{{ SIDE }}<f16, A>;
-alias Weights = coop_mat{{ SIDE }}x{{ SIDE }}<f16, B>;
-alias Sums = coop_mat{{ SIDE }}x{{ SIDE }}<f32, C>;
-// Rows are 16 bytes longer than their values, so that they start in different banks.
+#include "matrices.wgsl"
+
+#set rows, cols, turns = range(ROWS * 64 // THREADS // SIDE), range(COLS // 2 // SIDE), range(TURNS)
+const BLOCK = vec2(2 * ROWS / BLOCKS, COLS / 2);
 const INPUT_STRIDE = DEPTH + 8;
-const WEIGHT_STRIDE = COLS + 8;
+const WEIGHTS = vec2(DEPTH, COLS);
 
 var<workgroup> inputs: array<f16, ROWS * INPUT_STRIDE>;
-var<workgroup> weights: array<f16, DEPTH * WEIGHT_STRIDE>;
+var<workgroup> weights: array<f16, DEPTH * COLS + 8 * {{ "COLS" if SIDE == 16 else "DEPTH" }}>;
 // One matrix of each block. Nothing says which thread holds which sum, so they come out through here.
-var<workgroup> results: array<f32, 8 * SIDE * SIDE>;
-// The block of each turn. From 8 on, there is none.
-var<private> blocks: vec2<u32>;
+var<workgroup> results: array<f32, BLOCKS * SIDE * SIDE>;
+// Where the subgroup's inputs and weights start.
+var<private> own: vec2<u32>;
 #for turn in turns
 #for row in rows
 #for col in cols
@@ -26,33 +22,36 @@ var<private> sums_{{ turn }}_{{ row }}_{{ col }}: Sums;
 #endfor
 #endfor
 
-// The strips of a gate and its partner alternate, so that every matrix holds both.
-fn place_of(matrix: u32, strip: u32) -> u32 {
-    return (strip << GATED) + matrix;
-}
-
 fn corner_of(block: u32) -> vec2<u32> {
-    return vec2(block / {{ across }} * {{ block_rows }}, block % {{ across }} * {{ COLS // across }});
+    return vec2(block / 2, block % 2) * BLOCK;
 }
 
-fn put_inputs(row: u32, quad: u32, values: vec4<f16>) {
+fn inputs_place(row: u32, quad: u32) -> u32 {
+    return row * INPUT_STRIDE + 4 * quad;
+}
+
+// The strips of a gate and its partner alternate, so that every matrix holds both.
+fn weights_place(matrix: u32, strip: u32, quad: u32) -> u32 {
+    return right_place(WEIGHTS, 4 * quad, 4 * ((strip << GATED) + matrix));
+}
+
+fn put_inputs(place: u32, values: vec4<f16>) {
     #for i in range(4)
-    inputs[row * INPUT_STRIDE + 4 * quad + {{ i }}] = values[{{ i }}];
+    inputs[place + {{ i }}] = values[{{ i }}];
     #endfor
 }
 
-fn put_weights(col: u32, strip: u32, values: vec4<f16>) {
-    #for i in range(4)
-    weights[col * WEIGHT_STRIDE + 4 * strip + {{ i }}] = values[{{ i }}];
+fn put_weights(place: u32, values: mat4x4<f32>) {
+    #for i in range(16)
+    weights[place + right_place(WEIGHTS, {{ i // 4 }}, {{ i % 4 }})] = f16(values[{{ i // 4 }}][{{ i % 4 }}]);
     #endfor
 }
 
-fn start(thread: u32, subgroup: u32, subgroups: u32) {
-    let working = min(subgroups, MOST_SUBGROUPS);
-    blocks = select(vec2(8u), vec2(subgroup, select(8, subgroup + 4, working < 8)), subgroup < working);
+fn start(thread: u32) {
+    own = vec2(corner_of(subgroup).x * INPUT_STRIDE, right_place(WEIGHTS, 0, corner_of(subgroup).y));
     // Metal does not say what an empty matrix holds, so the zeros are loaded.
-    if thread < SIDE * SIDE {
-        results[thread] = 0.0;
+    for (var at = thread; at < SIDE * SIDE; at += THREADS) {
+        results[at] = 0.0;
     }
     workgroupBarrier();
     let zeros = coopLoadT<Sums>(&results[0], SIDE);
@@ -66,25 +65,27 @@ fn start(thread: u32, subgroup: u32, subgroups: u32) {
 }
 
 fn multiply(thread: u32) {
-    #for turn in turns
-    if blocks[{{ turn }}] < 8 {
-        let corner = corner_of(blocks[{{ turn }}]);
-        for (var depth = 0u; depth < DEPTH; depth += SIDE) {
-            #for col in cols
-            let weights_{{ col }} =
-                coopLoadT<Weights>(&weights[depth * WEIGHT_STRIDE + corner.y + {{ col * SIDE }}], WEIGHT_STRIDE);
-            #endfor
+    if !has_turn(0) {
+        return;
+    }
+    for (var depth = 0u; depth < DEPTH; depth += SIDE) {
+        #for col in cols
+        let weights_{{ col }} = coopLoad{{ "T" if SIDE == 8 else "" }}<Right>(
+            &weights[own.y + right_place(WEIGHTS, depth, {{ col * SIDE }})], right_stride(WEIGHTS));
+        #endfor
+        #for turn in turns
+        if has_turn({{ turn }}) {
+            let first = own.x + {{ turn }} * (ROWS / 2) * INPUT_STRIDE + depth;
             #for row in rows
-            let inputs_{{ row }} =
-                coopLoadT<Inputs>(&inputs[(corner.x + {{ row * SIDE }}) * INPUT_STRIDE + depth], INPUT_STRIDE);
+            let inputs_{{ row }} = coopLoadT<Left>(&inputs[first + {{ row * SIDE }} * INPUT_STRIDE], INPUT_STRIDE);
             #for col in cols
             #set sums = "sums_" ~ turn ~ "_" ~ row ~ "_" ~ col
             {{ sums }} = coopMultiplyAdd(inputs_{{ row }}, weights_{{ col }}, {{ sums }});
             #endfor
             #endfor
         }
+        #endfor
     }
-    #endfor
 }
 
 fn results_at(quad: u32) -> vec4<f32> {
@@ -93,11 +94,11 @@ fn results_at(quad: u32) -> vec4<f32> {
 
 fn finish_tile(thread: u32, first_row: u32, first_strip: u32) {
     const ACROSS = {{ cols | length }}u;
-    const QUADS = SIDE * SIDE / 4;
+    const MATRIX_QUADS = SIDE * SIDE / 4;
     for (var round = 0u; round < {{ rows | length }} * ACROSS; round++) {
         #for turn in turns
-        if blocks[{{ turn }}] < 8 {
-            let at = blocks[{{ turn }}] * SIDE * SIDE;
+        if has_turn({{ turn }}) {
+            let at = block_of({{ turn }}) * SIDE * SIDE;
             #for row in rows
             #for col in cols
             if round == {{ row }} * ACROSS + {{ col }} {
@@ -108,9 +109,9 @@ fn finish_tile(thread: u32, first_row: u32, first_strip: u32) {
         }
         #endfor
         workgroupBarrier();
-        for (var quad = thread << GATED; quad < 8 * QUADS; quad += THREADS << GATED) {
-            let within = vec2(quad % QUADS / (SIDE / 4), quad % (SIDE / 4) * 4);
-            let at = corner_of(quad / QUADS) + vec2(round / ACROSS, round % ACROSS) * SIDE + within;
+        for (var quad = thread << GATED; quad < BLOCKS * MATRIX_QUADS; quad += THREADS << GATED) {
+            let within = vec2(quad % MATRIX_QUADS / (SIDE / 4), quad % (SIDE / 4) * 4);
+            let at = corner_of(quad / MATRIX_QUADS) + vec2(round / ACROSS, round % ACROSS) * SIDE + within;
             finish(first_row + at.x, first_strip + ((at.y / 4) >> GATED), results_at(quad), results_at(quad + GATED));
         }
         workgroupBarrier();

@@ -1,34 +1,37 @@
 // A Linear of a few rows, bound by reading the weights. It reads them once for ROWS rows, and keeps all in f32.
 //
-// A workgroup takes four strips: of one matrix, or two each of a gate and its partner. They are dealt out to teams of
-// 64 lanes, and lane l takes patches l, l + 64, and so on, so that a team reads 1 KiB at a time. The order of a sum
-// depends on nothing else, so every ROWS gives a row the same bits. An RMS norm scales the finished sums.
+// Each team of 64 lanes takes STRIPS strips, and under SwiGLU half the teams take the gate's and half its partner's. Lane l
+// takes patches l, l + 64, and so on, so that a team reads 1 KiB at a time. The order of a sum depends on nothing else, so
+// every ROWS, STRIPS and number of teams gives a row the same bits. An RMS norm scales the finished sums.
 
 #include "reduce.wgsl"
 #include "weights.wgsl"
 #include "finish.wgsl"
 
-#set strips = 256 // THREADS
-#set slots = ROWS * strips
+#set slots = ROWS * STRIPS
 #set round = [slots, 512 * CLUSTER // THREADS] | min
 const LANES = 64u;
 const TEAMS = THREADS / LANES;
 const TEAM_CLUSTERS = LANES / CLUSTER;
-const TEAM_STRIPS = {{ strips }}u;
+const ALL_STRIPS = TEAMS * STRIPS;
 // Of each matrix.
-const GROUP_STRIPS = 4 >> GATED;
+const GROUP_STRIPS = ALL_STRIPS >> GATED;
 
 var<workgroup> squares: array<f32, ROWS * TEAM_CLUSTERS>;
 // At most 8 KiB, so many rows take several rounds.
 var<workgroup> partial: array<vec4<f32>, {{ round }} * CLUSTERS>;
 // By row, then by strip.
-var<workgroup> totals: array<vec4<f32>, ROWS * 4>;
+var<workgroup> totals: array<vec4<f32>, ROWS * ALL_STRIPS>;
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn add_squares(sum: f32, x: vec4<f32>) -> f32 {
+    return fma(x.w, x.w, fma(x.z, x.z, fma(x.y, x.y, fma(x.x, x.x, sum))));
+}
+
+fn run(group: vec3<u32>, thread: u32) {
     let team = thread / LANES;
     let lane = thread % LANES;
     let first_row = group.x * ROWS;
+    let last_run = p.octets / 4 - 1;
 
     var product = 0u;
     var first_strip = group.y * GROUP_STRIPS;
@@ -38,66 +41,63 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         first_strip = (group.y - p.first_group_{{ later }}) * GROUP_STRIPS;
     }
     #endfor
-    let matrix = product + team * TEAM_STRIPS / GROUP_STRIPS;
-    let own_strip = first_strip + team * TEAM_STRIPS % GROUP_STRIPS;
+    let matrix = product + team * STRIPS / GROUP_STRIPS;
+    let own_strip = first_strip + team * STRIPS % GROUP_STRIPS;
 
     #for slot in range(slots)
     var sums_{{ slot }} = vec4(0.0);
     #endfor
-    // The teams share out the rows' sums of squares.
-    #set teams = THREADS // 64
-    #set turns = range((ROWS + teams - 1) // teams) if "gain" in names else []
-    #for turn in turns
-    var squares_{{ turn }} = vec4(0.0);
+    #set normalized = range(ROWS) if "gain" in names else []
+    #for row in normalized
+    var squares_{{ row }} = 0.0;
     #endfor
-    #for name, _ in formats
+    #for name, format in formats
     if matrix == {{ loop.index0 }} {
-        // Work past an edge is done on the last strip or row again, and dropped.
-        #for strip in range(strips)
-        let strip_{{ strip }} = min(own_strip + {{ strip }}, p.{{ name }}_rows - 1);
-        var next_{{ strip }} = fetch_{{ name }}(strip_{{ strip }}, min(lane, p.octets - 1));
+        #for strip in range(STRIPS)
+        let strip_{{ strip }} = start_of_{{ name }}(own_strip + {{ strip }});
+        var next_{{ strip }} = fetch_{{ name }}(strip_{{ strip }}, min(lane / 4, last_run), lane % 4);
         #endfor
         for (var octet = lane; octet < p.octets; octet += LANES) {
-            #for strip in range(strips)
-            let raw_{{ strip }} = next_{{ strip }};
-            next_{{ strip }} = fetch_{{ name }}(strip_{{ strip }}, min(octet + LANES, p.octets - 1));
-            #endfor
-            #if "gain" in names
+            #if normalized
             let gains = mat2x4(gain(0, 2 * octet), gain(0, 2 * octet + 1));
             #endif
-            #for strip in range(strips)
-            let patch_{{ strip }} = decode_{{ name }}(raw_{{ strip }}, octet);
+            #for strip in range(STRIPS)
+            let raw_{{ strip }} = next_{{ strip }};
             #endfor
-            #for row in range(ROWS)
-            {
-                let row = min(first_row + {{ row }}, p.rows - 1);
-                var left = input(row, 2 * octet);
-                var right = input(row, 2 * octet + 1);
-                #if "gain" in names
-                if team == {{ row % teams }} {
-                    squares_{{ row // teams }} = fma(right, right, fma(left, left, squares_{{ row // teams }}));
-                }
-                left *= gains[0];
-                right *= gains[1];
-                #endif
-                #for strip in range(strips)
-                #set sums = "sums_" ~ (row * strips + strip)
-                {{ sums }} = accumulate({{ sums }}, patch_{{ strip }}.left, left);
-                {{ sums }} = accumulate({{ sums }}, patch_{{ strip }}.right, right);
-                #endfor
-            }
+            #for some in range(ROWS) | batch(4)
+            #for row in some
+            // Past the edge the last row repeats, and is dropped.
+            let row_{{ row }} = min(first_row + {{ row }}, p.rows - 1);
+            var x_{{ row }} = mat2x4(input(row_{{ row }}, 2 * octet), input(row_{{ row }}, 2 * octet + 1));
+            #endfor
+            // Loads return in order, so an input that was asked for later would have to wait for these.
+            #for strip in range(STRIPS) if some[-1] == ROWS - 1
+            next_{{ strip }} = fetch_{{ name }}(strip_{{ strip }}, min((octet + LANES) / 4, last_run), lane % 4);
+            #endfor
+            #for row in some if normalized
+            squares_{{ row }} = add_squares(add_squares(squares_{{ row }}, x_{{ row }}[0]), x_{{ row }}[1]);
+            x_{{ row }} = mat2x4(x_{{ row }}[0] * gains[0], x_{{ row }}[1] * gains[1]);
+            #endfor
+            #for strip in range(STRIPS)
+            #if some[0] == 0
+            let patch_{{ strip }} = decode_{{ format.name }}(raw_{{ strip }}, lane % 4);
+            #endif
+            #for quad in range(2)
+            #for row in some
+            #set sums = "sums_" ~ (row * STRIPS + strip)
+            {{ sums }} = accumulate({{ sums }}, patch_{{ strip }}[{{ quad }}], x_{{ row }}[{{ quad }}]);
+            #endfor
+            #endfor
+            #endfor
             #endfor
         }
     }
     #endfor
 
-    #for turn in turns
-    {
-        let row = {{ turn }} * TEAMS + team;
-        let all = cluster_sum(vec4(sum_of(squares_{{ turn }}))).x;
-        if lane % CLUSTER == 0 && row < ROWS {
-            squares[row * TEAM_CLUSTERS + lane / CLUSTER] = all;
-        }
+    #for row in normalized
+    squares_{{ row }} = cluster_sum(vec4(squares_{{ row }})).x;
+    if team == 0 && lane % CLUSTER == 0 {
+        squares[{{ row }} * TEAM_CLUSTERS + lane / CLUSTER] = squares_{{ row }};
     }
     #endfor
 
@@ -117,7 +117,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             total += partial[thread * TEAM_CLUSTERS + i];
         }
         let slot = {{ first }} + thread / TEAMS;
-        totals[slot / TEAM_STRIPS * 4 + thread % TEAMS * TEAM_STRIPS + slot % TEAM_STRIPS] = total;
+        totals[slot / STRIPS * ALL_STRIPS + thread % TEAMS * STRIPS + slot % STRIPS] = total;
     }
     workgroupBarrier();
     #endfor
@@ -125,7 +125,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if thread < ROWS * GROUP_STRIPS {
         let row = thread / GROUP_STRIPS;
         let strip = thread % GROUP_STRIPS;
-        #if "gain" in names
+        #if normalized
         var total = 0.0;
         for (var i = 0u; i < TEAM_CLUSTERS; i++) {
             total += squares[row * TEAM_CLUSTERS + i];
@@ -134,8 +134,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         #else
         let scale = 1.0;
         #endif
-        let sums = scale * totals[4 * row + strip];
-        let up = scale * totals[4 * row + strip + 2 * GATED];
+        let sums = scale * totals[ALL_STRIPS * row + strip];
+        let up = scale * totals[ALL_STRIPS * row + strip + GROUP_STRIPS * GATED];
         #for product in range(PRODUCTS)
         if product == {{ product }} {
             finish_{{ product }}(first_row + row, first_strip + strip, sums, up);

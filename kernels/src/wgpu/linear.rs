@@ -13,12 +13,12 @@ use super::weights::{Layout, STRIP};
 use crate::ops::{Activation, Linear, Norm};
 use crate::{View, Workload};
 
-/// The most rows that share one read of the weights. With more, arithmetic bounds a GEMV, not memory.
-const GEMV_ROWS: usize = 16;
-/// Of the matrices of one workgroup of a GEMV, together.
-const GEMV_STRIPS: usize = 4;
-/// The rows of a GEMM's tile: for a few rows, and for many.
-const GEMM_ROWS: [usize; 2] = [32, 128];
+/// A GEMV of so many outputs has workgroups enough for any GPU, even if each takes eight strips and not four.
+const MANY_OUTPUTS: usize = 6144;
+/// The rows and the columns of a GEMM's tile when there are few rows.
+const SMALL_TILE: [usize; 2] = [32, 64];
+/// A multiple of every tile's rows.
+const MOST_ROWS: usize = 128;
 /// As in gemm_int8.wgsl.
 const INT8_STRIPS: usize = 32;
 
@@ -68,14 +68,18 @@ fn is_gated(op: &Linear) -> bool {
     op.activation == Activation::SwiGlu
 }
 
+/// Of all its matrices.
+fn outputs_of(op: &Linear) -> usize {
+    op.projections.iter().map(|projection| projection.matrix.outputs).sum()
+}
+
 pub fn plan(planner: &mut Planner, op: &Linear, workload: Workload) {
     let (form, is_step) = (planner.form, (workload == Workload::Step || op.few_rows) && !op.is_int8());
     let products = Product::all_of(form, op);
     let views = [&op.input, &op.output].into_iter().chain(&op.residual);
     let stride = views.map(|view| view.stride).fold(op.input.cols, usize::max);
-    let outputs: usize = op.projections.iter().map(|projection| projection.matrix.outputs).sum();
-    let most = form.most_rows(stride, 2 * (op.input.cols * outputs) as u64).min(MOST_GROUPS);
-    for rows in pieces(op.input.rows, most, if is_step { GEMV_ROWS } else { GEMM_ROWS[1] }) {
+    let most = form.most_rows(stride, 2 * (op.input.cols * outputs_of(op)) as u64).min(MOST_GROUPS);
+    for rows in pieces(op.input.rows, most, if is_step { form.tiling.gemv_rows } else { MOST_ROWS }) {
         let piece = Piece { form, op, rows };
         match is_step {
             true => piece.gemv(planner, &products),
@@ -110,15 +114,18 @@ impl Piece<'_> {
             Some(Norm::Rms { weight, eps }) => (self.input().into(), Some(weight.clone()), *eps),
             _ => (self.normalized(planner), None, 0.0),
         };
-        let tile = self.rows.len().next_power_of_two().min(GEMV_ROWS);
-        // Many rows need the registers that a second strip would take.
-        let threads = if tile <= 4 { 128 } else { 256 };
+        let tile = self.rows.len().next_power_of_two().min(self.form.tiling.gemv_rows);
+        // A second strip halves the reads of the inputs, but many rows need the registers that it would take.
+        let strips = if 4 * tile <= self.form.tiling.gemv_rows { self.form.tiling.gemv_strips } else { 1 };
+        // Every workgroup reads all the inputs.
+        let group_strips = if outputs_of(self.op) >= MANY_OUTPUTS { 4 * strips } else { 4 };
         let most = if is_gated(self.op) { 1 } else { crate::ops::MAX_PROJECTIONS };
         for products in products.chunks(most) {
             planner.pack(products.len(), |some| {
                 let products = &products[some];
-                let mut dispatch = Dispatch::new("gemv", "gemv", threads)
+                let mut dispatch = Dispatch::new("gemv", "gemv", 64 * group_strips / strips)
                     .constant("ROWS", tile)
+                    .constant("STRIPS", strips)
                     .constant("CLUSTER", self.form.cluster())
                     .float("eps", eps)
                     .read("input", Quad, input.clone())
@@ -126,19 +133,20 @@ impl Piece<'_> {
                 let mut groups = 0;
                 for (index, product) in products.iter().enumerate() {
                     dispatch = dispatch.number(format!("first_group_{index}"), groups);
-                    groups += product.groups(GEMV_STRIPS);
+                    groups += product.groups(group_strips);
                 }
                 self.with_products(dispatch, products, [self.rows.len().div_ceil(tile), groups, 1])
             });
         }
     }
 
-    fn gemm_tile(&self) -> usize {
-        GEMM_ROWS[usize::from(self.rows.len() > 3 * GEMM_ROWS[0])]
+    fn gemm_tile(&self) -> [usize; 2] {
+        if self.rows.len() > 3 * SMALL_TILE[0] { self.form.tiling.gemm } else { SMALL_TILE }
     }
 
     fn gemm_int8(&self, planner: &mut Planner, products: &[Product]) {
-        let (rows, cols, tile) = (self.rows.len(), self.op.input.cols, self.gemm_tile());
+        let (rows, cols) = (self.rows.len(), self.op.input.cols);
+        let [tile, _] = self.gemm_tile();
         let (codes, scales) = (Grid::scratch(Scratch::Values, rows, cols / 4), Grid::scratch(Scratch::Scales, rows, 1));
         let quantizing = normalizing(self.form, self.input(), self.op.norm.as_ref())
             .constant("GROUP", rotated::group(cols))
@@ -171,20 +179,12 @@ impl Piece<'_> {
         } else {
             (Quad, self.normalized(planner), None)
         };
-        let tile = self.gemm_tile();
-        let side = form.matrices.map_or(0, |matrices| matrices.side);
-        let most_subgroups = form.matrices.map_or(0, |matrices| matrices.subgroups);
-        let may_have_four = most_subgroups < 8 || form.subgroups.is_some_and(|sizes| sizes.largest > 32);
-        // Small matrices take more registers for their operands, and Apple's GPUs have few.
-        let cols = if side == 8 { 64 } else { 128 };
+        let [tile, cols] = self.gemm_tile();
         for product in products.chunks(1) {
-            let dispatch = Dispatch::new("gemm", "gemm", 256)
+            let dispatch = Dispatch::new("gemm", "gemm", 2 * cols)
                 .constant("ROWS", tile)
                 .constant("COLS", cols)
-                .constant("HALVES", form.halves)
-                .constant("SIDE", side)
-                .constant("MOST_SUBGROUPS", most_subgroups)
-                .constant("TURNS", 1 + usize::from(may_have_four))
+                .with_halves_and_matrices(form)
                 .read("input", element, input.clone())
                 .reads("row_scale", Float, scales.clone());
             let groups = [rows.div_ceil(tile), product[0].groups(cols / STRIP), 1];

@@ -2,8 +2,7 @@
 
 #include "cache.wgsl"
 
-@compute @workgroup_size(DIM)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) col: u32) {
+fn run(group: vec3<u32>, col: u32) {
     let row = group.y;
     let tiles = (seen_by(span_of(row / p.tokens), row % p.tokens) + TILE - 1) / TILE;
     let first = group.x * p.splits * (DIM + 2);

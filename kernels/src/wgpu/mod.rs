@@ -5,6 +5,7 @@ mod adapter;
 mod attention;
 mod bound;
 mod budget;
+mod contest;
 mod conv;
 mod dispatch;
 mod excerpts;
@@ -19,6 +20,7 @@ mod probe;
 mod rowwise;
 mod shader;
 mod tally;
+mod tiling;
 mod weights;
 
 use std::sync::Arc;
@@ -30,6 +32,7 @@ use m3_quant::Tensor;
 pub use self::adapter::{Api, GpuAdapter, Kind, adapters};
 use self::bound::{Bound, Parts};
 pub use self::budget::Memory;
+pub use self::contest::Contest;
 pub use self::excerpts::excerpts;
 pub use self::form::{Bounds, Form, Matrices, Subgroups};
 use self::gpu::Gpu;
@@ -37,6 +40,7 @@ use self::layout::Layout;
 use self::plan::Plan;
 pub use self::shader::Variant;
 use self::tally::Work;
+pub use self::tiling::Tiling;
 use crate::resource::Resource;
 use crate::{Backend, Capabilities, Device, Executable, Limits, Precision, Program, Storage, View};
 
@@ -69,6 +73,11 @@ impl Wgpu {
             guard(program)?;
         }
         Bound::new(&self.gpu, &Plan::new(&self.gpu.form, program))
+    }
+
+    /// Has the driver compile a shader, as a program that needs it would.
+    pub fn compile(&self, variant: &Variant) -> Result<()> {
+        self.gpu.pipeline(variant).map(drop)
     }
 
     pub fn device(&self) -> Device {

@@ -21,8 +21,7 @@ fn normalized(row: u32, quad: u32) -> vec4<f32> {
     #endif
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn run(group: vec3<u32>, thread: u32) {
     let row = group.x;
     let quads = (p.input_cols + 3) / 4;
 
@@ -50,17 +49,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var quad = thread; quad < quads; quad += THREADS) {
         largest = max(largest, abs(normalized(row, quad)));
     }
-    let exponents = bitcast<vec4<u32>>(workgroup_max(largest, thread)) >> vec4(23u);
-    // Whatever max made of a NaN, the NaN itself goes on through pack_halves. The lower limit keeps the factor of a
-    // row of zeros finite, even times `inverse`.
-    let exponent = clamp(max(max(exponents.x, exponents.y), max(exponents.z, exponents.w)), 64, 254) - 14;
+    // Whatever max made of a NaN, the NaN itself goes on through pack_halves.
+    let scales = scales_for_halves(workgroup_max(largest, thread));
     if thread == 0 {
-        set_row_scale(row, 0, bitcast<f32>(exponent << 23));
+        set_row_scale(row, 0, scales.y);
     }
-    let factor = bitcast<f32>((254 - exponent) << 23);
     for (var octet = thread; octet < quads / 2; octet += THREADS) {
-        let left = pack_halves(factor * normalized(row, 2 * octet));
-        set_output(row, octet, vec4(left, pack_halves(factor * normalized(row, 2 * octet + 1))));
+        let left = pack_halves(scales.x * normalized(row, 2 * octet));
+        set_output(row, octet, vec4(left, pack_halves(scales.x * normalized(row, 2 * octet + 1))));
     }
     #else
     for (var quad = thread; quad < quads; quad += THREADS) {

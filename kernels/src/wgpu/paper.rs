@@ -21,6 +21,8 @@ pub struct Count {
     pub groups: [usize; 3],
     /// Of the operands that it only reads, each counted once.
     pub read_bytes: u64,
+    /// The name, the rows and the columns of each operand, in words.
+    pub operands: Vec<(String, [usize; 2])>,
     pub largest_binding: usize,
     pub bindings: usize,
     pub work: u64,
@@ -98,6 +100,7 @@ impl Backend for Paper {
                 submission,
                 groups: dispatch.groups,
                 read_bytes: dispatch.read_bytes(),
+                operands: dispatch.shapes().collect(),
                 largest_binding: dispatch.bindings.iter().map(|binding| 4 * binding.words.len()).fold(0, usize::max),
                 bindings: dispatch.bindings.len(),
                 work: dispatch.work,

@@ -59,7 +59,8 @@ impl From<Planner<'_>> for Plan {
     fn from(planner: Planner) -> Self {
         let scratch_words = [Scratch::Values, Scratch::Scales].map(|scratch| planner.scratch_words(scratch));
         let (mut submissions, mut work) = (Vec::<Vec<Dispatch>>::new(), 0);
-        for dispatch in planner.dispatches {
+        for mut dispatch in planner.dispatches {
+            dispatch.variant.constants.extend(planner.form.mirrored.then_some(("MIRRORED", 1)));
             work += dispatch.work;
             match submissions.last_mut() {
                 Some(last) if work <= planner.form.bounds.submission_work => last.push(dispatch),

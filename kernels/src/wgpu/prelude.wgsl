@@ -1,4 +1,5 @@
-// What every shader starts with: its constants, its parameters, and a function to read or write each operand.
+// What every shader starts with: its constants, its parameters, a function to read or write each operand, and the entry
+// point, which calls the shader's own `run`.
 //
 // Operands that lie in one buffer share one binding, as wgpu refuses a buffer that is bound both ways. A binding is an
 // array of 16-byte vectors if all its operands allow that, and of words if not.
@@ -47,9 +48,6 @@ fn set_{{ name }}(row: u32, col: u32, value: {{ operand.element }}) {
 fn {{ name }}(row: u32, quad: u32) -> {{ operand.element }} {
     return bitcast<{{ operand.element }}>({{ buffer }}[{{ start }} + quad]);
 }
-fn {{ name }}_word(row: u32, col: u32) -> u32 {
-    return {{ buffer }}[{{ start }} + col / 4][col % 4];
-}
 #if operand.written
 fn set_{{ name }}(row: u32, quad: u32, value: {{ operand.element }}) {
     {{ buffer }}[{{ start }} + quad] = bitcast<vec4<u32>>(value);
@@ -75,6 +73,28 @@ fn set_{{ name }}(row: u32, quad: u32, value: vec4<f32>) {
 #endif
 #endif
 #endfor
+
+#if SIDE
+var<private> subgroup: u32;
+var<private> subgroups: u32;
+#endif
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+    #if SIDE
+    @builtin(subgroup_id) own: u32,
+    @builtin(subgroup_size) size: u32,
+    #endif
+) {
+    #if SIDE
+    // AMD's compiler knows their size, though not their number.
+    subgroups = THREADS / size;
+    subgroup = {{ "subgroups - 1 - own" if MIRRORED else "own" }};
+    #endif
+    run(group, {{ "THREADS - 1 - thread" if MIRRORED else "thread" }});
+}
 
 // Under fast math a comparison may assume that there is no NaN, so this looks at the exponent's bits. The mask
 // comes from a parameter, or the compiler would know the test for what it is.
@@ -116,6 +136,14 @@ fn unpack_pairs(words: vec4<u32>) -> mat2x4<f32> {
 
 fn unpack_halves(words: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+// The power of two that brings a row's `largest` magnitudes into the top of the halves' range, and its inverse. The
+// lower limit keeps that of a row of zeros finite, even times a norm's factor.
+fn scales_for_halves(largest: vec4<f32>) -> vec2<f32> {
+    let exponents = bitcast<vec4<u32>>(largest) >> vec4(23u);
+    let exponent = clamp(max(max(exponents.x, exponents.y), max(exponents.z, exponents.w)), 64, 254) - 14;
+    return bitcast<vec2<f32>>(vec2(254 - exponent, exponent) << vec2(23u));
 }
 
 // Rounds to the nearest half, and gives NaN beyond their range. Drivers differ in both, so it is done on the bits.

@@ -7,8 +7,7 @@ var<workgroup> operands: array<f16, SIDE * SIDE>;
 var<workgroup> results: array<f32, SIDE * SIDE>;
 #endif
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn run(group: vec3<u32>, thread: u32) {
     var result = vec4(0.0);
     #if kernel == "read"
     #for turn in range(TURNS)

@@ -17,10 +17,9 @@ fn activate(x: vec4<f32>) -> vec4<f32> {
 }
 #endif
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let row = id.x / p.width;
-    let at = id.x % p.width;
+fn run(group: vec3<u32>, thread: u32) {
+    let row = (group.x * THREADS + thread) / p.width;
+    let at = (group.x * THREADS + thread) % p.width;
     if row >= p.output_rows {
         return;
     }
@@ -41,15 +40,12 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 
     #elif kernel == "embed"
     var sum = {{ "carried(row, at)" if "carried" in names else "vec4(0.0)" }};
-    #for name, _ in formats
+    #for name, format in formats
     // A large table is in parts, and only one has the entry. Before the part, this wraps around to a large number.
     let entry_{{ name }} = indices_{{ loop.index0 }}(row, 0) + p.first_row_{{ loop.index0 }};
     if entry_{{ name }} / 4 < p.{{ name }}_rows {
-        let both = decode_{{ name }}(fetch_{{ name }}(entry_{{ name }} / 4, at / 2), at / 2);
-        var rows = transpose(both.left);
-        if at % 2 == 1 {
-            rows = transpose(both.right);
-        }
+        let raw = fetch_{{ name }}(start_of_{{ name }}(entry_{{ name }} / 4), at / 8, at % 8);
+        var rows = transpose(decode_{{ format.name }}(raw, at % 8)[0]);
         sum += rows[entry_{{ name }} % 4];
     }
     #endfor

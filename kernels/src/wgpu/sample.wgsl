@@ -99,8 +99,7 @@ fn threshold(thread: u32, by_mass: bool, least: u32, wanted: u32) -> u32 {
     return state.x;
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn run(group: vec3<u32>, thread: u32) {
     take = group.x;
     guidance = bitcast<f32>(samplers(take, GUIDANCE));
     let step = samplers(take, STEP);

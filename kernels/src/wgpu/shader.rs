@@ -3,6 +3,7 @@
 //! The `.wgsl` files are Jinja templates whose statements start with `#`. WGSL can neither leave out a binding nor
 //! promise to unroll a loop, and a sum in an array that is not unrolled does not stay in a register.
 
+use std::fmt;
 use std::sync::LazyLock;
 
 use anyhow::Result;
@@ -24,9 +25,9 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     #[rustfmt::skip]
     let files = files![
-        "attend", "cache", "conv", "copy_cache", "finish", "flash", "gemm", "gemm_int8", "gemm_matrices",
-        "gemm_registers", "gemv", "merge", "normalize", "prelude", "probe", "quantize", "random", "reduce", "rowwise",
-        "sample", "store", "weights"
+        "attend", "cache", "conv", "copy_cache", "finish", "flash", "flash_matrices", "gemm", "gemm_int8",
+        "gemm_matrices", "gemm_registers", "gemv", "matrices", "merge", "normalize", "prelude", "probe", "quantize",
+        "random", "reduce", "rowwise", "sample", "store", "weights"
     ];
     for (name, text) in files {
         templates.add_template(name, text).unwrap_or_else(|error| panic!("{error}"));
@@ -73,9 +74,26 @@ pub struct Variant {
     pub(super) formats: Vec<(String, DType)>,
 }
 
+/// Its kernel, types, constants and operands. Variants that differ only in how operands share buffers read alike.
+impl fmt::Display for Variant {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let types = self.formats.iter().map(|(_, dtype)| dtype.to_string());
+        let constants = self.constants.iter().filter(|(_, value)| *value != 0);
+        let constants = constants.map(|(name, value)| format!("{name}={value}"));
+        let operands = self.operands.iter().map(|operand| operand.name.clone());
+        let words = [self.kernel.to_string()].into_iter().chain(types).chain(constants).chain(operands);
+        formatter.write_str(&Vec::from_iter(words).join(" "))
+    }
+}
+
 impl Variant {
     pub fn kernel(&self) -> &'static str {
         self.kernel
+    }
+
+    /// Zero if it has none of that name.
+    pub fn constant(&self, name: &str) -> usize {
+        self.constants.iter().find(|(own, _)| *own == name).map_or(0, |(_, value)| *value)
     }
 
     pub fn wgsl(&self) -> Result<String> {

@@ -40,8 +40,7 @@ fn put(head: u32, place: Place, x: mat2x4<f32>, thread: u32) {
     #endif
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn run(group: vec3<u32>, thread: u32) {
     let row = group.y;
     let span = span_of(row / p.tokens);
     let position = span.shared_len + span.own_len + row % p.tokens;

@@ -6,6 +6,7 @@ pub mod common;
 pub mod editing;
 pub mod gpu;
 pub mod listener;
+pub mod paper;
 pub mod server;
 pub mod solver;
 pub mod watch;
