@@ -114,9 +114,12 @@ impl Piece<'_> {
             Some(Norm::Rms { weight, eps }) => (self.input().into(), Some(weight.clone()), *eps),
             _ => (self.normalized(planner), None, 0.0),
         };
-        let tile = self.rows.len().next_power_of_two().min(self.form.tiling.gemv_rows);
+        // A patch of f32 weights leaves no room for the sums of 32 rows.
+        let has_floats = products.iter().flat_map(|product| &product.factors).any(|factor| factor.dtype == DType::F32);
+        let most_rows = self.form.tiling.gemv_rows.min(if has_floats { 16 } else { 32 });
+        let tile = self.rows.len().next_power_of_two().min(most_rows);
         // A second strip halves the reads of the inputs, but many rows need the registers that it would take.
-        let strips = if 4 * tile <= self.form.tiling.gemv_rows { self.form.tiling.gemv_strips } else { 1 };
+        let strips = if 4 * tile <= most_rows { self.form.tiling.gemv_strips } else { 1 };
         // Every workgroup reads all the inputs.
         let group_strips = if outputs_of(self.op) >= MANY_OUTPUTS { 4 * strips } else { 4 };
         let most = if is_gated(self.op) { 1 } else { crate::ops::MAX_PROJECTIONS };
