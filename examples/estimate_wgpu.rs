@@ -65,6 +65,8 @@ struct Args {
 /// What a shader's main loop takes for each multiply-add of its product.
 struct Cost {
     instructions: f64,
+    /// Those of the vector unit, other than products of matrices.
+    vector: f64,
     uses_matrices: bool,
 }
 
@@ -76,8 +78,9 @@ fn costs() -> Result<HashMap<&'static str, Cost>> {
         let figure = |name: &str| {
             anyhow::Ok(row[heading.iter().position(|it| *it == name).context("a column is missing")?].parse::<f64>()?)
         };
-        let instructions = figure("vector")? * figure("wave")? / figure("products")?;
-        Ok((row[row.len() - 1], Cost { instructions, uses_matrices: figure("matrix")? > 0.0 }))
+        let share = figure("wave")? / figure("products")?;
+        let [instructions, vector] = [figure("instructions")? * share, figure("vector")? * share];
+        Ok((row[row.len() - 1], Cost { instructions, vector, uses_matrices: figure("matrix")? > 0.0 }))
     };
     lines.filter(|row| row[0] == "RDNA 3").map(cost).collect()
 }
@@ -107,7 +110,14 @@ impl Work {
             "flash" | "flash_matrices" => (bytes("cache") * (across - 1), count.work as usize / 2),
             _ => (0, 0),
         };
-        Self { memory_bytes: bytes("") as f64, l2_bytes: (bytes("") + again) as f64, products: products as f64 }
+        // These touch only a row or two of their largest operand.
+        let once = match count.variant.kernel() {
+            "store" => 2 * (bytes("queries") + bytes("keys") + bytes("values")),
+            "gather" | "embed" => 2 * bytes("output"),
+            "record" => 2 * bytes("input"),
+            _ => bytes(""),
+        };
+        Self { memory_bytes: once as f64, l2_bytes: (once + again) as f64, products: products as f64 }
     }
 }
 
@@ -121,7 +131,7 @@ impl Gpu {
             let description = count.variant.to_string();
             let cost = costs.get(&description[..]).with_context(|| format!("{description} has no figures"))?;
             let matrices = if cost.uses_matrices { 1.0 / self.matrix_products } else { 0.0 };
-            clocks = work.products * (cost.instructions / self.lanes + matrices);
+            clocks = work.products * f64::max(cost.vector / self.lanes + matrices, cost.instructions / self.lanes);
         }
         let groups: usize = count.groups.iter().product();
         let core_clocks_per_s = 1e9 * self.ghz * groups as f64 / groups.div_ceil(self.cores) as f64;

@@ -67,6 +67,9 @@ fn variants(args: &Args, own: Form) -> BTreeMap<String, HashSet<Variant>> {
             for tiling in [Workload::Step, Workload::Bulk].into_iter().flat_map(|it| own.tiling.rivals(it)) {
                 let form = Form { tiling, ..own };
                 all.extend(song_programs(form, dtype, |it| it.dit_arithmetic = Some(DitArithmetic::Stored)));
+                for takes in [2, 4, 8, 16].into_iter().filter(|_| dtype == DType::Q4_0) {
+                    all.extend(song_programs(form, dtype, |request| request.takes = takes));
+                }
             }
         }
     }

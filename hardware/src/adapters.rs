@@ -11,9 +11,10 @@ use m3_message::{Field, Message, message};
 
 use super::child::{self, Answer};
 use super::first_run::{Attempt, Trial, perform};
-use super::guard::Guard;
+use super::guard::{self, Guard};
 use super::task::{Cause, Failure, Setup, Task};
-use super::{Notify, Options, Rehearsal, probe, race, record, tuning};
+use super::tuning::Tuner;
+use super::{Notify, Options, Rehearsal, probe, race, record};
 
 /// Matrices that make a song this many times sooner have units of their own.
 const REAL_GAIN: f64 = 1.25;
@@ -161,22 +162,12 @@ fn tried(options: &Options, number: usize, gives_up: bool, work: Rehearsal, noti
     if is_timed {
         form = without_emulated_matrices(form, |form| trial.pace(&attempt((form, ""))));
     }
-    let mut attempts = attempts(form);
+    let attempts = attempts(form);
     let programs = |form: Form| {
         let (device, ledger) = paper::on_paper(form);
         work(device);
         Vec::from_iter(ledger.take().into_iter().map(|(program, _)| program))
     };
-    if is_timed {
-        let sound = trial.first_to_pass(&attempts, |_, _| Vec::new(), notify)?.clone();
-        attempts.drain(..attempts.iter().take_while(|attempt| attempt.key != sound.key).count());
-        let form = form_of(&sound);
-        let tiling = tuning::tiling(&trial, &sound, form, &programs(form))?;
-        if tiling != form.tiling {
-            attempts[0].without = " with its usual tiles";
-            attempts.insert(0, attempt((Form { tiling, ..form }, sound.without)));
-        }
-    }
     let excerpts = |attempt: &Attempt, seen: &mut BTreeSet<u64>| {
         wgpu::excerpts(&form_of(attempt), &programs(form_of(attempt)), seen)
     };
@@ -187,10 +178,12 @@ fn tried(options: &Options, number: usize, gives_up: bool, work: Rehearsal, noti
         notify(&message!(Backend, unknown, Field::MemoryLimit, " to have it planned"));
     }
     let pace = trial.pace(passed);
+    let tuner = Tuner { trial: &trial, attempt: passed, ask: guard::ask };
+    let form = if is_timed { tuner.tuned(&programs(form_of(passed)), notify)? } else { form_of(passed) };
     let gpu = listed.with(|adapter| Wgpu::open(adapter, form_of(passed)))?;
     let has_fallback = attempts.last().is_some_and(|last| last.key != passed.key);
     let seen = trial.verdict(passed).shaders.into();
-    let guard = Guard { trial, attempt: passed.clone(), form: form_of(passed), has_fallback, seen };
+    let guard = Guard { trial, attempt: passed.clone(), tuned: form, has_fallback, seen };
     Ok(gpu.guarded(move |program| guard.check(program)).device().with_pace(pace))
 }
 

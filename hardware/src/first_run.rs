@@ -36,12 +36,14 @@ pub struct Verdict {
     pub shaders: BTreeSet<u64>,
     pub failed_shaders: BTreeMap<u64, String>,
     pub pace: Option<Pace>,
+    /// Whether other tiles have given other bits, or may.
+    pub keeps_its_tiles: bool,
 }
 
 /// Marks the error of a GPU that this process must not touch again.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Lost(pub String);
+pub struct Lost(String);
 
 pub struct Trial {
     /// The GPU and its driver, in words.
@@ -196,8 +198,11 @@ impl Trial {
             verdict.has_passed_suite = true;
             verdict.shaders.extend(shaders.concat());
         }
+        let rounds_differently = outcome.as_ref().is_ok_and(|differs| *differs == true);
+        verdict.keeps_its_tiles |= rounds_differently;
         record::write(&self.file(attempt), &verdict);
-        if outcome?.as_bool() == Some(true) {
+        outcome?;
+        if rounds_differently {
             let varies =
                 "this driver's rounding depends on the size of a batch, so a seed may give another song among takes";
             notify(&message!(Backend, varies));

@@ -1,37 +1,56 @@
 //! Has a child try any shader that turns up after the self-test, as one for a later request's number of takes does.
 
 use std::collections::BTreeSet;
+use std::slice;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, bail};
 use m3_kernels::Program;
-use m3_kernels::wgpu::{self, Form};
+use m3_kernels::wgpu::{self, Form, Tiling};
 use m3_message::message;
+use serde_json::Value;
 
 use super::first_run::{Attempt, Trial};
 use super::task::{Cause, Failure, Task};
-use super::{child, record};
+use super::tuning::Tuner;
+use super::{Notify, child, record};
 
 pub struct Guard {
     pub trial: Trial,
     pub attempt: Attempt,
-    pub form: Form,
+    /// The attempt's form, in the fastest tiling.
+    pub tuned: Form,
     pub has_fallback: bool,
     /// The shaders that have passed, or that could not be tried.
     pub seen: Mutex<BTreeSet<u64>>,
 }
 
+/// None if there can be no child.
+pub fn ask(task: &Task, notify: Notify) -> Option<Result<Value, Failure>> {
+    child::ask(task, notify).map(|answer| answer.outcome)
+}
+
 impl Guard {
-    pub fn check(&self, program: &Program) -> Result<()> {
+    /// Gives the tiling in which the program is to run.
+    pub fn check(&self, program: &Program) -> Result<Tiling> {
+        let (_, _, usual) = self.attempt.setup.adapter();
+        self.test(program, usual)?;
+        let tuner = Tuner { trial: &self.trial, attempt: &self.attempt, ask };
+        let is_tuned =
+            self.tuned != usual && tuner.changes_no_bit(self.tuned, slice::from_ref(program), &mut |_| ())?;
+        Ok(if is_tuned { self.tuned } else { usual }.tiling)
+    }
+
+    fn test(&self, program: &Program, form: Form) -> Result<()> {
         let Self { trial, attempt, .. } = self;
         let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
-        let excerpts = wgpu::excerpts(&self.form, [program], &mut seen.clone());
+        let excerpts = wgpu::excerpts(&form, [program], &mut seen.clone());
         let shaders = Vec::from_iter(excerpts.iter().flat_map(|excerpt| excerpt.shaders.clone()));
         if shaders.is_empty() {
             return Ok(());
         }
         let task = Task::Test { setup: attempt.setup.clone(), suite: false, excerpts, tolerates_rounding: true };
-        let outcome = child::ask(&task, &mut |_| ()).map(|answer| answer.outcome);
+        let outcome = ask(&task, &mut |_| ());
         let mut verdict = trial.verdict(attempt);
         match outcome {
             Some(Ok(_)) => {

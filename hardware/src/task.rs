@@ -60,6 +60,9 @@ pub enum Task {
     /// Gives the fastest tiling.
     #[cfg(feature = "wgpu")]
     Tune(Setup, Contest),
+    /// Runs each excerpt in two tilings, in which it must have the same bits.
+    #[cfg(feature = "wgpu")]
+    Compare([Setup; 2], Vec<Excerpt>),
     /// Runs the quick suite if asked to, and then the excerpts. Gives whether a row's last bits depend on the rows that
     /// go with it, which passes only if it is tolerated.
     Test {
@@ -123,6 +126,8 @@ impl Task {
             Self::List(api) => format!("{api:?}"),
             #[cfg(feature = "wgpu")]
             Self::Tune(setup, contest) => format!("{setup:?} {}", contest.key),
+            #[cfg(feature = "wgpu")]
+            Self::Compare(setups, _) => format!("{setups:?}"),
             Self::Open(setup) | Self::Time(setup) | Self::Test { setup, .. } => format!("{setup:?}"),
         }
     }
@@ -140,7 +145,19 @@ impl Task {
             #[cfg(feature = "wgpu")]
             Self::Tune(setup, contest) => {
                 let adapter = setup.open_adapter().map_err(|error| Cause::Closed.of(error))?;
-                contest.winner(&adapter).map(|tiling| json!(tiling)).map_err(|error| Cause::Fault.of(error))
+                let begin = |done, total| reply(Reply::Began { case: "timing".into(), done, total });
+                contest.winner(&adapter, &begin).map(|tiling| json!(tiling)).map_err(|error| Cause::Fault.of(error))
+            }
+            #[cfg(feature = "wgpu")]
+            Self::Compare([first, second], excerpts) => {
+                let other = second.open().map_err(|error| Cause::Closed.of(error))?;
+                on(&first, |device| {
+                    for (done, excerpt) in excerpts.iter().enumerate() {
+                        reply(Reply::Began { case: "other tiles".into(), done, total: excerpts.len() });
+                        excerpt.ensure_alike_on([device, &other])?;
+                    }
+                    Ok(Value::Null)
+                })
             }
             Self::Open(setup) => on(&setup, |_| Ok(Value::Null)),
             Self::Time(setup) => on(&setup, |device| Ok(json!(Pace::measure(device)?))),

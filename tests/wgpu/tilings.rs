@@ -1,7 +1,9 @@
 //! An adapter may choose how products are tiled, and no bit may depend on its choice.
 
+use m3_kernels::cpu::{self, InstructionSet};
 use m3_kernels::ops::{Activation, Linear, Norm, Projection};
-use m3_kernels::wgpu::{self, Contest, Form, Wgpu};
+use m3_kernels::suite::Excerpt;
+use m3_kernels::wgpu::{self, Contest, Form, Tiling, Wgpu};
 use m3_kernels::{Device, Precision, Program, Workload, random};
 use m3_quant::DType;
 use m3_test_support::wgpu::adapter;
@@ -48,5 +50,17 @@ fn a_contest_can_be_sent_to_another_process_and_is_known_again_by_its_weights() 
     let [three, four, other] = [contest(3, DType::Q4_0), contest(4, DType::Q4_0), contest(4, DType::Q8_0)];
     assert!(three.key == four.key && four.key != other.key);
     let sent: Contest = serde_json::from_str(&serde_json::to_string(&four).unwrap()).unwrap();
-    assert!(form.tiling.rivals(Workload::Step).contains(&sent.winner(&gpu).unwrap()));
+    assert!(form.tiling.rivals(Workload::Step).contains(&sent.winner(&gpu, &|_, _| ()).unwrap()));
+}
+
+#[test]
+fn a_comparison_tells_other_tiles_from_other_rounding() {
+    let Some(adapter) = adapter() else { return };
+    let plain = Form::plain(Precision::Exact);
+    let retiled = Form { tiling: Tiling { gemv_strips: 1, ..plain.tiling }, ..plain };
+    let [plain, retiled] = [plain, retiled].map(|form| wgpu::open(&adapter, form).unwrap());
+    let excerpt = Excerpt::new("", Workload::Step, gated_product(&plain, 2, 16, DType::Q4_0).into(), Vec::new());
+    excerpt.ensure_alike_on([&plain, &retiled]).unwrap();
+    let cpu = cpu::open(InstructionSet::chosen().unwrap(), Precision::Exact, None).unwrap();
+    assert!(excerpt.ensure_alike_on([&plain, &cpu]).unwrap_err().to_string().contains("other bits"));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use m3_kernels::ops::CopyCache;
 use m3_kernels::suite::{Scope, cases};
 use m3_kernels::wgpu::paper::{on_paper, probes};
@@ -10,11 +10,11 @@ use m3_kernels::wgpu::{Form, Variant};
 use m3_kernels::{Precision, Program, Workload};
 use m3_model::Family;
 use m3_quant::DType;
-use m3_test_support::paper::{APPLE, RADEON, programs};
+use m3_test_support::paper::{APPLE, RADEON, programs, song_programs};
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-/// Those of both released models with every type of weights, of the self-test, and of the probes.
+/// Those of both released models with every type of weights, of the other tilings, of the self-test, and of the probes.
 fn variants(form: Form) -> HashSet<Variant> {
     let (device, ledger) = on_paper(form);
     // With no results, each case fails after it has planned its op.
@@ -28,6 +28,9 @@ fn variants(form: Form) -> HashSet<Variant> {
     let models =
         DType::GGML.into_iter().flat_map(|dtype| [Family::Music3, Family::Higgs].map(|family| (family, dtype)));
     let all = models.flat_map(|(family, dtype)| programs(form, family, dtype, 60.0)).chain(ledger.take());
+    let tilings = [Workload::Step, Workload::Bulk].into_iter().flat_map(|workload| form.tiling.rivals(workload));
+    let retiled = tilings.flat_map(|tiling| song_programs(Form { tiling, ..form }, DType::Q4_0, |_| ()));
+    let all = all.chain(retiled);
     all.flat_map(|(_, counts)| counts).map(|count| count.variant).chain(probes(&form)).collect()
 }
 
@@ -40,6 +43,9 @@ fn translate(variant: &Variant, form: &Form) -> Result<()> {
     allowed.set(Capabilities::SUBGROUP, form.subgroups.is_some());
     allowed.set(Capabilities::COOPERATIVE_MATRIX, form.matrices.is_some());
     let info = Validator::new(ValidationFlags::all(), allowed).validate(&module)?;
+    let shared = module.global_variables.iter().filter(|(_, it)| it.space == naga::AddressSpace::WorkGroup);
+    let bytes: u32 = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum();
+    ensure!(bytes as usize <= form.bounds.workgroup_bytes, "it takes {bytes} bytes of workgroup memory");
 
     let uses = |side: &str| text.contains(&format!("coop_mat{side}"));
     spv::write_vec(&module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None)?;

@@ -23,7 +23,7 @@ import radv
 HERE = Path(__file__).parent
 FIGURES = HERE / "figures.tsv"
 HOT = ("attend", "conv", "flash", "gemm", "gemv")
-# A compiler that takes this has not really been asked: only some threads reach the barrier, or DXC finds no such type.
+# A compiler that takes this has not really been asked: only some threads reach the barrier, and HLSL has no such type.
 PLANTED = """// a planted fault
 var<workgroup> seen: u32;
 @compute @workgroup_size(64) fn main(@builtin(local_invocation_index) thread: u32) {
@@ -61,14 +61,18 @@ def recorded() -> tuple[str, Table]:
 
 
 def behind_the_peer(table: Table) -> Iterator[str]:
+    compared = set()
     for (chip, description), ours in table.items():
         found = re.match(r"(gemm) (q[48]_0) .*ROWS=128 COLS=128|(gemv) (q[48]_0) .*ROWS=2 ", description)
         if found and chip == "RDNA 3":
             kernel, dtype = filter(None, found.groups())
+            compared.add((kernel, dtype))
             for activations in ["int8", "floats"]:
                 theirs = table[chip, peer.name(kernel, dtype, activations)]
                 if ours.per_product() > theirs.per_product():
                     yield f"{description} takes more instructions than llama.cpp's with {activations}"
+    if len(compared) < 4:
+        yield f"only {compared} were found to compare with llama.cpp's"
 
 
 def check_radv(args: argparse.Namespace, scratch: Path) -> Iterator[str]:
@@ -89,15 +93,22 @@ def check_radv(args: argparse.Namespace, scratch: Path) -> Iterator[str]:
 
     if args.write:
         FIGURES.write_text(as_text(version, table))
-    elif version != old_version:
+    elif version != old_version and args.quick:
         print(f"The figures are not compared, as they are of {old_version}. Record them again with --write.")
-    elif table != old:
-        lines = (as_text(version, it).splitlines() for it in [old, table])
-        yield "the figures have changed; if they should, use --write\n" + "\n".join(difflib.unified_diff(*lines, n=0))
+    elif (version, table) != (old_version, old):
+        before, after = as_text(old_version, old).splitlines(), as_text(version, table).splitlines()
+        yield "the figures have changed; if they should, use --write\n" + "\n".join(
+            difflib.unified_diff(before, after, n=0)
+        )
 
 
 def tint(args: argparse.Namespace, files: list[Path]) -> dict[Path, str]:
-    command = ["node", HERE / "tint.mjs", args.cache / "dawn/package/dist/linux-x64/dawn.node", *files]
+    command: list[str | Path] = [
+        "node",
+        HERE / "tint.mjs",
+        args.cache / "dawn/package/dist/linux-x64/dawn.node",
+        *files,
+    ]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
     return {Path(file): refusal for file, refusal in map(json.loads, lines)}
 
@@ -106,10 +117,13 @@ def microsoft(args: argparse.Namespace, files: list[Path], library: str) -> dict
     scratch, is_dxc = files[0].parent, library == "dxcompiler.dll"
     subprocess.run(["x86_64-w64-mingw32-gcc", HERE / "microsoft.c", "-o", scratch / "microsoft.exe"], check=True)
     subprocess.run([args.program, "hlsl", *["--dxc"] * is_dxc, *files], check=True)
-    if is_dxc:
-        files[0].with_suffix(".hlsl").write_text(PLANTED_HLSL)
+    files[0].with_suffix(".hlsl").write_text(PLANTED_HLSL)
     # Wine has a d3dcompiler_47 of its own.
-    wine = {"WINEPREFIX": str(args.cache / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "d3dcompiler_47=n;mscoree,mshtml="}
+    wine = {
+        "WINEPREFIX": str(args.cache / "wine"),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "d3dcompiler_47=n;mscoree,mshtml=",
+    }
 
     def compile_some(some: list[Path]) -> None:
         names = [file.with_suffix(".hlsl").relative_to(scratch) for file in some]
@@ -127,10 +141,11 @@ def check_sources(args: argparse.Namespace, scratch: Path) -> Iterator[str]:
     subprocess.run([args.program, *["--quick"] * args.quick, "write", scratch], check=True)
     planted = scratch / "planted.wgsl"
     planted.write_text(PLANTED)
+    # With the folders of the forms that each can get: all, plain, or plain and halves.
     compilers: list[tuple[str, str, Callable[[list[Path]], dict[Path, str]]]] = [
         ("Tint", "*", lambda files: tint(args, files)),
         ("FXC", "plain", lambda files: microsoft(args, files, "d3dcompiler_47.dll")),
-        ("DXC", "halves", lambda files: microsoft(args, files, "dxcompiler.dll")),
+        ("DXC", "[ph]*", lambda files: microsoft(args, files, "dxcompiler.dll")),
     ]
     for name, forms, compile_all in compilers[: 1 if args.quick else None]:
         files = sorted(scratch.glob(f"{forms}/*.wgsl"))

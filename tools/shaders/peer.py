@@ -34,7 +34,10 @@ def shaders(dtype: str) -> dict[tuple[str, str], Shader]:
     halves = "MULMAT_QUANT=1 LOAD_VEC_B=8 B_TYPE=f16mat2x4 B_TYPE_SCALAR=float16_t B_TYPEV4=f16vec4 D_TYPE=float"
     return {
         ("gemm", "int8"): Shader(
-            "mul_mmq_cm1", f"{matrix} {weights} D_TYPE_VEC4=vec4", 32, [512, 128, 128, 32, 32, 32, 2, 16, 16, 16, 32, RDNA3]
+            "mul_mmq_cm1",
+            f"{matrix} {weights} D_TYPE_VEC4=vec4",
+            32,
+            [512, 128, 128, 32, 32, 32, 2, 16, 16, 16, 32, RDNA3],
         ),
         ("gemm", "floats"): Shader(
             "mul_mm", f"{matrix} {halves}", 64, [256, 128, 128, 32, 64, 64, 2, 16, 16, 16, 64, 1, TYPES[dtype]]

@@ -41,7 +41,9 @@ class Figures:
 def run(chip: str, command: Sequence[str | Path]) -> str:
     """What the driver printed."""
     environment = os.environ | {"RADV_DEBUG": "cs,asm,shaderstats"}
-    done = subprocess.run([WITH_RADEON, CHIPS[chip], *command], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [WITH_RADEON, CHIPS[chip], *command], env=environment, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         last = re.findall(r"^== (.*)", done.stderr, re.MULTILINE)[-1:]
         raise SystemExit(f"error: RADV failed for {chip}, at {last}:\n{done.stderr[-2000:]}")

@@ -11,7 +11,7 @@ use super::{Bench, Case, agree, widen};
 use crate::cpu::{self, InstructionSet};
 use crate::ops::*;
 use crate::resource::{Handle, Outline, Resource};
-use crate::{Precision, View, Workload, random};
+use crate::{Device, Precision, View, Workload, random};
 
 /// It tells a wrong kernel from a right one. The other cases hold a back end to its accuracy.
 const NEEDED_DB: f64 = 25.0;
@@ -38,7 +38,7 @@ impl Excerpt {
         Case::new(self.name.clone(), move |bench| {
             let values = self.run(bench)?;
             let cpu = cpu::open(InstructionSet::chosen()?, Precision::Exact, None)?;
-            let reference = self.run(&Bench { device: &cpu, stream: 0.into(), ..*bench })?;
+            let reference = self.run(&Bench::on(&cpu))?;
             if !matches!(self.op, Op::Sample(_) | Op::Increment(_) | Op::Gather(_) | Op::Record(_)) {
                 return agree(&widen(&reference), &values, NEEDED_DB);
             }
@@ -48,19 +48,23 @@ impl Excerpt {
         })
     }
 
-    /// The op with resources of its own on a device, and the words from the first of its output to the last.
-    #[cfg(feature = "wgpu")]
-    pub(crate) fn placed_on(&self, device: &crate::Device) -> Result<(Op, View)> {
+    /// Fails unless it has the same bits on both devices.
+    pub fn ensure_alike_on(&self, devices: [&Device; 2]) -> Result<()> {
+        let [first, second] = devices.map(|device| self.run(&Bench::on(device)));
+        let is_alike = bytemuck::cast_slice::<f32, u32>(&first?) == bytemuck::cast_slice::<f32, u32>(&second?);
+        ensure!(is_alike, "{} has other bits in other tiles", self.name);
+        Ok(())
+    }
+
+    /// The op with resources of its own on a device.
+    pub fn placed_on(&self, device: &Device) -> Result<Op> {
         let mut op = self.op.clone();
-        relocate(&Bench { device, accuracy: crate::Accuracy::F32, stream: 0.into() }, &mut op)?;
-        let output = whole_of(Operands::of(&mut op).output.expect("an op with an output"));
-        Ok((op, output))
+        relocate(&Bench::on(device), &mut op).map(|()| op)
     }
 
     /// The op's output on a device. A copy between caches has none that can be read, and so is only run.
     fn run(&self, bench: &Bench) -> Result<Vec<f32>> {
-        let mut op = self.op.clone();
-        relocate(bench, &mut op)?;
+        let mut op = self.placed_on(bench.device)?;
         let passes = match &op {
             Op::Attention(op) => (room(op) / op.tokens()).clamp(1, PASSES),
             _ => 1,

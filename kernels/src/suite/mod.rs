@@ -107,7 +107,11 @@ struct Guarded {
     view: View,
 }
 
-impl Bench<'_> {
+impl<'a> Bench<'a> {
+    fn on(device: &'a Device) -> Self {
+        Self { device, accuracy: device.backend().capabilities().accuracy, stream: Cell::new(0) }
+    }
+
     fn noise(&self, len: usize, scale: f32) -> Vec<f32> {
         let stream = self.stream.replace(self.stream.get() + 1);
         (0..len).map(|index| scale * random::normal(0, stream, index)).collect()

@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::bound::Bound;
 use super::plan::Plan;
 use super::{Form, Tiling, Variant, Wgpu};
-use crate::ops::{Linear, Op};
+use crate::ops::Linear;
 use crate::suite::Excerpt;
-use crate::{Device, View, Workload};
+use crate::{Device, Workload};
 
-/// Those of one layer. Together their weights are larger than a GPU's caches.
+/// Those of one layer. Together their weights are larger than most GPUs' caches.
 const PRODUCTS: usize = 4;
 /// Without the time to compile. On a slow GPU the last tilings are not reached.
 const MOST_TIME: Duration = Duration::from_secs(2);
@@ -61,16 +61,16 @@ impl Contest {
         (!products.is_empty()).then_some(Self { key, workload, products })
     }
 
-    /// The adapter's own tiling, unless another is faster and gives the very same bits.
-    pub fn winner(&self, adapter: &Wgpu) -> Result<Tiling> {
+    /// The adapter's own tiling, unless another is faster. `begin` hears the number of each, and how many there are.
+    pub fn winner(&self, adapter: &Wgpu, begin: &dyn Fn(usize, usize)) -> Result<Tiling> {
         let (device, form) = (adapter.device(), adapter.gpu.form);
-        let (ops, outputs): (Vec<Op>, Vec<View>) =
-            self.products.iter().map(|it| it.placed_on(&device)).collect::<Result<_>>()?;
+        let ops = self.products.iter().map(|it| it.placed_on(&device)).collect::<Result<Vec<_>>>()?;
         let mut entrants: Vec<Entrant> = Vec::new();
         let mut shaders: Vec<Vec<Variant>> = Vec::new();
-        let mut expected = None;
         let mut spent = Duration::ZERO;
-        for tiling in form.tiling.rivals(self.workload) {
+        let rivals = form.tiling.rivals(self.workload);
+        for (number, &tiling) in rivals.iter().enumerate() {
+            begin(number, rivals.len());
             let plan = Plan::of_ops(&Form { tiling, ..form }, &ops, self.workload);
             let variants = Vec::from_iter(plan.dispatches().map(|dispatch| dispatch.variant.clone()));
             if shaders.contains(&variants) || spent > MOST_TIME {
@@ -78,11 +78,10 @@ impl Contest {
             }
             shaders.push(variants);
             let mut entrant = Entrant { tiling, bound: Bound::new(&adapter.gpu, &plan)?, time: Duration::MAX };
-            let words = entrant.results(&device, &outputs)?;
-            if *expected.get_or_insert_with(|| words.clone()) == words {
-                spent += entrant.race(&device)?;
-                entrants.push(entrant);
-            }
+            // A driver may compile at the first run.
+            entrant.bound.submit().and_then(|()| device.finish())?;
+            spent += entrant.race(&device)?;
+            entrants.push(entrant);
         }
         // In turns, as a GPU's clock rises and falls.
         for _ in 1..ROUNDS {
@@ -95,13 +94,6 @@ impl Contest {
 }
 
 impl Entrant {
-    /// The outputs start as zeros, since a product may add to its own.
-    fn results(&self, device: &Device, outputs: &[View]) -> Result<Vec<Vec<u32>>> {
-        outputs.iter().try_for_each(|output| device.write(output, &vec![0u32; output.words()]))?;
-        self.bound.submit()?;
-        outputs.iter().map(|output| device.read(output)).collect()
-    }
-
     /// Gives how long that took.
     fn race(&mut self, device: &Device) -> Result<Duration> {
         let runs = LEAST_TIME.div_duration_f64(self.time).ceil().clamp(1.0, 1000.0) as u32;

@@ -53,6 +53,14 @@ fn in_{{ name }}(turn: u32, row: u32, col: u32) -> u32 {
 }
 #endfor
 
+fn in_keys(position: u32, col: u32) -> u32 {
+    return right_place(KEYS, col, position);
+}
+
+fn in_values(position: u32, col: u32) -> u32 {
+    return right_place(VALUES, position, col);
+}
+
 // A thread brings one octet of two neighbouring positions.
 #for name, one in [("keys", "key"), ("values", "value")]
 fn fetch_{{ name }}(thread: u32, head: u32, span: Span, first: u32, end: u32) -> array<Raw, 2> {
@@ -65,14 +73,11 @@ fn fetch_{{ name }}(thread: u32, head: u32, span: Span, first: u32, end: u32) ->
 
 fn put_{{ name }}(thread: u32, raw: array<Raw, 2>) {
     if 16 * OCTETS == THREADS || thread < 16 * OCTETS {
-        #set order = "" if name == "keys" else ".yx"
-        let own = vec2(thread / 16 * 8, thread % 16 * 2){{ order }};
-        let first = right_place({{ name | upper }}, own.x, own.y);
+        let first = in_{{ name }}(thread % 16 * 2, thread / 16 * 8);
         #for position in range(2)
         let octet_{{ position }} = decode(raw[{{ position }}]);
         #for i in range(8)
-        #set at = i ~ ", " ~ position if name == "keys" else position ~ ", " ~ i
-        {{ name }}[first + right_place({{ name | upper }}, {{ at }})] = f16(octet_{{ position }}[{{ i // 4 }}][{{ i % 4 }}]);
+        {{ name }}[first + in_{{ name }}({{ position }}, {{ i }})] = f16(octet_{{ position }}[{{ i // 4 }}][{{ i % 4 }}]);
         #endfor
         #endfor
     }

@@ -80,17 +80,17 @@ fn run(group: vec3<u32>, thread: u32) {
         workgroupBarrier();
         if QUADS * STRIPS == THREADS || thread < QUADS * STRIPS {
             let at = step % RUN_STEPS * QUADS + quad;
-            #set first, last = formats[0][1].name, formats[-1][1].name
+            #set gate_type, partner_type = formats[0][1].name, formats[-1][1].name
             var raw = next_matrix_0;
-            #if GATED and first == last
+            #if GATED and gate_type == partner_type
             if matrix == 1 {
                 raw = next_matrix_1;
             }
             #endif
-            var decoded = decode_{{ first }}(raw, at);
-            #if first != last
+            var decoded = decode_{{ gate_type }}(raw, at);
+            #if gate_type != partner_type
             if matrix == 1 {
-                decoded = decode_{{ last }}(next_matrix_1, at);
+                decoded = decode_{{ partner_type }}(next_matrix_1, at);
             }
             #endif
             put_weights(own_weights, decoded[0]);

@@ -114,9 +114,9 @@ impl Piece<'_> {
             Some(Norm::Rms { weight, eps }) => (self.input().into(), Some(weight.clone()), *eps),
             _ => (self.normalized(planner), None, 0.0),
         };
-        // A patch of f32 weights leaves no room for the sums of 32 rows.
+        // The sums of 32 rows have no room beside a patch of f32 weights, or in workgroup memory unless subgroups add them first.
         let has_floats = products.iter().flat_map(|product| &product.factors).any(|factor| factor.dtype == DType::F32);
-        let most_rows = self.form.tiling.gemv_rows.min(if has_floats { 16 } else { 32 });
+        let most_rows = self.form.tiling.gemv_rows.min(if has_floats || self.form.cluster() == 1 { 16 } else { 32 });
         let tile = self.rows.len().next_power_of_two().min(most_rows);
         // A second strip halves the reads of the inputs, but many rows need the registers that it would take.
         let strips = if 4 * tile <= most_rows { self.form.tiling.gemv_strips } else { 1 };

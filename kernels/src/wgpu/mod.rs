@@ -56,23 +56,22 @@ pub struct Wgpu {
     guard: Option<Arc<Guard>>,
 }
 
-type Guard = dyn Fn(&Program) -> Result<()> + Send + Sync;
+type Guard = dyn Fn(&Program) -> Result<Tiling> + Send + Sync;
 
 impl Wgpu {
     pub fn open(adapter: &GpuAdapter, form: Form) -> Result<Self> {
         Ok(Self { gpu: Arc::new(Gpu::open(adapter, form)?), guard: None })
     }
 
-    /// `guard` sees each program before the driver sees its shaders, and may refuse it.
-    pub fn guarded(self, guard: impl Fn(&Program) -> Result<()> + Send + Sync + 'static) -> Self {
+    /// `guard` sees each program before the driver sees its shaders, and refuses it or gives its tiling.
+    pub fn guarded(self, guard: impl Fn(&Program) -> Result<Tiling> + Send + Sync + 'static) -> Self {
         Self { guard: Some(Arc::new(guard)), ..self }
     }
 
     fn bind(&self, program: &Program) -> Result<Bound> {
-        if let Some(guard) = &self.guard {
-            guard(program)?;
-        }
-        Bound::new(&self.gpu, &Plan::new(&self.gpu.form, program))
+        let form = self.gpu.form;
+        let tiling = self.guard.as_ref().map_or(Ok(form.tiling), |guard| guard(program))?;
+        Bound::new(&self.gpu, &Plan::new(&Form { tiling, ..form }, program))
     }
 
     /// Has the driver compile a shader, as a program that needs it would.

@@ -24,14 +24,13 @@ impl Tiling {
 
     /// This one, and then those that may be faster at a workload.
     pub fn rivals(self, workload: Workload) -> Vec<Self> {
-        let all = match workload {
-            Workload::Bulk => [[128, 128], [128, 64], [64, 128], [64, 64]].map(|gemm| Self { gemm, ..self }),
-            Workload::Step => [(2, 32), (2, 16), (1, 16), (1, 8)].map(|(gemv_strips, gemv_rows)| Self {
-                gemv_strips,
-                gemv_rows,
-                ..self
-            }),
-        };
+        let all =
+            match workload {
+                Workload::Bulk => [[128, 128], [128, 64], [64, 128], [64, 64]].map(|gemm| Self { gemm, ..self }),
+                // Of those that are alike for the rows that are timed, the first counts.
+                Workload::Step => [(1, self.gemv_rows), (2, 32), (2, 16), (1, 8)]
+                    .map(|(gemv_strips, gemv_rows)| Self { gemv_strips, gemv_rows, ..self }),
+            };
         [self].into_iter().chain(all.into_iter().filter(|&other| other != self)).collect()
     }
 }
