@@ -36,7 +36,11 @@ pub fn ggml_shape(shape: &[usize]) -> &[usize] {
 
 pub fn minimaxmusic_header(component: Component, config: &str, tokens: &[String]) -> Header {
     let mut header = Header::default();
-    header.text("general.architecture", ["mm3-lm", "mm3-depth", "mm3-cond", "mm3-dit", "mm3-vae"][component as usize]);
+    let architecture = ["mm3-lm", "mm3-depth", "mm3-cond", "mm3-dit", "mm3-vae"][component as usize];
+    header.text("general.architecture", architecture);
+    if component == Component::Vocoder {
+        header.u32(&format!("{architecture}.sampling_rate"), 44100);
+    }
     if component == Component::LanguageModel {
         header.text("mm3.config_json", config);
         header.texts("tokenizer.ggml.tokens", tokens.iter().map(String::as_str));
