@@ -12,20 +12,25 @@ use m3_files::atomic::AtomicFile;
 use m3_model::design::Design;
 use m3_model::hub::{self, Local, Missing};
 use m3_model::lora::{Deltas, Lora};
+use m3_model::package::Variant;
 use m3_model::rows::{Rows, Run};
 use m3_model::source::{Found, Model};
 use m3_model::{Event, Family, Listener};
 
 use crate::fit::{self, Fit};
 use crate::importance::Importance;
-use crate::options::Options;
+use crate::options::{Layout, Options};
 use crate::origin::Origin;
 use crate::plan::{Plan, PlannedFile, PlannedTensor};
 use crate::publish::Publisher;
+use crate::record::{self, Hashes, Record};
 use crate::report::{Merged, Report, Written};
 use crate::spec::Spec;
 use crate::staging::Staging;
-use crate::{audiocpp, encode, provenance};
+use crate::{audiocpp, encode, minimaxmusic, provenance};
+
+/// Hashing a larger source would make a plain conversion slower.
+const ALWAYS_HASHED: u64 = 1 << 30;
 
 /// The default package of the family that [`convert`] would find in `sources`, going by headers and hub ids. What is amiss
 /// is left for that to report.
@@ -41,7 +46,9 @@ pub fn dry_run(options: &Options, mut listener: impl FnMut(Event)) -> Result<Pla
     if let Some(sources) = localise(options, Missing::Report, &mut listener)? {
         return Ok(Conversion::prepare(options, spec, importance, &sources, &mut listener)?.plan);
     }
-    ensure!(options.fit.is_none(), "--fit measures the weights, and they are not here yet; leave out --dry-run");
+    if let Some(fit) = &options.fit {
+        bail!("{} measures the weights, and they are not here yet; leave out --dry-run", fit.budget.flag());
+    }
     listener(Event::notice("the files are not here to be checked, so this plan is for the released model's sizes"));
     released_plan(options, &spec, &mut listener)
 }
@@ -71,9 +78,12 @@ pub fn convert_all(variants: &[Options], mut listener: impl FnMut(Event)) -> Res
         checked.push((options, spec, importance, spec_file));
     }
     let mut conversions = Vec::new();
+    let mut hashes = Hashes::default();
     for (options, spec, importance, spec_file) in checked {
         let sources = localise(options, Missing::Fetch, listener)?.context("the sources were not fetched")?;
-        conversions.push((Conversion::prepare(options, spec, importance, &sources, listener)?, spec_file));
+        let mut conversion = Conversion::prepare(options, spec, importance, &sources, listener)?;
+        conversion.note_source(&sources, &mut hashes, listener)?;
+        conversions.push((conversion, spec_file));
     }
     if let [first, _, ..] = variants {
         let files = conversions.iter().flat_map(|(conversion, _)| &conversion.plan.files);
@@ -102,8 +112,11 @@ fn released_plan(options: &Options, spec: &Spec, listener: Listener) -> Result<P
     let family = hub::first_address(&options.sources).map_or(Family::Music3, |address| address.likely_family());
     check_options_suit(family, options)?;
     let adapters = options.loras.iter().map(Lora::record).collect::<Result<_>>()?;
-    let design = Design::released(family, options.slim_head);
-    Plan::new(options, spec, &design, adapters, &|_| Ok(provenance::general(family)), listener)
+    let mut design = Design::released(family, options.slim_head);
+    if let Design::Music3(music) = &mut design {
+        music.form = options.form(options.slim_head);
+    }
+    Plan::new(options, spec, &design, adapters, &|tensors| Ok(provenance::general(family, tensors)), listener)
 }
 
 fn check_options_suit(family: Family, options: &Options) -> Result<()> {
@@ -113,8 +126,11 @@ fn check_options_suit(family: Family, options: &Options) -> Result<()> {
         ("--dit-type", options.dit_type.is_some()),
         ("--lora", !options.loras.is_empty()),
         ("--imatrix", options.imatrix.is_some()),
-        ("--fit", options.fit.is_some()),
+        (options.fit.as_ref().map_or("", |fit| fit.budget.flag()), options.fit.is_some()),
+        ("--layout", options.layout != Layout::M3),
     ];
+    let needs_full_head = options.layout == Layout::MinimaxMusic && options.slim_head;
+    ensure!(!needs_full_head, "minimaxmusic.cpp needs the full head; leave out --slim-head");
     match for_music.iter().find(|(_, is_given)| *is_given && family != Family::Music3) {
         Some((option, _)) => bail!("{option} is for Music 3, and this is Higgs Audio; leave it out"),
         None => Ok(()),
@@ -145,6 +161,7 @@ struct Conversion<'a> {
     /// The spec that `--fit` chose.
     fitted_spec: Option<String>,
     plan: Plan,
+    record: Record,
 }
 
 impl<'a> Conversion<'a> {
@@ -155,8 +172,9 @@ impl<'a> Conversion<'a> {
         sources: &[Local],
         listener: Listener,
     ) -> Result<Self> {
-        let Origin { mut model, adapters: inherited, copied } = Origin::choose(options, sources, listener)?;
+        let Origin { mut model, adapters: inherited, variant, is_copied } = Origin::choose(options, sources, listener)?;
         refuse_overlap(&options.out, sources, &model)?;
+        refuse_other_layout(options)?;
         check_options_suit(model.design.family(), options)?;
         if let Some(notice) = model.design.toy_notice() {
             listener(Event::notice(notice));
@@ -164,39 +182,75 @@ impl<'a> Conversion<'a> {
             higgs.tell_terms(listener);
         }
         // A copy has nothing to gain from rows of zeros.
-        let slim_head = options.slim_head || (copied.is_some() && model.design.has_slim_head());
-        if model.design.has_slim_head() && !slim_head {
+        let slim_head = options.slim_head || (is_copied && model.design.has_slim_head());
+        if model.design.has_slim_head() && !slim_head && options.layout == Layout::M3 {
             listener(Event::notice(
                 "the source's head is pruned, so most rows of a full one are zeros; --slim-head saves the space",
             ));
         }
-        model.reform(slim_head)?;
+        model.reform(options.form(slim_head))?;
         let adapters = options.loras.iter().map(|lora| Deltas::load(lora, &model)).collect::<Result<Vec<_>>>()?;
+        let records = match &options.repeat {
+            // An adapter's file may have another name by now.
+            Some(repeat) => repeat.record.adapters.clone(),
+            None => options.loras.iter().map(Lora::record).collect::<Result<_>>()?,
+        };
+        let merged = Vec::from_iter(adapters.iter().zip(records.clone()));
+        let all_adapters = [inherited, records.clone()].concat();
+        let keys = |tensors: &[PlannedTensor]| match is_copied {
+            true => provenance::of_copy(&model, tensors),
+            false => provenance::of_conversion(&model, tensors, &merged, &importance),
+        };
+        let plan_for = |spec: &Spec, listener: Listener| {
+            Plan::new(options, spec, &model.design, all_adapters.clone(), &keys, listener)
+        };
         let mut fitted_spec = None;
-        if let Some(budget @ Fit { spec_file, .. }) = &options.fit {
-            let text = fitted_spec.insert(fit::choose(budget, options, &model, &importance)?);
+        if let Some(fit @ Fit { spec_file, .. }) = &options.fit {
+            let parse = |text: &str| Spec::parse(files::name_of(spec_file).trim_end_matches(".toml"), text);
+            let file_bytes = |text: &str| Ok(plan_for(&parse(text)?, &mut |_| ())?.bytes());
+            let text = fitted_spec.insert(fit::choose(fit, options, &model, &importance, &file_bytes, listener)?);
             let is_free = !spec_file.exists() || files::read_text(spec_file).is_ok_and(|old| old == *text);
             ensure!(is_free, "{} exists, and may hold your edits; give another --fit-spec", spec_file.display());
-            spec = Spec::parse(files::name_of(spec_file).trim_end_matches(".toml"), text)?;
+            spec = parse(text)?;
         }
-        let plan = match &copied {
-            Some(name) => Plan::as_stored(options, name, &model, inherited)?,
-            None => {
-                let records = options.loras.iter().map(Lora::record).collect::<Result<Vec<_>>>()?;
-                let merged = Vec::from_iter(adapters.iter().zip(records.clone()));
-                let keys = |tensors: &[_]| provenance::of_conversion(&model, tensors, &merged, &importance);
-                Plan::new(options, &spec, &model.design, [inherited, records].concat(), &keys, listener)?
-            }
+        let plan = match (&options.repeat, &variant) {
+            (Some(repeat), _) => Plan::repeated(options, repeat, &model.design, all_adapters.clone(), &keys)?,
+            (None, Some(name)) if is_copied => Plan::as_stored(options, name, &model, all_adapters.clone())?,
+            (None, _) => plan_for(&spec, listener)?,
         };
         importance.check(&model, &Vec::from_iter(plan.tensors()), listener)?;
-        if importance.sha256.is_some() && plan.files.iter().all(|file| file.calibration != importance.sha256) {
+        let is_guided =
+            plan.files.iter().any(|file| file.calibration.is_some() && file.calibration == importance.sha256);
+        if importance.sha256.is_some() && !is_guided {
             let unused =
                 format!("--imatrix changes nothing in {}, as it guides no tensor that is quantized here", plan.variant);
             listener(Event::notice(unused));
         }
-        let conversion = Self { options, adapters, importance, fitted_spec, model, plan };
+        let mut record = Record::of_files(&plan.files, options.layout, slim_head);
+        record.source_variant = variant;
+        record.is_copy = is_copied;
+        record.repositories = record::repositories(&options.sources, sources);
+        record.importance = importance.sha256.clone().filter(|_| is_guided);
+        record.adapters = records;
+        let conversion = Self { options, adapters, importance, fitted_spec, model, plan, record };
         conversion.warn_of_requantizing(listener);
         Ok(conversion)
+    }
+
+    /// Puts its files into the record. A repeated conversion keeps the record that it has, if they agree with that.
+    fn note_source(&mut self, sources: &[Local], hashes: &mut Hashes, listener: Listener) -> Result<()> {
+        let Options { repeat, imatrix, loras, fit, .. } = self.options;
+        let is_plain = imatrix.is_none() && loras.is_empty() && fit.is_none();
+        let worthwhile = |bytes| match repeat {
+            Some(repeat) => repeat.record.source_files.iter().any(|file| file.sha256.is_some()),
+            None => !is_plain || bytes <= ALWAYS_HASHED,
+        };
+        self.record.source_files = hashes.describe(&self.model, sources, worthwhile, listener)?;
+        if let Some(repeat) = repeat {
+            repeat.record.ensure_source_is(&self.record.source_files, &self.plan.variant.to_string())?;
+            self.record = repeat.record.clone();
+        }
+        Ok(())
     }
 
     fn warn_of_requantizing(&self, listener: Listener) {
@@ -253,11 +307,16 @@ impl<'a> Conversion<'a> {
 
     fn run(&self, staging: &Staging, keys: &Keys, listener: Listener) -> Result<Report> {
         let out = &self.options.out;
-        let publisher = Publisher::new(out, &self.plan.variant, &self.model, listener)?;
+        let publisher = match self.options.layout {
+            Layout::M3 => Some(Publisher::new(out, &self.plan.variant, &self.model, listener)?),
+            Layout::MinimaxMusic => minimaxmusic::ensure_names_are_free(out, &self.plan.files).map(|()| None)?,
+        };
         let finished: Vec<_> = keys.own.iter().map(|key| staging.finished(key)).collect();
         let to_write = self.plan.files.iter().zip(&finished).filter(|(_, receipt)| receipt.is_none());
-        let bytes = to_write.map(|(file, _)| file.len).sum();
-        files::ensure_space(out, bytes, "give another --out")?;
+        let bytes: u64 = to_write.map(|(file, _)| file.len).sum();
+        let importance = self.options.imatrix.as_deref();
+        let copied_bytes = importance.and_then(|path| path.metadata().ok()).map_or(0, |file| file.len());
+        files::ensure_space(out, bytes + copied_bytes, "give another --out")?;
         listener(Event::Begin { task: "Converting", bytes });
 
         let mut staged = Vec::new();
@@ -280,9 +339,14 @@ impl<'a> Conversion<'a> {
             };
             staged.push((file, path, receipt));
         }
-        let outcomes = publisher.publish(&staged, &self.plan.adapters, staging, listener)?;
+        let outcomes = match publisher {
+            Some(publisher) => publisher.publish(&staged, &self.plan.adapters, staging, listener)?,
+            None => minimaxmusic::publish(out, &self.model.design, &staged)?,
+        };
+        self.record.write(out, &self.plan.variant.to_string(), importance)?;
         let names = staged.iter().zip(&outcomes).map(|((file, ..), outcome)| (file.component, outcome.name.clone()));
         let for_audiocpp = match self.plan.tensors().any(|tensor| tensor.dtype == m3_quant::DType::Q8R) {
+            _ if self.options.layout != Layout::M3 => None,
             true => Some("audio.cpp does not read q8_r, so this variant is for m3 alone".into()),
             false => audiocpp::advice(&Vec::from_iter(names)),
         };
@@ -323,5 +387,12 @@ fn refuse_overlap(out: &Path, sources: &[Local], model: &Model) -> Result<()> {
         .chain(sources.iter().map(|source| source.path.clone()))
         .any(|folder| folder.canonicalize().is_ok_and(|real| real == real_out));
     ensure!(!overlaps, "--out {} holds the source; give another folder, so that nothing is overwritten", out.display());
+    Ok(())
+}
+
+fn refuse_other_layout(Options { out, layout, .. }: &Options) -> Result<()> {
+    let recorded = Record::names(out).into_iter().filter_map(|name| Some(Record::read(out, &name).ok()?.layout));
+    let mut present = recorded.chain(Variant::names(out).first().map(|_| Layout::M3));
+    ensure!(present.all(|it| it == *layout), "--out {} holds a package of another layout; give another", out.display());
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `--fit`: the types with the least error that a memory budget allows, written as a spec.
+//! `--fit` and `--fit-size`: the types with the least error that a budget allows, written as a spec.
 //!
 //! A matrix's error is the noise that quantizing adds to its output, as a share of that output, for the inputs that
 //! calibration saw. A network's error is the mean over its matrices, and the three networks count alike.
@@ -8,36 +8,56 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use m3_files::size;
 use m3_kernels::cuda;
 use m3_kernels::resource::Resource;
-use m3_model::Component;
 use m3_model::rows::Run;
 use m3_model::source::Model;
+use m3_model::{Component, Event, Listener};
 use m3_quant::DType;
 use m3_runtime::arithmetic::DitArithmetic;
 use m3_runtime::estimate;
 use rayon::prelude::*;
 
-use crate::Options;
 use crate::importance::{Guide, Importance};
-use crate::plan::{PlannedTensor, assign_types, device_bytes};
+use crate::plan::{PlannedTensor, assign_types, stage_bytes};
 use crate::spec::Spec;
+use crate::{Layout, Options};
 
 const CANDIDATES: [DType; 7] = [DType::Q4_0, DType::Q4K, DType::Q5_0, DType::Q5K, DType::Q6K, DType::Q8_0, DType::F16];
 
 /// The rows of a matrix on which each type is tried, spread evenly.
 const SAMPLED_ROWS: usize = 16;
 
-/// A budget of device memory.
+/// Files may fall this share short of their budget without a notice.
+const SHORTFALL: f64 = 0.02;
+
 #[derive(Clone, Debug)]
 pub struct Fit {
     pub bytes: u64,
-    /// The length of song that must fit.
-    pub seconds: f64,
+    pub budget: Budget,
     /// Where to write the spec. Its stem names the variant.
     pub spec_file: PathBuf,
+}
+
+/// What the bytes are of.
+#[derive(Clone, Copy, Debug)]
+pub enum Budget {
+    /// A device's memory, for a song of this length.
+    Memory { seconds: f64 },
+    /// The variant's GGUFs together.
+    Files,
+}
+
+impl Budget {
+    pub(crate) fn flag(self) -> &'static str {
+        if self.seconds().is_some() { "--fit" } else { "--fit-size" }
+    }
+
+    pub(crate) fn seconds(self) -> Option<f64> {
+        if let Self::Memory { seconds } = self { Some(seconds) } else { None }
+    }
 }
 
 /// One way to store a tensor.
@@ -48,67 +68,151 @@ struct Offer {
     error: f64,
 }
 
-/// The text of the spec.
-pub fn choose(fit: &Fit, options: &Options, model: &Model, importance: &Importance) -> Result<String> {
-    let narrowest = Spec::load(&Options { spec: "q4_0".into(), depth_type: Some(DType::Q4_0), ..options.clone() })?;
-    let mut tensors = assign_types(model.design.inventory(), &narrowest, &mut |_| {})?;
-    importance.check(model, &Vec::from_iter(&tensors), &mut |_| {})?;
-    let seconds = fit.seconds;
-    let mut usage = estimate::Usage { seconds, ..Default::default() };
-    // In int8, as a card runs it by default, the DiT takes more than its narrowest types do.
-    let int8 = device_bytes(&model.design, &tensors, usage)? <= fit.bytes;
-    if !int8 {
-        usage.dit_arithmetic = DitArithmetic::Stored;
-    }
-    let least = device_bytes(&model.design, &tensors, usage)?;
-    ensure!(
-        least <= fit.bytes,
-        "--fit {} is too little: with the narrowest types, a {seconds} s song takes {}; give more or a shorter \
-         --fit-duration, or use `--spec q4_0-depth-q4_k`, which m3-run loads one half at a time on a small card",
-        size(fit.bytes),
-        size(least)
-    );
+/// The bytes of the files that the text of a spec would give.
+type FileBytes<'a> = &'a dyn Fn(&str) -> Result<u64>;
 
+/// The text of the spec.
+pub fn choose(
+    fit: &Fit,
+    options: &Options,
+    model: &Model,
+    importance: &Importance,
+    file_bytes: FileBytes,
+    listener: Listener,
+) -> Result<String> {
+    let narrow = Options { spec: "q4_0".into(), depth_type: Some(DType::Q4_0), layout: Layout::M3, ..options.clone() };
+    let narrowest = Spec::load(&narrow)?;
+    let tensors = assign_types(model.design.inventory(), &narrowest, &mut |_| {})?;
+    importance.check(model, &Vec::from_iter(&tensors), &mut |_| {})?;
     // What a rule decides stays as it is.
-    let is_free =
-        |tensor: &PlannedTensor| tensor.dtype.is_quantized() && !narrowest.has_rule_for(tensor.component, &tensor.name);
-    let (places, free): (Vec<_>, Vec<_>) = tensors.iter().enumerate().filter(|(_, tensor)| is_free(tensor)).unzip();
-    let card = cuda::on_paper();
-    let offers_for = |tensor: &&PlannedTensor| {
-        let siblings = free.iter().filter(|other| other.component == tensor.component).count();
-        let sample = sample_rows(model.tensors[&tensor.component][&tensor.name].runs(), &tensor.shape);
-        let guide = importance.guide(tensor)?;
-        let signal = guide.energy(&sample).max(f64::MIN_POSITIVE);
-        let [outputs, inputs] = [tensor.shape[0], tensor.shape[1]];
-        // Only the DiT has tensors of this name. In int8 their quantized types all cost the same, so the best is taken.
-        let in_int8 = int8 && tensor.name.starts_with("transformer_blocks.");
-        let held = |dtype: DType| if in_int8 && dtype.is_quantized() { DType::Q8R } else { dtype };
-        let offer = |dtype| Offer {
-            dtype,
-            bytes: card.backend().footprint(&Resource::Matrix { dtype: held(dtype), outputs, inputs }) as usize,
-            error: error(dtype, &sample, &guide) / signal / siblings as f64,
-        };
-        Ok(CANDIDATES.into_iter().filter(|dtype| inputs.is_multiple_of(dtype.block_len())).map(offer).collect())
-    };
-    let offers = free.par_iter().map(offers_for).collect::<Result<Vec<Vec<Offer>>>>()?;
-    // Working memory depends a little on the types too, so a choice may have to be made again with less.
-    let mut spare = fit.bytes - least;
-    let used = loop {
-        let chosen = spend(&offers, spare as usize);
-        places.iter().zip(chosen).for_each(|(&place, offer)| tensors[place].dtype = offer.dtype);
-        match device_bytes(&model.design, &tensors, usage)? {
-            used if used <= fit.bytes || spare == 0 => break size(used),
-            used => spare = spare.saturating_sub(used - fit.bytes),
-        }
+    let is_free = |it: &PlannedTensor| it.dtype.is_quantized() && !narrowest.has_rule_for(it.component, &it.name);
+    let free = Vec::from_iter((0..tensors.len()).filter(|&place| is_free(&tensors[place])));
+    let mut chooser = Chooser { model, importance, tensors, free, budget: fit.bytes };
+    let purpose = match fit.budget {
+        Budget::Memory { seconds } => chooser.fit_memory(seconds)?,
+        Budget::Files => chooser.fit_files(file_bytes, listener)?,
     };
     let weighed = if importance.sha256.is_some() { "with" } else { "without" };
-    let how = if int8 { "" } else { " with `--dit-arithmetic stored`" };
     let heading = format!(
-        "# Chosen by `m3-convert --fit` {weighed} an importance file, for {} and a {seconds} s song: it takes {used}{how}.\n\
+        "# Chosen by `m3-convert {}` {weighed} an importance file, for {purpose}.\n\
          # Edit it as you like, and convert with `--spec`.\n",
-        size(fit.bytes)
+        fit.budget.flag()
     );
-    Ok(heading + &write_spec(&tensors, model)?)
+    Ok(heading + &write_spec(&chooser.tensors, model)?)
+}
+
+struct Chooser<'a> {
+    model: &'a Model,
+    importance: &'a Importance,
+    /// At first with the narrowest types.
+    tensors: Vec<PlannedTensor>,
+    /// The places of those whose types it may choose.
+    free: Vec<usize>,
+    budget: u64,
+}
+
+/// A free tensor's place, and the ways to store it, from the narrowest.
+type Offers = (usize, Vec<Offer>);
+
+impl Chooser<'_> {
+    /// Gives the words for what it did.
+    fn fit_memory(&mut self, seconds: f64) -> Result<String> {
+        let design = &self.model.design;
+        let usage = |dit_arithmetic| estimate::Usage { seconds, dit_arithmetic, ..Default::default() };
+        // In int8, as a card runs it by default, the DiT takes more than its narrowest types do.
+        let ways = [false, true].into_iter().flat_map(|staged| [(staged, true), (staged, false)]);
+        let mut least = 0;
+        for (staged, int8) in ways {
+            let usage = usage(if int8 { DitArithmetic::Auto } else { DitArithmetic::Stored });
+            let needs = |tensors: &[PlannedTensor]| {
+                let [compose, render] = stage_bytes(design, tensors, usage)?;
+                anyhow::Ok(if staged { vec![compose, render] } else { vec![compose + render] })
+            };
+            least = needs(&self.tensors)?.into_iter().max().unwrap_or(0);
+            if least > self.budget {
+                continue;
+            }
+            let card = cuda::on_paper();
+            let offers = self.offers(|tensor, dtype| {
+                // Only the DiT has tensors of this name. In int8 their quantized types all cost the same, so the best is taken.
+                let is_rotated = int8 && tensor.name.starts_with("transformer_blocks.") && dtype.is_quantized();
+                let dtype = if is_rotated { DType::Q8R } else { dtype };
+                card.backend().footprint(&Resource::Matrix { dtype, outputs: tensor.shape[0], inputs: tensor.shape[1] })
+                    as usize
+            })?;
+            let renders = |(place, _): &Offers| staged && self.tensors[*place].component == Component::Transformer;
+            let (rendering, rest): (Vec<_>, Vec<_>) = offers.into_iter().partition(renders);
+            let mut used = 0;
+            for (stage, offers) in [rest, rendering].iter().take(1 + usize::from(staged)).enumerate() {
+                used = used.max(self.spend_on(offers, &|tensors| Ok(needs(tensors)?[stage]))?);
+            }
+            let staging = if staged { ", one half at a time" } else { "" };
+            let how = if int8 { "" } else { " with `--dit-arithmetic stored`" };
+            return Ok(format!("{} and a {seconds} s song: it takes {}{how}{staging}", size(self.budget), size(used)));
+        }
+        bail!(
+            "--fit {} is too little: with the narrowest types, and one half loaded at a time, a {seconds} s song takes {}; \
+             give more or a shorter --fit-duration",
+            size(self.budget),
+            size(least)
+        )
+    }
+
+    /// Gives the words for what it did.
+    fn fit_files(&mut self, file_bytes: FileBytes, listener: Listener) -> Result<String> {
+        let model = self.model;
+        let needs = |tensors: &[PlannedTensor]| file_bytes(&write_spec(tensors, model)?);
+        let (budget, least) = (size(self.budget), needs(&self.tensors)?);
+        let cure = if model.design.has_slim_head() { "" } else { ", or --slim-head" };
+        ensure!(
+            least <= self.budget,
+            "--fit-size {budget} is too little: with the narrowest types the files take {} ({least} bytes); give more{cure}",
+            size(least)
+        );
+        let offers = self.offers(|tensor, dtype| dtype.row_bytes(tensor.shape.iter().product()))?;
+        let used = self.spend_on(&offers, &needs)?;
+        if (used as f64) < (1.0 - SHORTFALL) * self.budget as f64 {
+            listener(Event::notice(format!(
+                "the files take only {}, as no wider type fits that would gain",
+                size(used)
+            )));
+        }
+        Ok(format!("files of {budget}: they take {}", size(used)))
+    }
+
+    fn offers(&self, bytes: impl Fn(&PlannedTensor, DType) -> usize + Sync) -> Result<Vec<Offers>> {
+        let offers_for = |&place: &usize| {
+            let tensor = &self.tensors[place];
+            let siblings = self.free.iter().filter(|&&other| self.tensors[other].component == tensor.component).count();
+            let sample = sample_rows(self.model.tensors[&tensor.component][&tensor.name].runs(), &tensor.shape);
+            let guide = self.importance.guide(tensor)?;
+            let signal = guide.energy(&sample).max(f64::MIN_POSITIVE);
+            let offer = |dtype| Offer {
+                dtype,
+                bytes: bytes(tensor, dtype),
+                error: error(dtype, &sample, &guide) / signal / siblings as f64,
+            };
+            let types = CANDIDATES.into_iter().filter(|dtype| tensor.shape[1].is_multiple_of(dtype.block_len()));
+            Ok((place, types.map(offer).collect()))
+        };
+        self.free.par_iter().map(offers_for).collect()
+    }
+
+    /// Widens some tensors for as long as what the model `needs` is within the budget, and gives what it needs then.
+    fn spend_on(&mut self, offers: &[Offers], needs: &dyn Fn(&[PlannedTensor]) -> Result<u64>) -> Result<u64> {
+        let (places, offers): (Vec<usize>, Vec<Vec<Offer>>) = offers.iter().cloned().unzip();
+        // Working memory and headers depend a little on the types too, so a choice may have to be made again with less.
+        let mut spare = self.budget.saturating_sub(needs(&self.tensors)?);
+        loop {
+            for (&place, offer) in places.iter().zip(spend(&offers, spare as usize)) {
+                self.tensors[place].dtype = offer.dtype;
+            }
+            match needs(&self.tensors)? {
+                used if used <= self.budget || spare == 0 => return Ok(used),
+                used => spare = spare.saturating_sub(used - self.budget),
+            }
+        }
+    }
 }
 
 fn sample_rows(runs: &[Run], shape: &[usize]) -> Vec<f32> {

@@ -1,16 +1,41 @@
 //! What a caller asks of a conversion, and what it hears back on the way.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, ensure};
 use m3_files as files;
+use m3_model::Component;
+use m3_model::inventory::Form;
 use m3_model::lora::Lora;
 use m3_model::package::AdapterRecord;
 use m3_quant::DType;
+use serde::{Deserialize, Serialize};
 
 use crate::Fit;
+use crate::record::Record;
+
+/// Whose files, names and keys a package has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
+pub enum Layout {
+    /// Ours, which audio.cpp reads too.
+    #[default]
+    #[serde(rename = "m3")]
+    #[strum(serialize = "m3")]
+    M3,
+    #[serde(rename = "minimaxmusic.cpp")]
+    #[strum(serialize = "minimaxmusic.cpp")]
+    MinimaxMusic,
+}
+
+/// A conversion that has been made before. Its record takes the place of a spec.
+#[derive(Clone, Debug)]
+pub(crate) struct Repeat {
+    pub record: Record,
+    pub file_names: BTreeMap<Component, String>,
+}
 
 /// The options of `m3-convert`. The work runs on rayon's current thread pool.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +62,8 @@ pub struct Options {
     pub spec_is_default: bool,
     /// By default the spec's name, plus any other types, any calibration, `-slim` with a slim head, and any adapters.
     pub name: Option<VariantName>,
+    pub layout: Layout,
+    pub(crate) repeat: Option<Repeat>,
 }
 
 impl Options {
@@ -51,8 +78,16 @@ impl Options {
     pub(crate) fn plain_variant(&self) -> Option<String> {
         let has_types = self.lm_type.or(self.depth_type).or(self.dit_type).is_some() || !self.keep_types.is_empty();
         let is_plain = !has_types && self.loras.is_empty() && self.imatrix.is_none() && self.fit.is_none();
-        let is_shipped = crate::shipped_specs().any(|name| name == self.spec);
-        (is_plain && is_shipped).then(|| format!("{}{}", self.spec, if self.slim_head { "-slim" } else { "" }))
+        (is_plain && self.has_shipped_spec() && self.layout == Layout::M3 && self.repeat.is_none())
+            .then(|| format!("{}{}", self.spec, if self.slim_head { "-slim" } else { "" }))
+    }
+
+    pub(crate) fn has_shipped_spec(&self) -> bool {
+        crate::shipped_specs().any(|name| name == self.spec)
+    }
+
+    pub(crate) fn form(&self, slim_head: bool) -> Form {
+        Form { slim_head, folded_vocoder: self.layout == Layout::MinimaxMusic }
     }
 }
 

@@ -19,13 +19,18 @@ pub struct Origin {
     pub model: Model,
     /// Those that are merged into it already.
     pub adapters: Vec<AdapterRecord>,
-    /// The name of the variant that it is, if its tensors are to keep their types.
-    pub copied: Option<String>,
+    /// The name of the variant that it is, if the source is a package.
+    pub variant: Option<String>,
+    /// Whether that variant's tensors are to keep their types.
+    pub is_copied: bool,
 }
 
 impl Origin {
     pub fn choose(options: &Options, sources: &[Local], listener: Listener) -> Result<Self> {
-        if let [Local { path, variant: Some(name) }] = sources {
+        let recorded = options.repeat.as_ref().and_then(|repeat| repeat.record.source_variant.as_ref());
+        if let [Local { path, variant }] = sources
+            && let Some(name) = variant.as_ref().or(recorded)
+        {
             return Self::variant(options, path, name, listener);
         }
         let found = Found::search(&Vec::from_iter(sources.iter().map(|source| source.path.clone())))?;
@@ -39,7 +44,7 @@ impl Origin {
             return Self::variant(options, path, name, listener);
         }
         let model = found.best_model(listener)?;
-        Ok(Self { adapters: adapters_in(&model)?, model, copied: None })
+        Ok(Self { adapters: adapters_in(&model)?, model, variant: None, is_copied: false })
     }
 
     fn variant(options: &Options, dir: &Path, name: &str, listener: Listener) -> Result<Self> {
@@ -51,7 +56,8 @@ impl Origin {
         let record = Variant::read(dir, name).ok();
         let is_copied = (record.is_some() || is_named) && options.plain_variant().is_some_and(is_wanted);
         let adapters = record.map_or_else(|| adapters_in(&model), |record| Ok(record.adapters))?;
-        Ok(Self { model, adapters, copied: is_copied.then(|| name.into()) })
+        let is_copied = options.repeat.as_ref().map_or(is_copied, |repeat| repeat.record.is_copy);
+        Ok(Self { model, adapters, variant: Some(name.into()), is_copied })
     }
 }
 

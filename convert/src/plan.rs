@@ -19,7 +19,8 @@ use m3_runtime::estimate::{self, Usage};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use crate::options::{Options, VariantName};
+use crate::minimaxmusic;
+use crate::options::{Layout, Options, Repeat, VariantName};
 use crate::provenance::{self, Keys};
 use crate::spec::Spec;
 
@@ -40,6 +41,10 @@ pub struct PlannedTensor {
 }
 
 impl PlannedTensor {
+    fn fixed(component: Component, name: String, shape: Vec<usize>, dtype: DType, rule: &str) -> Self {
+        Self { component, name, shape, dtype, rule: rule.into(), fell_back: false, is_tweaked: false }
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         Tensor::size_of(self.dtype, &self.shape).expect("a type that suits the shape")
     }
@@ -50,6 +55,7 @@ pub(crate) struct PlannedFile {
     /// Its name, unless another variant's file has it.
     pub name: String,
     pub header: Vec<u8>,
+    pub main_type: DType,
     pub tensors: Vec<PlannedTensor>,
     pub len: u64,
     /// The SHA-256 of the importance file that guides its tensors.
@@ -90,21 +96,41 @@ impl Plan {
         Self::of(options, &stem, design, adapters, tensors, keys, |component| spec.main_type(component))
     }
 
+    /// With the types and the names that a variant had before.
+    pub(crate) fn repeated(
+        options: &Options,
+        Repeat { record, file_names }: &Repeat,
+        design: &Design,
+        adapters: Vec<AdapterRecord>,
+        keys: &Provenance,
+    ) -> Result<Self> {
+        let mut tensors = Vec::new();
+        let mut main_types = BTreeMap::new();
+        for (component, list) in design.inventory() {
+            main_types.insert(component, record.dtype(component, None)?);
+            for (name, shape) in list {
+                let dtype = record.dtype(component, Some(&name))?;
+                ensure!(
+                    fallback(dtype, &shape).is_none(),
+                    "the record gives {name} the type {dtype}, which it cannot have"
+                );
+                tensors.push(PlannedTensor::fixed(component, name, shape, dtype, "as recorded"));
+            }
+        }
+        let mut plan = Self::of(options, "", design, adapters, tensors, keys, |component| main_types[&component])?;
+        for file in &mut plan.files {
+            file.name = file_names.get(&file.component).unwrap_or(&file.name).clone();
+        }
+        Ok(plan)
+    }
+
     /// Keeps the types that a published variant has.
     pub(crate) fn as_stored(options: &Options, name: &str, model: &Model, merged: Vec<AdapterRecord>) -> Result<Self> {
         let mut tensors = Vec::new();
         for (component, list) in model.design.inventory() {
             for (name, shape) in list {
                 let dtype = model.tensors[&component][&name].runs().iter().find_map(Run::dtype).unwrap_or(DType::F32);
-                tensors.push(PlannedTensor {
-                    component,
-                    name,
-                    shape,
-                    dtype,
-                    rule: "as published".into(),
-                    fell_back: false,
-                    is_tweaked: false,
-                });
+                tensors.push(PlannedTensor::fixed(component, name, shape, dtype, "as published"));
             }
         }
         let main_type = |component| {
@@ -113,10 +139,7 @@ impl Plan {
         };
         // An adapted variant's name is made again, from the spec's and the adapters'.
         let stem = name.rsplit_once('+').filter(|_| !merged.is_empty()).map_or(name, |(stem, _)| stem);
-        let keys = |tensors: &[PlannedTensor]| {
-            let inherited = provenance::inherited(model, tensors[0].component)?;
-            Ok(inherited.unwrap_or_else(|| provenance::general(model.design.family())))
-        };
+        let keys = |tensors: &[PlannedTensor]| provenance::of_copy(model, tensors);
         let stem = stem.strip_suffix("-slim").unwrap_or(stem);
         Self::of(options, stem, &model.design, merged, tensors, &keys, main_type)
     }
@@ -133,30 +156,22 @@ impl Plan {
         let mut files = Vec::new();
         for &component in design.family().components() {
             let dtype = main_type(component);
-            let name = match component {
-                Component::LanguageModel if design.has_slim_head() => format!("{component}_{dtype}_slim.gguf"),
-                Component::LanguageModel | Component::DepthDecoder | Component::Transformer => {
-                    format!("{component}_{dtype}.gguf")
-                }
-                Component::ConditionEncoder | Component::Vocoder | Component::Codec => format!("{component}.gguf"),
-            };
             let tensors: Vec<_> = tensors.iter().filter(|tensor| tensor.component == component).cloned().collect();
-            let mut header = describe(design.family(), &tensors, dtype)?;
+            let (name, mut header) = match options.layout {
+                Layout::M3 => (file_name(design, component, dtype), describe(design, &tensors, dtype)?),
+                Layout::MinimaxMusic => {
+                    (minimaxmusic::file_name(component, dtype), minimaxmusic::describe(design, &tensors, dtype)?)
+                }
+            };
             let mut keys = keys(&tensors)?;
-            keys.iter().for_each(|(key, text)| header.text(key, text));
-            let is_rotated = tensors.iter().any(|tensor| tensor.dtype == DType::Q8R);
-            header.u32("m3.version", if is_rotated { package::ROTATED_VERSION } else { package::VERSION } as u32);
-            header.text("m3.component", component.name());
-            header.text("m3.config", &design.config_file(component));
-            if component == Component::LanguageModel {
-                header.text("m3.tokenizer", design.tokenizer_json());
-            }
+            provenance::write(&keys, &mut header)?;
             let bytes = header.to_bytes()?;
             files.push(PlannedFile {
                 component,
                 name,
                 len: (bytes.len() + header.data_len()) as u64,
                 header: bytes,
+                main_type: dtype,
                 is_plain: !provenance::tells_of_changes(&keys) && tensors.iter().all(|tensor| !tensor.is_tweaked),
                 calibration: keys.remove(provenance::CALIBRATION),
                 tensors,
@@ -170,7 +185,7 @@ impl Plan {
             None => VariantName::adapted(&format!("{stem}{}{slim}", calibration.unwrap_or_default()), &adapters)
                 .context("the spec's file name will not do, so give --name")?,
         };
-        let seconds = options.fit.as_ref().map_or(60.0, |fit| fit.seconds);
+        let seconds = options.fit.as_ref().and_then(|fit| fit.budget.seconds()).unwrap_or(60.0);
         Ok(Self { variant, adapters, files, design: design.clone(), seconds })
     }
 
@@ -178,24 +193,46 @@ impl Plan {
         self.files.iter().flat_map(|file| &file.tensors)
     }
 
+    /// Each file's name, its header and its whole length.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &[u8], u64)> {
+        self.files.iter().map(|file| (file.name.as_str(), &file.header[..], file.len))
+    }
+
     /// The GPU memory that so much audio takes, with the whole model resident.
     pub fn device_bytes(&self, seconds: f64) -> Result<u64> {
-        device_bytes(&self.design, self.tensors(), Usage { seconds, ..Usage::default() })
+        Ok(stage_bytes(&self.design, self.tensors(), Usage { seconds, ..Usage::default() })?.iter().sum())
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.len).sum()
     }
 }
 
-/// By the runtime's own dry run, on a typical card.
-pub(crate) fn device_bytes<'a>(
+/// To compose and to render, by the runtime's own dry run on a typical card.
+pub(crate) fn stage_bytes<'a>(
     design: &Design,
     tensors: impl IntoIterator<Item = &'a PlannedTensor>,
     usage: Usage,
-) -> Result<u64> {
+) -> Result<[u64; 2]> {
     let types = BTreeMap::from_iter(tensors.into_iter().map(|it| ((it.component, it.name.as_str()), it.dtype)));
-    estimate::peak_bytes(&cuda::on_paper(), design, &|component, name, _| types[&(component, name)], usage)
+    // A folded vocoder's tensors have other names.
+    let dtype = |component, name: &str, _: &[usize]| types.get(&(component, name)).copied().unwrap_or(DType::F32);
+    estimate::stage_bytes(&cuda::on_paper(), design, &dtype, usage)
 }
 
-/// A header with the tensors and the family. For Music 3, that is the keys that audio.cpp needs to read them.
-fn describe(family: Family, tensors: &[PlannedTensor], main_type: DType) -> Result<Header> {
+fn file_name(design: &Design, component: Component, dtype: DType) -> String {
+    match component {
+        Component::LanguageModel if design.has_slim_head() => format!("{component}_{dtype}_slim.gguf"),
+        Component::LanguageModel | Component::DepthDecoder | Component::Transformer => {
+            format!("{component}_{dtype}.gguf")
+        }
+        Component::ConditionEncoder | Component::Vocoder | Component::Codec => format!("{component}.gguf"),
+    }
+}
+
+/// A header of our layout, but for the keys that tell its origin. For Music 3 it has those that audio.cpp needs.
+fn describe(design: &Design, tensors: &[PlannedTensor], main_type: DType) -> Result<Header> {
+    let (family, component) = (design.family(), tensors[0].component);
     let mut header = Header::default();
     for tensor in tensors {
         header.tensor(&tensor.name, tensor.dtype, &tensor.shape)?;
@@ -217,6 +254,13 @@ fn describe(family: Family, tensors: &[PlannedTensor], main_type: DType) -> Resu
             header.text("m3.family", family.name());
         }
     }
+    let is_rotated = tensors.iter().any(|tensor| tensor.dtype == DType::Q8R);
+    header.u32("m3.version", if is_rotated { package::ROTATED_VERSION } else { package::VERSION } as u32);
+    header.text("m3.component", component.name());
+    header.text("m3.config", &design.config_file(component));
+    if component == Component::LanguageModel {
+        header.text("m3.tokenizer", design.tokenizer_json());
+    }
     Ok(header)
 }
 
@@ -233,7 +277,10 @@ pub(crate) fn assign_types(inventory: Inventory, spec: &Spec, listener: Listener
                 "{rule} asks for q8_r in the {component}, but only the DiT can have it; use q8_0 there"
             );
             if let Some((wider, reason)) = fallback(dtype, &shape) {
-                *fallbacks.entry((component, format!("{wider}, as {reason}"))).or_insert(0) += 1;
+                // The other layout's mix counts on that for its norms.
+                if !spec.is_foreign || shape.len() == 2 {
+                    *fallbacks.entry((component, format!("{wider}, as {reason}"))).or_insert(0) += 1;
+                }
                 (dtype, rule) = (wider, format!("{rule}, but {reason}"));
             }
             let is_tweaked = spec.is_tweaked(component, &name);
@@ -273,7 +320,7 @@ fn fallback(wanted: DType, shape: &[usize]) -> Option<(DType, String)> {
 impl Serialize for Plan {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let file = |it: &PlannedFile| json!({"component": it.component.name(), "name": it.name, "bytes": it.len});
-        let (name, bytes) = (self.variant.to_string(), self.files.iter().map(|file| file.len).sum::<u64>());
+        let (name, bytes) = (self.variant.to_string(), self.bytes());
         let (files, gpu_bytes) = (Vec::from_iter(self.files.iter().map(file)), self.device_bytes(self.seconds).ok());
         json!({"name": name, "bytes": bytes, "gpu_bytes": gpu_bytes, "files": files}).serialize(serializer)
     }
@@ -304,7 +351,7 @@ impl fmt::Display for Plan {
                 )?;
             }
         }
-        writeln!(f, "Variant {}: {} on disk", self.variant, size(self.files.iter().map(|file| file.len).sum()))?;
+        writeln!(f, "Variant {}: {} on disk", self.variant, size(self.bytes()))?;
         let what = match self.design.family() {
             Family::Music3 => format!("a {} s song", self.seconds),
             Family::Higgs => format!("{} s of speech, before any cloning", self.seconds),

@@ -11,6 +11,7 @@ use m3_model::lora::Deltas;
 use m3_model::package::AdapterRecord;
 use m3_model::source::Model;
 use m3_model::{Component, Family};
+use m3_quant::gguf::Header;
 
 use crate::importance::Importance;
 use crate::plan::PlannedTensor;
@@ -25,13 +26,23 @@ const GENERAL: [&str; 5] = [
     "general.source.repo_url",
 ];
 pub const CALIBRATION: &str = "m3.calibration";
+/// GGUF requires it of a file with quantized tensors. Unlike the others, it is a number.
+const QUANTIZATION_VERSION: &str = "general.quantization_version";
 const ADAPTERS: &str = "m3.adapters";
 
-/// GGUF's standard keys.
-pub fn general(family: Family) -> Keys {
+/// GGUF's standard keys, for a file of these `tensors`.
+pub fn general(family: Family, tensors: &[PlannedTensor]) -> Keys {
     let credit = family.credit();
     let values = ["other".into(), credit.licence.into(), credit.licence_url(), credit.url(), credit.url()];
-    GENERAL.into_iter().zip(values).collect()
+    let has_blocks = tensors.iter().any(|tensor| tensor.dtype.is_quantized());
+    GENERAL.into_iter().zip(values).chain(has_blocks.then(|| (QUANTIZATION_VERSION, "2".into()))).collect()
+}
+
+pub fn write(keys: &Keys, header: &mut Header) -> Result<()> {
+    for (&key, text) in keys {
+        if key == QUANTIZATION_VERSION { header.u32(key, text.parse()?) } else { header.text(key, text) }
+    }
+    Ok(())
 }
 
 /// What one of our GGUFs says, if that is the component's source. A copy of it says just that.
@@ -45,8 +56,9 @@ pub fn keys_in(path: &Path) -> Result<Option<Keys>> {
         return Ok(None);
     }
     let Format::Gguf(gguf) = Container::open(path)?.format else { return Ok(None) };
-    let keys = GENERAL.into_iter().chain([CALIBRATION, ADAPTERS]);
-    Ok(gguf.has("m3.component").then(|| keys.filter_map(|key| Some((key, gguf.text(key)?.into()))).collect()))
+    let keys = GENERAL.into_iter().chain([CALIBRATION, ADAPTERS, QUANTIZATION_VERSION]);
+    let text = |key| gguf.text(key).map(String::from).or_else(|| Some(gguf.size(key)?.to_string()));
+    Ok(gguf.has("m3.component").then(|| keys.filter_map(|key| Some((key, text(key)?))).collect()))
 }
 
 /// Whether a file's tensors are calibrated or adapted.
@@ -74,7 +86,8 @@ pub fn of_conversion(
     importance: &Importance,
 ) -> Result<Keys> {
     let component = tensors[0].component;
-    let (mut keys, inherited) = (general(model.design.family()), inherited(model, component)?.unwrap_or_default());
+    let (mut keys, inherited) =
+        (general(model.design.family(), tensors), inherited(model, component)?.unwrap_or_default());
     let changes = |adapter: &Deltas, tensor: &PlannedTensor| adapter.delta(component, &tensor.name).is_some();
 
     let earlier = inherited.get(ADAPTERS).and_then(|json| serde_json::from_str(json).ok());
@@ -95,4 +108,9 @@ pub fn of_conversion(
     let calibration = own.or(inherited.get(CALIBRATION).filter(|_| !copied.is_empty()));
     keys.extend(calibration.map(|sha256| (CALIBRATION, sha256.clone())));
     Ok(keys)
+}
+
+/// For a file whose tensors are taken as they are.
+pub fn of_copy(model: &Model, tensors: &[PlannedTensor]) -> Result<Keys> {
+    Ok(inherited(model, tensors[0].component)?.unwrap_or_else(|| general(model.design.family(), tensors)))
 }

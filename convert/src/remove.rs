@@ -11,6 +11,7 @@ use m3_model::hub::{Address, Cache, Snapshot};
 use m3_model::package::{self, LATEST, SUMS, Sums, Variant, open};
 use m3_model::{Family, folders};
 
+use crate::record::Record;
 use crate::staging::Staging;
 
 /// Ends the name of the note of a removal that is under way.
@@ -105,6 +106,7 @@ fn remove_local(dir: &Path, name: &str) -> Result<Removed> {
     let paths = doomed.iter().map(|file| files::inside(dir, file)).collect::<Result<Vec<_>>>()?;
     let bytes = paths.iter().flat_map(|path| path.metadata()).map(|metadata| metadata.len()).sum();
     files::remove(&dir.join(own))?;
+    Record::remove(dir, name)?;
     sums.0.retain(|file, _| !doomed.contains(file));
     if sums.0.is_empty() { files::remove(&dir.join(SUMS)) } else { atomic::write(&dir.join(SUMS), sums.render()) }?;
     paths.iter().chain([&note]).try_for_each(|path| files::remove(path))?;

@@ -9,7 +9,7 @@ use m3_model::Component;
 use m3_quant::DType;
 use serde::Deserialize;
 
-use crate::Options;
+use crate::{Layout, Options};
 
 const VERSION: u32 = 1;
 const LONGEST_ANCESTRY: usize = 16;
@@ -33,6 +33,8 @@ const SHIPPED: [(&str, &str); 14] = shipped![
     "ar-q8",
     "ar-q4"
 ];
+
+const MINIMAXMUSIC_BASE: (&str, &str) = shipped!["minimaxmusic"][0];
 
 /// The names of the specs that are built in.
 pub fn shipped_specs() -> impl Iterator<Item = &'static str> {
@@ -99,6 +101,8 @@ pub struct Spec {
     pub name: String,
     types: BTreeMap<Component, Choice>,
     rules: Vec<Rule>,
+    /// Whether it has minimaxmusic.cpp's mix of types in place of our base.
+    pub is_foreign: bool,
 }
 
 impl Spec {
@@ -111,7 +115,8 @@ impl Spec {
         for (part, dtype) in [("lm", options.lm_type), ("depth", options.depth_type), ("dit", options.dit_type)] {
             name.extend(dtype.map(|dtype| format!("-{part}-{dtype}")));
         }
-        let mut spec = Self { name, types: BTreeMap::new(), rules: Vec::new() };
+        let is_foreign = options.layout == Layout::MinimaxMusic && options.has_shipped_spec();
+        let mut spec = Self { name, types: BTreeMap::new(), rules: Vec::new(), is_foreign };
         for (component, dtype, flag) in [
             (Component::LanguageModel, options.lm_type, "--lm-type"),
             (Component::DepthDecoder, options.depth_type, "--depth-type"),
@@ -136,7 +141,7 @@ impl Spec {
 
     /// A spec that is not in a file yet. It can inherit from shipped specs.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
-        let mut spec = Self { name: name.into(), types: BTreeMap::new(), rules: Vec::new() };
+        let mut spec = Self { name: name.into(), types: BTreeMap::new(), rules: Vec::new(), is_foreign: false };
         if let Some(parent) = spec.add(&format!("{name}.toml"), text, true)? {
             spec.inherit(&parent, Path::new(""), 1)?;
         }
@@ -147,9 +152,12 @@ impl Spec {
     fn inherit(&mut self, name: &str, folder: &Path, depth: usize) -> Result<()> {
         ensure!(depth < LONGEST_ANCESTRY, "{name} inherits from itself, or through over {LONGEST_ANCESTRY} specs");
         let path = folder.join(name);
-        let shipped = SHIPPED.iter().find(|(shipped, _)| *shipped == name);
+        let shipped = match name {
+            "base" if self.is_foreign => Some(&MINIMAXMUSIC_BASE),
+            _ => SHIPPED.iter().find(|(shipped, _)| *shipped == name),
+        };
         let (label, text) = match shipped {
-            Some(&(_, text)) => (format!("{name}.toml"), text.into()),
+            Some(&(name, text)) => (format!("{name}.toml"), text.into()),
             None if path.exists() => (files::name_of(&path), files::read_text(&path)?),
             None => {
                 let names = shipped_specs().collect::<Vec<_>>().join(", ");

@@ -43,7 +43,11 @@ impl Material {
         options: &mut Options,
         listener: impl FnMut(Loading),
     ) -> Result<PathBuf> {
-        session::locate(&self.model.clone().unwrap_or_else(m3_api::default_model_dir), family, options, listener)
+        session::locate(&self.model(), family, options, listener)
+    }
+
+    pub fn model(&self) -> PathBuf {
+        self.model.clone().unwrap_or_else(m3_api::default_model_dir)
     }
 
     pub fn seconds(&self) -> f64 {
@@ -68,10 +72,8 @@ impl Material {
                 replay: Some(replay),
             })
         };
-        let from_prompt =
-            |request: Request| Song { name: format!("\"{}\"", request.caption), request, codes: None, replay: None };
         let mut songs: Vec<Song> = match self.recipes.is_empty() {
-            true => built_in.into_iter().map(from_prompt).collect(),
+            true => built_in.into_iter().map(Song::of).collect(),
             false => self.recipes.iter().map(from_recipe).collect::<Result<_>>()?,
         };
         for Song { request, .. } in &mut songs {
@@ -84,6 +86,10 @@ impl Material {
 }
 
 impl Song {
+    pub fn of(request: Request) -> Self {
+        Self { name: format!("\"{}\"", request.caption), request, codes: None, replay: None }
+    }
+
     /// Finds what is wrong with a song, before those ahead of it take minutes.
     pub fn check_all(songs: &[Self], engine: &Engine) -> Result<()> {
         songs.iter().try_for_each(|song| {

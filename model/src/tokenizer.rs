@@ -123,6 +123,22 @@ pub fn build(tokens: &[&str], merges: &[&str]) -> Result<String> {
     Ok(json.to_string())
 }
 
+/// The reverse of [`build`]. An id that no token has gets an empty one.
+pub fn tokens_and_merges(json: &[u8]) -> Result<[Vec<String>; 2]> {
+    let file: Value = serde_json::from_slice(json)?;
+    let vocab = file["model"]["vocab"].as_object().into_iter().flatten().map(|(token, id)| (Some(&token[..]), id));
+    let added = file["added_tokens"].as_array().into_iter().flatten().map(|it| (it["content"].as_str(), &it["id"]));
+    let by_id: BTreeMap<_, _> = vocab.chain(added).filter_map(|(token, id)| Some((id.as_u64()?, token?))).collect();
+    let ids = by_id.last_key_value().map_or(0, |(last, _)| last + 1);
+    let merge = |merge: &Value| match merge {
+        Value::Array(pair) => Some(format!("{} {}", pair.first()?.as_str()?, pair.get(1)?.as_str()?)),
+        _ => merge.as_str().map(String::from),
+    };
+    let merges = file["model"]["merges"].as_array().into_iter().flatten().map(merge).collect::<Option<_>>();
+    let tokens = (0..ids).map(|id| by_id.get(&id).copied().unwrap_or_default().into());
+    Ok([tokens.collect(), merges.context("a merge of the tokenizer is not two tokens")?])
+}
+
 /// A `tokenizer.json` with each byte at its own value, and then some `special` tokens.
 pub fn of_bytes(special: impl IntoIterator<Item = &'static str>) -> String {
     // Byte-level BPE spells a byte that does not print as the next unused character from U+0100.

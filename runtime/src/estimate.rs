@@ -28,6 +28,11 @@ pub struct Usage {
 
 /// The least memory in which `device` keeps the whole model resident for a `usage`.
 pub fn peak_bytes(device: &Device, design: &Design, types: &Types, usage: Usage) -> Result<u64> {
+    Ok(stage_bytes(device, design, types, usage)?.iter().sum())
+}
+
+/// The shares of that which compose and which render. Speech has only the first.
+pub fn stage_bytes(device: &Device, design: &Design, types: &Types, usage: Usage) -> Result<[u64; 2]> {
     let Usage { seconds, dit_arithmetic, kv_type } = usage;
     match design {
         Design::Music3(music) => {
@@ -38,7 +43,7 @@ pub fn peak_bytes(device: &Device, design: &Design, types: &Types, usage: Usage)
             request.settings.duration = Some(seconds);
             (request.dit_arithmetic, request.kv_type) = (Some(dit_arithmetic), Some(kv_type));
             let plan = music3::Engine::new(weights, devices)?.plan(&request)?;
-            Ok(plan.compose_bytes + plan.render_bytes)
+            Ok([plan.compose_bytes, plan.render_bytes])
         }
         Design::Higgs(speech) => {
             let mut configs = speech.configs.clone();
@@ -48,7 +53,7 @@ pub fn peak_bytes(device: &Device, design: &Design, types: &Types, usage: Usage)
             request.max_rows = (seconds * configs.codec.frame_rate() as f64) as usize;
             let tensors = inventory::higgs::inventory(&configs);
             let weights = hollow(Weights::new("", configs, tokenizer::of_bytes(SPEECH_TOKENS))?, tensors, types)?;
-            Ok(higgs::Engine::new(weights, device.dry_run(), None)?.with_kv_type(kv_type).plan(&request)?.0)
+            Ok([higgs::Engine::new(weights, device.dry_run(), None)?.with_kv_type(kv_type).plan(&request)?.0, 0])
         }
     }
 }

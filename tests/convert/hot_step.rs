@@ -70,7 +70,7 @@ fn every_tensor_and_config_is_the_checkpoints() {
         for (name, bytes) in scratch.tree("expected") {
             let made = format!("from-{folder}/{name}");
             if !name.ends_with(".gguf") {
-                assert!(name == "SHA256SUMS" || scratch.read(&made) == bytes, "{made}");
+                assert!(!is_listed(&name) || scratch.read(&made) == bytes, "{made}");
                 continue;
             }
             let expected = fold(&scratch.gguf(&format!("expected/{name}")));

@@ -1,11 +1,14 @@
 //! The published files at full size, as headers over holes, built from their tensor lists in `inventory/`.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use m3_convert::synthetic;
 use m3_model::Component;
+use m3_quant::Bytes;
+use m3_quant::gguf::Gguf;
 use serde_json::{Value, json};
 
 use crate::foreign::{audiocpp_header, ggml_shape, minimaxmusic_header};
@@ -133,15 +136,43 @@ fn the_released_configs_imply_exactly_the_published_tensors() {
     }
 }
 
-#[test]
-fn diffusers() {
+/// With the released checkpoint in `model`.
+fn with_diffusers() -> Scratch {
     let scratch = Scratch::empty();
     for component in Component::ALL {
         write_safetensors(&scratch, &format!("diffusers-{component}"), &format!("model/{component}/model.safetensors"));
         scratch.write(&format!("model/{component}/config.json"), sidecar(component));
     }
     scratch.write("model/tokenizer/tokenizer.json", tokenizer());
-    assert_eq!(assert_is_released(&scratch, "model", 0), [4, 399, 47, 441, 121]);
+    scratch
+}
+
+#[test]
+fn diffusers() {
+    assert_eq!(assert_is_released(&with_diffusers(), "model", 0), [4, 399, 47, 441, 121]);
+}
+
+/// But for the audio encoder in its vocoder's file, which making a song does not read.
+#[test]
+fn a_dry_run_in_the_layout_of_minimaxmusic_has_the_tensors_of_each_of_its_files() {
+    crate::mutation::IS_UNWATCHED.set(true);
+    let (scratch, mut unmatched) = (with_diffusers(), lists("mmcpp"));
+    for dtype in ["bf16", "q8_0", "q6_k", "q5_k", "q4_k"] {
+        let mut options = m3_convert::Options::new([scratch.path("model")], scratch.path("out"));
+        options.spec = dtype.into();
+        options.layout = m3_convert::Layout::MinimaxMusic;
+        for (name, header, len) in m3_convert::dry_run(&options, |_| ()).unwrap().headers() {
+            let list = name.replace("MiniMax-Music3", "mmcpp").replace(".gguf", "");
+            let Some(place) = unmatched.iter().position(|other| *other == list) else { continue };
+            write_sparse(&scratch, name, len as usize, vec![(0, header.to_vec())]);
+            let records = Gguf::parse(&Bytes::map(&scratch.path(name)).unwrap()).unwrap().records.into_iter();
+            let ours =
+                BTreeSet::from_iter(records.map(|it| (it.name, it.dtype.unwrap().name().to_uppercase(), it.shape)));
+            let theirs = inventory(&unmatched.remove(place)).into_iter().filter(|it| !it.0.starts_with("encoder."));
+            assert_eq!(ours.symmetric_difference(&theirs.collect()).next(), None, "{name}");
+        }
+    }
+    assert!(unmatched.is_empty(), "{unmatched:?}");
 }
 
 #[test]

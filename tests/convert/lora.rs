@@ -27,7 +27,7 @@ fn adapter(module: &str, [up, down]: [&str; 2], [rows, cols]: [usize; 2]) -> (Te
     ([(format!("{module}.{up}.weight"), b), (format!("{module}.{down}.weight"), a)].into(), delta)
 }
 
-fn query_adapter() -> (Tensors, Vec<f32>) {
+pub fn query_adapter() -> (Tensors, Vec<f32>) {
     adapter("base_model.model.model.layers.1.self_attn.q_proj", ["lora_B", "lora_A"], [256, 256])
 }
 

@@ -1,6 +1,7 @@
 //! Seeded damage to each kind of file: always a clear error or a sound package, never a panic or a huge allocation.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -13,10 +14,17 @@ struct Watchful;
 
 static LARGEST: AtomicUsize = AtomicUsize::new(0);
 
+thread_local! {
+    /// For a test whose model is of full size, and whose tensors are rightly large.
+    pub static IS_UNWATCHED: Cell<bool> = const { Cell::new(false) };
+}
+
 // SAFETY: both methods hand their arguments to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Watchful {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST.fetch_max(layout.size(), Ordering::Relaxed);
+        if !IS_UNWATCHED.get() {
+            LARGEST.fetch_max(layout.size(), Ordering::Relaxed);
+        }
         // SAFETY: the caller's promises are the ones that `System` needs.
         unsafe { System.alloc(layout) }
     }

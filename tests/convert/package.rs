@@ -17,7 +17,7 @@ pub fn sha256(bytes: &[u8]) -> String {
 
 /// `SHA256SUMS` as it should be for the files now in a folder.
 pub fn true_sums(scratch: &Scratch, folder: &str) -> String {
-    let files = scratch.tree(folder).into_iter().filter(|(name, _)| name != "SHA256SUMS" && name != "variants/LATEST");
+    let files = scratch.tree(folder).into_iter().filter(|(name, _)| is_listed(name));
     files.map(|(name, bytes)| format!("{}  {name}\n", sha256(&bytes))).collect()
 }
 
@@ -35,7 +35,7 @@ fn audiocpp_finds_all_that_it_needs() {
     assert!(json("out/tokenizer/tokenizer_config.json").is_object() && json("out/config.json").is_object());
     assert_eq!(scratch.read("out/tokenizer/tokenizer.json"), scratch.read("ckpt/tokenizer/tokenizer.json"));
     assert_eq!(json("out/config/language_model.json")["rope_parameters"]["rope_theta"], 1_000_000);
-    assert_eq!(scratch.tree("out").len(), 5 + 8 + 3);
+    assert_eq!(scratch.tree("out").len(), 5 + 8 + 4);
 
     for (component, file) in Component::ALL.into_iter().zip(ggufs) {
         let released: Value =

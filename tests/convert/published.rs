@@ -312,7 +312,7 @@ fn a_published_variant_is_taken_and_not_made_again() {
     {
         assert!(!scratch.run(&format!("{source} --out {index}")).contains("warning"));
         let copy = scratch.tree(&index.to_string());
-        assert!(copy.iter().all(|(name, bytes)| name == "SHA256SUMS" || published[name] == *bytes), "{source}");
+        assert!(copy.iter().all(|(name, bytes)| !is_listed(name) || published[name] == *bytes), "{source}");
         assert!(copy.contains_key("variants/q4_0-slim.toml") && !ggufs(&hub).contains("language_model_q8_0"));
     }
     for source in ["me/repo --type q5_0", "me/repo --type q4_0 --dit-type q5_0", "package --type q5_0 --dry-run"] {

@@ -234,7 +234,10 @@ impl Scratch {
 
     #[track_caller]
     pub fn assert_same(&self, folder: &str, other: &str) {
-        let (ours, theirs) = (self.tree(folder), self.tree(other));
+        // The records tell which copy of the source was read.
+        let [ours, theirs] = [folder, other].map(|folder| {
+            BTreeMap::from_iter(self.tree(folder).into_iter().filter(|(name, _)| !name.starts_with("builds/")))
+        });
         assert_eq!(ours.keys().collect::<Vec<_>>(), theirs.keys().collect::<Vec<_>>());
         for (name, bytes) in ours {
             assert!(bytes == theirs[&name], "{name} differs between {folder} and {other}");
@@ -293,4 +296,9 @@ impl Array {
         let shape = [&[parts.iter().map(|part| part.shape[0]).sum()], &parts[0].shape[1..]].concat();
         Self { dtype: parts[0].dtype, shape, bytes: parts.iter().flat_map(|part| part.bytes.clone()).collect() }
     }
+}
+
+/// Whether a package's file is in its `SHA256SUMS`.
+pub fn is_listed(name: &str) -> bool {
+    name != "SHA256SUMS" && name != "variants/LATEST" && !name.starts_with("builds/")
 }

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::Value;
+
 use crate::{Folder, frame_kl, latent_snr};
 
 /// The GPU memory that the converter estimates for a 60 s song.
@@ -55,6 +57,16 @@ fn the_dit_gets_8_bits_if_int8_fits_and_otherwise_the_spec_says_how_to_run_it() 
 }
 
 #[test]
+fn a_card_that_must_stage_is_filled_by_each_half() {
+    let folder = Folder::new();
+    let budget = device_bytes(&folder, "q4_0") / 10 * 9;
+    folder.convert(0, &format!("--fit {budget} --fit-spec a.toml"));
+    let spec = fs::read_to_string(folder.path("a.toml")).unwrap();
+    assert!(spec.contains("one half at a time") && spec.contains("[language_model]\ntype = \"f16\""), "{spec}");
+    assert!(device_bytes(&folder, folder.path("a.toml").to_str().unwrap()) > budget);
+}
+
+#[test]
 fn a_budget_too_small_says_what_would_do() {
     let folder = Folder::new();
     assert!(folder.convert(1, "--fit 1MB").contains("a 60 s song takes"));
@@ -62,4 +74,26 @@ fn a_budget_too_small_says_what_would_do() {
     assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 0);
     folder.convert(0, "--fit 8GiB --fit-duration 300");
     assert!(fs::read_to_string(folder.path("fit-8192MiB-300s.toml")).unwrap().contains("type = \"f16\""));
+}
+
+#[test]
+fn files_come_within_2_percent_below_the_size_that_is_asked_for() {
+    let folder = Folder::new();
+    let bytes = |words: &str| {
+        let plan: Value = serde_json::from_str(&folder.convert(0, &format!("{words} --dry-run --json"))).unwrap();
+        plan["variants"][0]["bytes"].as_u64().unwrap()
+    };
+    let [least, most] = ["--type q4_0 --depth-type q4_0", "--fit-size 1GB"].map(bytes);
+    for size in (least..most).step_by((most - least) as usize / 23) {
+        let taken = bytes(&format!("--fit-size {size}"));
+        assert!(taken <= size && taken * 100 >= size * 98, "{taken} for {size}");
+    }
+    assert!(folder.convert(1, &format!("--fit-size {}", least - 999)).contains("too little"));
+    assert!(folder.convert(2, "--fit-size 1GB --fit 1GB").contains("--fit"));
+
+    let size = (least + most) / 2;
+    folder.convert(0, &format!("--fit-size {size}"));
+    let files = fs::read_dir(folder.path("package")).unwrap().map(|entry| entry.unwrap().path());
+    let written = files.filter(|path| path.extension().is_some_and(|end| end == "gguf"));
+    assert_eq!(written.map(|path| path.metadata().unwrap().len()).sum::<u64>(), bytes(&format!("--fit-size {size}")));
 }

@@ -4,6 +4,7 @@ mod editing;
 mod fit;
 mod importance;
 mod music;
+mod publishing;
 mod quality;
 
 use std::path::PathBuf;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser, Subcommand, value_parser};
-use m3_convert::{DType, Fit, KeepType, Lora, Options, VariantName};
+use clap::{ArgGroup, CommandFactory, Parser, Subcommand, value_parser};
+use m3_convert::{Budget, DType, Fit, KeepType, Layout, Lora, Options, VariantName};
 
 const EXAMPLES: &str = "Examples:
   m3-convert ComfyUI/models --spec ar-q8 --dry-run    what would be written, from files that you have
@@ -16,6 +16,7 @@ const EXAMPLES: &str = "Examples:
 /// Repacks MiniMax Music 3 and Higgs Audio v3 checkpoints into quantized component GGUFs.
 #[derive(Parser)]
 #[command(name = "m3-convert", after_help = EXAMPLES)]
+#[command(group = ArgGroup::new("budget").conflicts_with_all(["dtype", "spec", "lm_type", "depth_type", "dit_type"]))]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Args {
     #[command(subcommand)]
@@ -71,16 +72,24 @@ pub struct Args {
 
     /// Choose each tensor's type for the least error within this much GPU memory, such as 11GiB
     #[arg(long, value_name = "SIZE", value_parser = m3_api::order::parse_size)]
-    #[arg(conflicts_with_all = ["dtype", "spec", "lm_type", "depth_type", "dit_type"])]
+    #[arg(group = "budget")]
     fit: Option<u64>,
+
+    /// The same, for the size of the variant's GGUFs together
+    #[arg(long, value_name = "SIZE", value_parser = m3_api::order::parse_size, group = "budget")]
+    fit_size: Option<u64>,
 
     /// The length of song that must fit, in seconds or as m:ss
     #[arg(long, value_name = "TIME", requires = "fit", default_value_t = 60, value_parser = whole_seconds)]
     fit_duration: u16,
 
-    /// Where to write the chosen types, as a spec [default: fit-<MiB>MiB-<S>s.toml]
-    #[arg(long, value_name = "FILE", requires = "fit")]
+    /// Where to write the chosen types, as a spec [default: fit-<MiB>MiB-<S>s.toml, or fit-size-<MiB>MiB.toml]
+    #[arg(long, value_name = "FILE", requires = "budget")]
     fit_spec: Option<PathBuf>,
+
+    /// Whose files, names and keys to write; audio.cpp reads m3's too
+    #[arg(long, value_name = "RUNTIME", default_value = "m3", value_parser = layouts(), requires_if("minimaxmusic.cpp", "out"))]
+    layout: Layout,
 
     /// The variant's name [default: the spec's, plus a part for each option that changes a tensor]
     #[arg(long, value_name = "VARIANT")]
@@ -119,6 +128,28 @@ pub enum Command {
         same_tensors: Option<PathBuf>,
     },
 
+    /// Make a package again from its recorded source and options; fail unless every byte is the same
+    Rebuild {
+        /// The package's folder, with its `builds` folder
+        package: PathBuf,
+
+        /// A new folder for the copy
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+
+        /// Where the source is, if it was local or you have a copy; repeatable [default: the recorded commit on the hub]
+        #[arg(long, value_name = "SOURCE")]
+        source: Vec<PathBuf>,
+
+        /// An adapter that is merged in; repeatable [default: by its name, here or beside the package or the source]
+        #[arg(long, value_name = "FILE")]
+        lora: Vec<PathBuf>,
+
+        /// Rebuild only this variant; the files of the others need not be there
+        #[arg(long, value_name = "NAME")]
+        variant: Option<String>,
+    },
+
     /// List a package's variants [default: those of the default packages, and all that were fetched]
     List {
         dir: Option<PathBuf>,
@@ -146,6 +177,10 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+}
+
+fn layouts() -> impl TypedValueParser<Value = Layout> {
+    PossibleValuesParser::new(["m3", "minimaxmusic.cpp"]).try_map(|name| name.parse::<Layout>())
 }
 
 fn types() -> impl TypedValueParser<Value = DType> {
@@ -190,10 +225,21 @@ impl Args {
         options.keep_types = self.keep_type;
         options.loras = self.lora;
         options.imatrix = self.imatrix;
-        options.fit = self.fit.map(|bytes| {
+        let for_memory = self.fit.map(|bytes| {
             let named = format!("fit-{}MiB-{}s.toml", bytes >> 20, self.fit_duration);
-            Fit { bytes, seconds: self.fit_duration.into(), spec_file: self.fit_spec.unwrap_or(named.into()) }
+            (bytes, Budget::Memory { seconds: self.fit_duration.into() }, named)
         });
+        let for_files = self.fit_size.map(|bytes| {
+            // To the kilobyte for a toy, as a spec of the same name would be in the way.
+            let size = if bytes >> 30 > 0 { format!("{}MiB", bytes >> 20) } else { format!("{}KiB", bytes >> 10) };
+            (bytes, Budget::Files, format!("fit-size-{size}.toml"))
+        });
+        options.fit = for_memory.or(for_files).map(|(bytes, budget, named)| Fit {
+            bytes,
+            budget,
+            spec_file: self.fit_spec.unwrap_or(named.into()),
+        });
+        options.layout = self.layout;
         options.name = self.name;
         if specs.is_empty() {
             return Ok(vec![options]);

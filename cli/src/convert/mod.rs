@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches};
 use m3_api::demo;
-use m3_convert::Event;
+use m3_convert::{Event, Rebuild};
 use serde::Serialize;
 
 use self::args::{Args, Command};
@@ -40,6 +40,19 @@ fn run(args: Args, listener: impl FnMut(Event)) -> Result<String> {
             let lines =
                 same.transpose()?.into_iter().flatten().map(|name| format!("ok: variant {name}: the same tensors\n"));
             verified.to_string() + &String::from_iter(lines)
+        }
+        Some(Command::Rebuild { package, out, source, lora, variant }) => {
+            // The toy's source is built in.
+            let is_toy = source.is_empty() && m3_convert::is_local_toy(package);
+            let demo = is_toy.then(demo::checkpoint).transpose()?;
+            let asked = Rebuild {
+                package: package.clone(),
+                out: out.clone(),
+                sources: source.iter().cloned().chain(demo.iter().map(|demo| demo.path().into())).collect(),
+                adapters: lora.clone(),
+                variant: variant.clone(),
+            };
+            m3_convert::rebuild(&asked, listener)?.to_string()
         }
         Some(Command::Inspect { path, json }) => show(m3_convert::inspect(path, listener)?, *json)?,
         Some(Command::List { dir, json }) => show(m3_convert::list(dir.as_deref())?, *json)?,

@@ -53,8 +53,9 @@ impl Card {
             }
             Family::Higgs => ("text-to-speech", "m3-run speak", r#"--text "Good morning." --out morning.wav"#),
         };
-        let mut all = vec![&table.reference];
-        all.extend(table.variants.iter().map(|(sizes, _)| sizes).filter(|it| it.name != table.reference.name));
+        let mut all = Vec::from_iter(table.has_reference.then_some(&table.reference));
+        let variants = table.variants.iter().map(|(sizes, _)| sizes);
+        all.extend(variants.filter(|it| !table.has_reference || it.name != table.reference.name));
         let mut remarks = String::new();
         for Sizes { name, is_calibrated, adapters, .. } in &all {
             remarks.extend(is_calibrated.then(|| format!("- `{name}` was quantized with calibration.\n")));
@@ -76,7 +77,7 @@ impl Card {
              # GGUF variants of {name}\n\n\
              These are conversions of [{base}]({url}), made by `m3-convert`. {running}\n\n```sh\n{commands}```\n\n{remarks}\n\
              ## Sizes and accuracy\n\n{table}\n\n![KL against size]({plot})\n\n\
-             Each variant was fed the codes of `{reference}` ({material}), on {how}. KL is the divergence of its predictions \
+             Each variant was fed the codes of `{reference}` ({material}), on {how}. {origin}KL is the divergence of its predictions \
              from the reference's, in nats, so lower is better; argmax is how often both find the same code likeliest. \
              These are distances, and not the result of a listening test. GPU memory is an estimate for {SECONDS} s of \
              audio with the whole model loaded.\n\n\
@@ -96,6 +97,13 @@ impl Card {
             table = table.markdown(),
             plot = files::name_of(&self.plot),
             reference = table.reference.name,
+            origin = match table.has_reference {
+                true => String::new(),
+                false => format!(
+                    "That reference is a variant of another package, {}. ",
+                    files::one_line(&table.reference.origin)
+                ),
+            },
             material = table.material(),
         )
     }

@@ -5,6 +5,7 @@
 pub mod card;
 mod logits;
 mod paragraphs;
+pub mod reference;
 pub mod run;
 pub mod spectrum;
 pub mod speech;
@@ -12,6 +13,7 @@ pub mod table;
 
 use std::fmt;
 
+use anyhow::Result;
 use m3_model::{Configs, Family, higgs};
 use m3_runtime::music3::Trace;
 use serde::Serialize;
@@ -95,7 +97,13 @@ impl Comparison {
     }
 
     /// Adds one song.
-    pub fn add(&mut self, reference: &Trace, variant: &Trace, dit_work: f64) {
+    pub fn add(&mut self, reference: &Trace, variant: &Trace, dit_work: f64) -> Result<()> {
+        let windows = variant.seams.keys().filter(|name| name.starts_with("latents.") && self.latents.is_some());
+        let windows = Vec::from_iter(windows.map(String::as_str));
+        let names = ["semantic_logits", "depth_logits"].into_iter().chain(windows.iter().copied());
+        reference::ensure_comparable(reference, variant, names)?;
+        // Other windows may keep a few samples more.
+        reference::ensure_comparable(reference, reference, ["audio"])?;
         self.dit_work.push(dit_work);
         let pair = |name: &str| [reference, variant].map(|trace| trace.seams[name].floats());
         let (semantic, depth) = self.heads.split_at_mut(1);
@@ -106,11 +114,11 @@ impl Comparison {
             first.zip(second).enumerate().for_each(|(index, (a, b))| heads[index % heads.len()].add(a, b));
         }
         if let Some(energies) = &mut self.latents {
-            let windows = reference.seams.keys().filter(|name| name.starts_with("latents."));
-            windows.map(|name| pair(name)).for_each(|[first, second]| add_energies(energies, first, second));
+            windows.into_iter().map(pair).for_each(|[first, second]| add_energies(energies, first, second));
         }
-        let [first, second] = pair("audio").map(|audio| audio.chunks(audio.len() / 2));
+        let [first, second] = pair("audio").map(|audio| audio.chunks(audio.len().div_ceil(2).max(1)));
         first.zip(second).for_each(|(a, b)| self.add_channel(a, b));
+        Ok(())
     }
 
     fn add_channel(&mut self, reference: &[f32], variant: &[f32]) {

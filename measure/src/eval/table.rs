@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 use m3_files as files;
 use m3_kernels::cuda;
-use m3_model::Family;
 use m3_model::container::{Container, Format};
 use m3_model::package::open::open_model;
-use m3_model::package::{AdapterRecord, Variant};
+use m3_model::package::{AdapterRecord, Sums, Variant};
+use m3_model::{Component, Family};
 use m3_quant::DType;
 use m3_runtime::estimate::{self, Usage};
+use serde::{Deserialize, Serialize};
 
 use super::{Results, decibels};
 
@@ -18,8 +19,11 @@ use super::{Results, decibels};
 pub const SECONDS: f64 = 60.0;
 
 /// One variant of a package.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Sizes {
     pub name: String,
+    /// Words that tell a stranger which files these are.
+    pub origin: String,
     /// Of its GGUFs.
     pub bytes: u64,
     /// With everything resident on a typical card. It is none for a model that such a card cannot run.
@@ -41,13 +45,18 @@ impl Sizes {
         let is_calibrated =
             formats.into_iter().any(|it| matches!(it, Format::Gguf(gguf) if gguf.has("m3.calibration")));
         let adapters = Variant::read(dir, &name).map(|variant| variant.adapters).unwrap_or_default();
-        Ok(Self { name, bytes, gpu_bytes, is_calibrated, adapters })
+        let language_model = files::name_of(&model.files[&Component::LanguageModel][0]);
+        let sha256 = Sums::of(dir)?.0.get(&language_model).map(|hash| format!(", of SHA-256 `{hash}`"));
+        let origin = format!("whose language model is `{language_model}`{}", sha256.unwrap_or_default());
+        Ok(Self { name, origin, bytes, gpu_bytes, is_calibrated, adapters })
     }
 }
 
 pub struct Table {
     pub family: Family,
     pub reference: Sizes,
+    /// Whether the reference is a variant of the same package.
+    pub has_reference: bool,
     pub variants: Vec<(Sizes, Results)>,
     /// The songs or the texts.
     pub samples: usize,

@@ -43,16 +43,19 @@ pub fn localise(
     missing: Missing,
     listener: Listener,
 ) -> Result<Option<Vec<Local>>> {
-    let default = [PathBuf::from(format!("hf://{RELEASED_MODEL}"))];
-    let sources = if sources.is_empty() { &default } else { sources };
     let localise = |source: &PathBuf| match address_of(source)? {
         Some(address) => {
             fetch_source(&address, preferred, missing, listener).with_context(|| format!("the hub model {address}"))
         }
         None => Ok(Some(Local { path: source.clone(), variant: None })),
     };
-    let paths: Vec<_> = sources.iter().map(localise).collect::<Result<_>>()?;
+    let paths: Vec<_> = or_released(sources).iter().map(localise).collect::<Result<_>>()?;
     Ok(paths.into_iter().collect())
+}
+
+/// With no `sources`, the released model.
+pub fn or_released(sources: &[PathBuf]) -> Vec<PathBuf> {
+    if sources.is_empty() { vec![format!("hf://{RELEASED_MODEL}").into()] } else { sources.to_vec() }
 }
 
 /// Fails if `source` is neither a path that exists nor an address.

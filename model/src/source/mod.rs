@@ -186,8 +186,8 @@ impl Model {
         head.slice(codes).then(head.slice(stop..stop + 1))
     }
 
-    /// Brings Music 3's tensors to the form of our packages: the vocoder unfolded, and the head as asked.
-    pub fn reform(&mut self, slim_head: bool) -> Result<()> {
+    /// Brings Music 3's head and vocoder to another form.
+    pub fn reform(&mut self, wanted @ Form { slim_head, .. }: Form) -> Result<()> {
         let head = self.slim_head();
         let Design::Music3(Music3 { configs, tokenizer, form, .. }) = &mut self.design else { return Ok(()) };
         if slim_head != form.slim_head {
@@ -199,17 +199,19 @@ impl Model {
             }
             self.tensors.entry(Component::LanguageModel).or_default().insert(HEAD.into(), head);
         }
-        if form.folded_vocoder {
-            let vocoder = self.tensors.entry(Component::Vocoder).or_default();
-            for (name, weight) in vocoder.clone() {
-                if name.ends_with(".weight") && name != "dec_in_proj.weight" {
-                    let (gains, directions) = unfold(&weight);
-                    vocoder.remove(&name);
-                    vocoder.extend([(format!("{name}_g"), gains), (format!("{name}_v"), directions)]);
-                }
+        let vocoder = self.tensors.entry(Component::Vocoder).or_default();
+        for (name, weight) in vocoder.clone().into_iter().filter(|_| form.folded_vocoder != wanted.folded_vocoder) {
+            if let Some(plain) = name.strip_suffix("_v") {
+                let gains = vocoder.remove(&format!("{plain}_g")).expect("the inventory has both");
+                vocoder.remove(&name);
+                vocoder.insert(plain.into(), fold(&gains, &weight));
+            } else if name.ends_with(".weight") && name != "dec_in_proj.weight" {
+                let (gains, directions) = unfold(&weight);
+                vocoder.remove(&name);
+                vocoder.extend([(format!("{name}_g"), gains), (format!("{name}_v"), directions)]);
             }
         }
-        *form = Form { slim_head, folded_vocoder: false };
+        *form = wanted;
         Ok(())
     }
 }
@@ -265,4 +267,20 @@ fn unfold(weight: &Rows) -> (Rows, Rows) {
         }
     }
     (Tensor::from_f32(&[weight.len(), 1, 1], &gains).into(), Rows::new(&weight.shape()[1..], directions))
+}
+
+/// The reverse of [`unfold`].
+fn fold(gains: &Rows, directions: &Rows) -> Rows {
+    let [gains, mut values] = [gains, directions].map(|rows| {
+        Vec::from_iter(rows.runs().iter().flat_map(|run| {
+            let mut values = vec![0.0; run.rows() * rows.width()];
+            run.decode(&mut values);
+            values
+        }))
+    });
+    for (row, gain) in values.chunks_mut(directions.width()).zip(gains) {
+        let norm = row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+        row.iter_mut().for_each(|value| *value = (f64::from(*value) * f64::from(gain) / norm) as f32);
+    }
+    Tensor::from_f32(directions.shape(), &values).into()
 }

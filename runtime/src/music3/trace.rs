@@ -51,7 +51,12 @@ impl Trace {
     }
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let views = self.seams.iter().map(|(name, seam)| {
+        Self::serialize(self.seams.iter().map(|(name, seam)| (name.clone(), seam)))
+    }
+
+    /// The bytes of a trace of these seams.
+    pub fn serialize<'a>(seams: impl Iterator<Item = (String, &'a Seam)>) -> Result<Vec<u8>> {
+        let views = seams.map(|(name, seam)| {
             let dtype = if seam.integer { Dtype::I32 } else { Dtype::F32 };
             Ok((name, TensorView::new(dtype, seam.shape.clone(), bytemuck::cast_slice(&seam.words))?))
         });
@@ -80,7 +85,7 @@ impl Trace {
     }
 
     /// The codes of each step, to force.
-    pub(crate) fn codes(&self) -> Result<Vec<Vec<u32>>> {
+    pub fn codes(&self) -> Result<Vec<Vec<u32>>> {
         let codes = self.seams.get("codes").context("the trace has no `codes`")?;
         let fits = codes.integer && matches!(codes.shape[..], [steps, (1..)] if (2..=MAX_FRAMES + 1).contains(&steps));
         ensure!(fits, "the trace's `codes` must be I32 [steps, codebooks], with 2 to {} steps", MAX_FRAMES + 1);
