@@ -227,6 +227,7 @@ impl<'a> Conversion<'a> {
             listener(Event::notice(unused));
         }
         let mut record = Record::of_files(&plan.files, options.layout, slim_head);
+        record.ensure_place(&options.out, &plan.variant.to_string())?;
         record.source_variant = variant;
         record.is_copy = is_copied;
         record.repositories = record::repositories(&options.sources, sources);

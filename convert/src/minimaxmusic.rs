@@ -18,6 +18,8 @@ use crate::encode::Receipt;
 use crate::plan::{PlannedFile, PlannedTensor};
 use crate::publish::Outcome;
 
+const IS_TAKEN: &str = "was made in another way, and this layout has no other name for the new one; give another --out";
+
 pub fn file_name(component: Component, main_type: DType) -> String {
     format!("MiniMax-Music3-{component}-{}.gguf", tag(main_type))
 }
@@ -78,17 +80,18 @@ pub fn ensure_names_are_free(out: &Path, planned: &[PlannedFile]) -> Result<()> 
         let path = out.join(&file.name);
         let mut start = vec![0; file.header.len()];
         let is_alike = File::open(&path).and_then(|mut old| old.read_exact(&mut start)).is_ok() && start == file.header;
-        ensure!(
-            !path.exists() || is_alike && sums.0.contains_key(&file.name),
-            "{} was made in another way, and this layout has no other name for the new one; give another --out",
-            path.display()
-        );
+        ensure!(!path.exists() || is_alike && sums.0.contains_key(&file.name), "{} {IS_TAKEN}", path.display());
     }
     Ok(())
 }
 
 pub fn publish(out: &Path, design: &Design, staged: &[(&PlannedFile, PathBuf, Receipt)]) -> Result<Vec<Outcome>> {
     let mut sums = Sums::of(out)?;
+    // A header says nothing of the source.
+    for (PlannedFile { name, .. }, _, Receipt { sha256, .. }) in staged {
+        let is_free = !out.join(name).exists() || sums.0.get(name) == Some(sha256);
+        ensure!(is_free, "{} {IS_TAKEN}", out.join(name).display());
+    }
     let mut outcomes = Vec::new();
     for (PlannedFile { name, len, .. }, path, Receipt { sha256, .. }) in staged {
         fs::rename(path, out.join(name)).with_context(|| format!("cannot write {}", out.join(name).display()))?;

@@ -18,7 +18,7 @@ use crate::record::Record;
 #[derive(Clone, Debug, Default)]
 pub struct Rebuild {
     pub package: PathBuf,
-    /// A new folder, or one that an interrupted rebuild left.
+    /// A new or empty folder.
     pub out: PathBuf,
     /// In place of the recorded repositories.
     pub sources: Vec<PathBuf>,
@@ -45,9 +45,9 @@ impl fmt::Display for Rebuilt {
 pub fn rebuild(asked: &Rebuild, mut listener: impl FnMut(Event)) -> Result<Rebuilt> {
     let Rebuild { package, out, .. } = asked;
     let names = asked.names()?;
-    let is_package = out.canonicalize().is_ok_and(|out| package.canonicalize().is_ok_and(|package| package == out));
-    let has_others = [Variant::names(out), Record::names(out)].concat().iter().any(|name| !names.contains(name));
-    ensure!(!is_package && !has_others, "--out {} holds a package already; give a new folder", out.display());
+    // What is there already would be lost, or would pass for rebuilt.
+    let is_new = !out.exists() || files::list(out)?.iter().all(|path| files::is_litter(path));
+    ensure!(is_new, "--out {} is not empty; give a new folder", out.display());
 
     let mut variants = Vec::new();
     for name in &names {
@@ -66,13 +66,16 @@ pub fn rebuild(asked: &Rebuild, mut listener: impl FnMut(Event)) -> Result<Rebui
     if asked.variant.is_none() {
         // A list that cannot be read differs, and is named below.
         compared.extend(Sums::of(package).unwrap_or_default().0.into_keys().chain([SUMS.into()]));
+        // Other runtimes open a GGUF by its name, whether it is listed or not.
+        let present = files::list(package)?.into_iter().filter(|path| !files::is_litter(path));
+        compared.extend(present.map(|path| files::name_of(&path)).filter(|name| name.ends_with(".gguf")));
     }
     let difference = |name: &String| {
         let [own, rebuilt] = [package, out].map(|dir| files::sha256_of_file(&files::inside(dir, name)?));
         match (own, rebuilt) {
             (Ok(own), Ok(rebuilt)) => (own != rebuilt).then(|| format!("{name} differs")),
             (Err(error), _) => Some(format!("{error:#}")),
-            (_, Err(_)) => Some(format!("{name} is listed in {SUMS}, but no record makes it")),
+            (_, Err(_)) => Some(format!("no record makes {name}")),
         }
     };
     let faults = Vec::from_iter(compared.iter().filter_map(difference));

@@ -99,6 +99,19 @@ impl Record {
         parse(files::read_text(&path)?).with_context(|| format!("in {}", path.display()))
     }
 
+    /// Fails if writing it would lose a file of the user's, or leave files that no record makes.
+    pub fn ensure_place(&self, dir: &Path, variant: &str) -> Result<()> {
+        let (folder, path) = (dir.join(FOLDER), dir.join(Self::file_name(variant)));
+        ensure!(folder.is_dir() || !folder.exists(), "{} is in the way of a folder; move it", folder.display());
+        if path.exists() {
+            let old = Self::read(dir, variant);
+            let old = old.with_context(|| format!("{} is in the way of a record; move it", path.display()))?;
+            let can_replace = self.layout == Layout::M3 || old.types == self.types;
+            ensure!(can_replace, "{} has a variant {variant} of other types; give another --name", dir.display());
+        }
+        Ok(())
+    }
+
     /// With a copy of the importance file, which is at `importance`.
     pub fn write(&self, dir: &Path, variant: &str, importance: Option<&Path>) -> Result<()> {
         files::create_folder(&dir.join(FOLDER))?;
@@ -114,9 +127,10 @@ impl Record {
     }
 
     pub fn remove(dir: &Path, variant: &str) -> Result<()> {
-        let removed = Self::read(dir, variant).ok();
+        // What is not a record is not ours to delete.
+        let Ok(removed) = Self::read(dir, variant) else { return Ok(()) };
         files::remove(&files::inside(dir, &Self::file_name(variant))?)?;
-        removed.map_or(Ok(()), |old| old.remove_importance_if_unused(dir))?;
+        removed.remove_importance_if_unused(dir)?;
         // It stays if it holds anything else.
         let _ = fs::remove_dir(dir.join(FOLDER));
         Ok(())

@@ -11,6 +11,7 @@ use m3_model::hub::{Address, Cache, Snapshot};
 use m3_model::package::{self, LATEST, SUMS, Sums, Variant, open};
 use m3_model::{Family, folders};
 
+use crate::options::Layout;
 use crate::record::Record;
 use crate::staging::Staging;
 
@@ -60,6 +61,12 @@ fn remove_local(dir: &Path, name: &str) -> Result<Removed> {
     let note = files::inside(dir, &format!("variants/.{name}{NOTE}"))?;
     let names = Variant::names(dir);
     if !note.exists() {
+        let stands_alone = Record::read(dir, name).is_ok_and(|record| record.layout != Layout::M3);
+        ensure!(
+            !stands_alone,
+            "{} has another runtime's layout; convert what you want into a new folder",
+            dir.display()
+        );
         ensure!(
             !names.is_empty(),
             "{} has no variants that m3-convert wrote; `m3-convert list` shows them",

@@ -40,6 +40,12 @@ fn what_that_project_cannot_read_or_name_is_refused() {
     let tweaked = scratch.exits(1, &format!("ckpt {LAYOUT} --out theirs --keep-type lm_head.weight=f16"));
     assert_mentions(&tweaked, &["language_model-Q8_0.gguf", "another --out"]);
     assert_mentions(&scratch.exits(1, "ckpt --out theirs"), &["another layout"]);
+    assert_mentions(&scratch.exits(1, &format!("ckpt {LAYOUT} --out theirs --type f32 --name q8_0")), &["--name"]);
+    assert_mentions(&scratch.exits(1, "remove q8_0 --out theirs"), &["another runtime's layout"]);
     scratch.run(&format!("ckpt {LAYOUT} --out theirs"));
     assert!(scratch.tree("theirs") == before);
+
+    scratch.edit(DEPTH, |tensors| tensors.get_mut("norm.weight").unwrap().bytes[1] ^= 1);
+    assert_mentions(&scratch.exits(1, &format!("ckpt {LAYOUT} --out theirs")), &["rvq_depth_decoder-Q8_0.gguf"]);
+    assert!(before.iter().all(|(name, bytes)| scratch.read(&format!("theirs/{name}")) == *bytes));
 }

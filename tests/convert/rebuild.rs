@@ -19,7 +19,7 @@ fn every_variant_comes_out_the_same_whatever_names_their_files_took() {
     assert!(record.contains(&sha256(&scratch.read(LM))) && !record.contains("ckpt"), "{record}");
     scratch.remove("package/transformer_q5_k.gguf");
     scratch.run("rebuild package --out one --source ckpt --variant first");
-    assert_mentions(&scratch.exits(1, "rebuild package --out again --source ckpt"), &["transformer_q5_k.gguf"]);
+    assert_mentions(&scratch.exits(1, "rebuild package --out all --source ckpt"), &["transformer_q5_k.gguf"]);
     scratch.run("remove first --out package");
     assert!(!scratch.path("package/builds/first.toml").exists() && scratch.path("package/builds/q4_0.toml").exists());
 }
@@ -40,6 +40,8 @@ fn a_flipped_byte_in_any_file_fails_and_is_named() {
         scratch.write(&path, good);
         scratch.write("again/placeholder", "");
     }
+    scratch.write("package/transformer_q8_0.gguf", "a stranger's");
+    assert_mentions(&scratch.exits(1, "rebuild package --out more --source ckpt"), &["makes transformer_q8_0.gguf"]);
 }
 
 #[test]
@@ -53,12 +55,27 @@ fn what_is_missing_or_is_not_the_recorded_one_is_refused_before_any_work() {
     scratch.write("renamed.safetensors", scratch.read("adapters/jazz.safetensors"));
     let words = "rebuild package --source ckpt --lora renamed.safetensors --out";
     scratch.run(&format!("{words} again"));
-    assert_mentions(&scratch.exits(1, &format!("{words} package")), &["give a new folder"]);
+    for used in ["package", "again"] {
+        assert_mentions(&scratch.exits(1, &format!("{words} {used}")), &["give a new folder"]);
+    }
 
     scratch.edit(DEPTH, |tensors| tensors.get_mut("norm.weight").unwrap().bytes[0] ^= 1);
     scratch.refuses(&format!("{words} out"), &["builds/jazz.toml", "diffusion_pytorch_model.safetensors"]);
     scratch.remove("package/builds");
     scratch.refuses(&format!("{words} out"), &["jazz.toml is missing", "--same-tensors"]);
+}
+
+#[test]
+fn a_users_file_in_a_records_place_is_kept() {
+    let scratch = Scratch::new();
+    scratch.run("ckpt --out package");
+    scratch.write("package/builds/q8_0.toml", "version = 1");
+    assert_mentions(&scratch.exits(1, "ckpt --out package"), &["q8_0.toml is in the way"]);
+    scratch.run("remove q8_0 --out package");
+    assert_eq!(scratch.text("package/builds/q8_0.toml"), "version = 1");
+    scratch.write("other/builds", "");
+    assert_mentions(&scratch.exits(1, "ckpt --out other"), &["builds is in the way"]);
+    assert_eq!(scratch.tree("other").len(), 1);
 }
 
 #[test]

@@ -49,6 +49,7 @@ fn a_calibrated_fitted_package_with_an_adapter_rebuilds_from_itself_its_source_a
     let mut bytes = fs::read(&kept).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(&kept, bytes).unwrap();
+    fs::remove_dir_all(folder.path("again")).unwrap();
     assert!(rebuild(1).contains("builds/importance-"));
     folder.ends_with(0, env!("CARGO_BIN_EXE_m3-convert"), &["remove", "mix", "--out", "package"]);
     assert_eq!(fs::read_dir(folder.path("package")).unwrap().count(), 0);
@@ -67,6 +68,7 @@ fn a_reference_gives_the_same_figures_from_this_package_another_or_a_file() {
     assert_eq!(eval("--reference-model other --duration 0.6 --steps 2 --save-reference saved"), own);
     assert_eq!(eval("--saved-reference saved"), own);
     assert!(folder.run(2, "eval --variant q4_0 --saved-reference saved --duration 1").contains("--duration"));
+    assert!(folder.run(2, "eval --reference f32 --save-reference alone --max-kl 0").contains("--variant"));
 
     let saved = fs::read(folder.path("saved")).unwrap();
     let changed = |old: &str, new: &str| {
@@ -79,6 +81,7 @@ fn a_reference_gives_the_same_figures_from_this_package_another_or_a_file() {
         (changed("{\"version\":1", "{\"version\":2"), "update m3"),
         (changed("0/depth_logits", "0/other_logits"), "depth_logits"),
         (changed("0/codes", "7/codes"), "damaged"),
+        (changed("0/audio\":{\"dtype\":\"F", "0/audio\":{\"dtype\":\"I"), "damaged at 0/audio"),
         (changed("\"hidden_size\":256", "\"hidden_size\":512"), "different sizes"),
     ] {
         fs::write(folder.path("bad"), bytes).unwrap();

@@ -81,9 +81,10 @@ pub struct Args {
 
     /// The length of song that must fit, in seconds or as m:ss
     #[arg(long, value_name = "TIME", requires = "fit", default_value_t = 60, value_parser = whole_seconds)]
+    #[arg(conflicts_with = "fit_size")]
     fit_duration: u16,
 
-    /// Where to write the chosen types, as a spec [default: fit-<MiB>MiB-<S>s.toml, or fit-size-<MiB>MiB.toml]
+    /// Where to write the chosen types, as a spec [default: fit-<MiB>MiB-<S>s.toml, or fit-size-<SIZE>.toml]
     #[arg(long, value_name = "FILE", requires = "budget")]
     fit_spec: Option<PathBuf>,
 

@@ -50,16 +50,16 @@ pub struct Args {
     #[command(flatten)]
     setup: Flags<Setup>,
     /// Fail if any head's mean KL is above this, in nats
-    #[arg(long, value_name = "X", value_parser = finite)]
+    #[arg(long, value_name = "X", value_parser = finite, requires = "variant")]
     max_kl: Option<f64>,
     /// Fail if the latents' signal-to-error ratio is below this
-    #[arg(long, value_name = "DB", value_parser = finite)]
+    #[arg(long, value_name = "DB", value_parser = finite, requires = "variant")]
     min_latent_snr: Option<f64>,
     /// Fail if the log-mel distance is above this
-    #[arg(long, value_name = "DB", value_parser = finite)]
+    #[arg(long, value_name = "DB", value_parser = finite, requires = "variant")]
     max_log_mel: Option<f64>,
     /// Print JSON
-    #[arg(long)]
+    #[arg(long, requires = "variant")]
     json: bool,
     /// Write a model card, such as README.md, and its plot beside it
     #[arg(long, value_name = "FILE", requires = "variant")]

@@ -103,7 +103,7 @@ impl Comparison {
         let names = ["semantic_logits", "depth_logits"].into_iter().chain(windows.iter().copied());
         reference::ensure_comparable(reference, variant, names)?;
         // Other windows may keep a few samples more.
-        reference::ensure_comparable(reference, reference, ["audio"])?;
+        reference::ensure_comparable(reference, if self.latents.is_some() { variant } else { reference }, ["audio"])?;
         self.dit_work.push(dit_work);
         let pair = |name: &str| [reference, variant].map(|trace| trace.seams[name].floats());
         let (semantic, depth) = self.heads.split_at_mut(1);

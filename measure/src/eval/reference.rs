@@ -48,6 +48,8 @@ pub struct SongSample {
     caption: String,
     lyrics: String,
     literal_lyrics: bool,
+    /// Those who get the file would lack them, so it is not written with any.
+    #[serde(skip)]
     adapters: Vec<Adapter>,
     seed: u64,
     noise_seed: Option<u64>,
@@ -103,9 +105,9 @@ impl Reference {
         let version = &about["version"];
         ensure!(*version == VERSION, "its version is {version}, and this m3 reads version {VERSION}; update m3");
         let about: About = serde_json::from_value(about).context("it is damaged")?;
-        let count = match &about.samples {
-            Samples::Songs(songs) => songs.len(),
-            Samples::Texts(texts) => texts.len(),
+        let (count, drawn) = match &about.samples {
+            Samples::Songs(songs) => (songs.len(), "codes"),
+            Samples::Texts(texts) => (texts.len(), "rows"),
         };
         ensure!(count > 0, "it has no samples; {CURE}");
         let mut traces = Vec::from_iter((0..count).map(|_| Trace::default()));
@@ -113,11 +115,15 @@ impl Reference {
             let place = name
                 .split_once('/')
                 .and_then(|(sample, name)| Some((traces.get_mut(sample.parse::<usize>().ok()?)?, name)));
-            let is_sound = seam.integer || seam.floats().iter().all(|value| value.is_finite());
+            let is_sound = match name.ends_with(drawn) {
+                true => seam.integer,
+                false => !seam.integer && seam.floats().iter().all(|value| value.is_finite()),
+            };
             let (trace, name) =
                 place.filter(|_| is_sound).with_context(|| format!("it is damaged at {name}; {CURE}"))?;
             trace.seams.insert(name.into(), seam);
         }
+        ensure!(traces.iter().all(|trace| trace.seams.contains_key(drawn)), "it is damaged, and lacks {drawn}; {CURE}");
         Ok(Self { about, traces })
     }
 

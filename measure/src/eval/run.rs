@@ -178,6 +178,9 @@ fn songs_for(asked: &Asked, reference: &m3_model::Weights) -> Result<(Vec<Song>,
             "the songs may come to over {MOST_SECONDS} s; give fewer, or a shorter --duration"
         )));
     }
+    if asked.save.is_some() && songs.iter().any(|song| !song.request.adapters.is_empty()) {
+        return Err(usage("--save-reference cannot hold a recipe's adapters; give recipes that have none"));
+    }
     let mut samples = Vec::new();
     for Song { request, .. } in &mut songs {
         let plain = request.clone();
