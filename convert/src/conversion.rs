@@ -105,7 +105,8 @@ fn localise(options: &Options, missing: Missing, listener: Listener) -> Result<O
 }
 
 fn read_importance(options: &Options) -> Result<Importance> {
-    Ok(options.imatrix.as_deref().map(Importance::read).transpose()?.unwrap_or_default())
+    let Some(path) = &options.imatrix else { return Ok(Importance::default()) };
+    Importance::open(path).with_context(|| format!("cannot use --imatrix {}", path.display()))
 }
 
 fn released_plan(options: &Options, spec: &Spec, listener: Listener) -> Result<Plan> {

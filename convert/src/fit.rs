@@ -1,8 +1,7 @@
 //! `--fit` and `--fit-size`: the types with the least error that a budget allows, written as a spec.
 //!
-//! A matrix's error is the noise that quantizing adds to its output, as a share of that output, for the inputs that
-//! calibration saw. A network's error is the mean over its matrices, and the three networks count alike.
-//! So a matrix of the shallow depth decoder counts for more than one of the language model.
+//! A matrix's error comes from its measured cost. With none, it is the noise that quantizing adds to its output, as a share
+//! of that output; a network's error is then the mean over its matrices, and the three networks count alike.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -12,7 +11,6 @@ use anyhow::{Result, bail, ensure};
 use m3_files::size;
 use m3_kernels::cuda;
 use m3_kernels::resource::Resource;
-use m3_model::rows::Run;
 use m3_model::source::Model;
 use m3_model::{Component, Event, Listener};
 use m3_quant::DType;
@@ -20,15 +18,11 @@ use m3_runtime::arithmetic::DitArithmetic;
 use m3_runtime::estimate;
 use rayon::prelude::*;
 
-use crate::importance::{Guide, Importance};
+use crate::importance::{self, Importance};
+use crate::offers::{Offer, Stake, offers, spend};
 use crate::plan::{PlannedTensor, assign_types, stage_bytes};
 use crate::spec::Spec;
 use crate::{Layout, Options};
-
-const CANDIDATES: [DType; 7] = [DType::Q4_0, DType::Q4K, DType::Q5_0, DType::Q5K, DType::Q6K, DType::Q8_0, DType::F16];
-
-/// The rows of a matrix on which each type is tried, spread evenly.
-const SAMPLED_ROWS: usize = 16;
 
 /// Files may fall this share short of their budget without a notice.
 const SHORTFALL: f64 = 0.02;
@@ -60,14 +54,6 @@ impl Budget {
     }
 }
 
-/// One way to store a tensor.
-#[derive(Clone, Copy, Debug)]
-struct Offer {
-    dtype: DType,
-    bytes: usize,
-    error: f64,
-}
-
 /// The bytes of the files that the text of a spec would give.
 type FileBytes<'a> = &'a dyn Fn(&str) -> Result<u64>;
 
@@ -92,9 +78,13 @@ pub fn choose(
         Budget::Memory { seconds } => chooser.fit_memory(seconds)?,
         Budget::Files => chooser.fit_files(file_bytes, listener)?,
     };
-    let weighed = if importance.sha256.is_some() { "with" } else { "without" };
+    let weighed = match (chooser.costs(), &importance.sha256) {
+        (Some(_), Some(_)) => "by measured costs",
+        (None, Some(_)) => "with an importance file that has no costs",
+        (_, None) => "without an importance file",
+    };
     let heading = format!(
-        "# Chosen by `m3-convert {}` {weighed} an importance file, for {purpose}.\n\
+        "# Chosen by `m3-convert {}` {weighed}, for {purpose}.\n\
          # Edit it as you like, and convert with `--spec`.\n",
         fit.budget.flag()
     );
@@ -181,21 +171,38 @@ impl Chooser<'_> {
     }
 
     fn offers(&self, bytes: impl Fn(&PlannedTensor, DType) -> usize + Sync) -> Result<Vec<Offers>> {
-        let offers_for = |&place: &usize| {
+        let offers_for = |(&place, stake): (&usize, Stake)| {
             let tensor = &self.tensors[place];
-            let siblings = self.free.iter().filter(|&&other| self.tensors[other].component == tensor.component).count();
-            let sample = sample_rows(self.model.tensors[&tensor.component][&tensor.name].runs(), &tensor.shape);
-            let guide = self.importance.guide(tensor)?;
-            let signal = guide.energy(&sample).max(f64::MIN_POSITIVE);
-            let offer = |dtype| Offer {
-                dtype,
-                bytes: bytes(tensor, dtype),
-                error: error(dtype, &sample, &guide) / signal / siblings as f64,
-            };
-            let types = CANDIDATES.into_iter().filter(|dtype| tensor.shape[1].is_multiple_of(dtype.block_len()));
-            Ok((place, types.map(offer).collect()))
+            let (matrix, guide) =
+                (&self.model.tensors[&tensor.component][&tensor.name], self.importance.guide(tensor)?);
+            Ok((place, offers(matrix, &guide, stake, |dtype| bytes(tensor, dtype))))
         };
-        self.free.par_iter().map(offers_for).collect()
+        self.free.par_iter().zip(self.stakes()).map(offers_for).collect()
+    }
+
+    fn free(&self) -> impl Iterator<Item = &PlannedTensor> {
+        self.free.iter().map(|&place| &self.tensors[place])
+    }
+
+    /// Of each free tensor, if all were measured.
+    fn costs(&self) -> Option<Vec<(Component, f64)>> {
+        let cost = |tensor| self.importance.costs.get(&importance::key(tensor)).map(|&cost| f64::from(cost));
+        self.free().map(|tensor| Some((tensor.component, cost(tensor)?.max(f32::MIN_POSITIVE.into())))).collect()
+    }
+
+    /// Of each free tensor.
+    fn stakes(&self) -> Vec<Stake> {
+        let Some(costs) = self.costs() else {
+            let siblings = |tensor: &PlannedTensor| self.free().filter(|it| it.component == tensor.component).count();
+            return self.free().map(|tensor| Stake::Assumed(1.0 / siblings(tensor) as f64)).collect();
+        };
+        // The DiT's costs are not in nats, so it is given a third of the whole.
+        let stake = |&(component, cost): &(Component, f64)| {
+            let renders = component == Component::Transformer;
+            let alike = costs.iter().filter(|(other, _)| (*other == Component::Transformer) == renders);
+            Stake::Measured(cost / alike.map(|(_, cost)| cost).sum::<f64>() * if renders { 1.0 } else { 2.0 })
+        };
+        costs.iter().map(stake).collect()
     }
 
     /// Widens some tensors for as long as what the model `needs` is within the budget, and gives what it needs then.
@@ -212,39 +219,6 @@ impl Chooser<'_> {
                 used => spare = spare.saturating_sub(used - self.budget),
             }
         }
-    }
-}
-
-fn sample_rows(runs: &[Run], shape: &[usize]) -> Vec<f32> {
-    let rows = runs.iter().flat_map(|run| (0..run.rows()).map(move |row| (run, row)));
-    let mut values = Vec::new();
-    for (run, row) in rows.step_by(shape[0].div_ceil(SAMPLED_ROWS)) {
-        let (start, row) = (values.len(), run.slice(row..row + 1));
-        values.resize(start + shape[1], 0.0);
-        row.decode(&mut values[start..]);
-        row.release();
-    }
-    values
-}
-
-fn error(dtype: DType, values: &[f32], guide: &Guide) -> f64 {
-    let mut errors = guide.encode(dtype, &[values.len()], values).to_f32();
-    errors.iter_mut().zip(values).for_each(|(decoded, value)| *decoded -= value);
-    guide.energy(&errors)
-}
-
-/// Starts from each tensor's first offer, and keeps taking the one that removes the most error for each byte.
-fn spend(offers: &[Vec<Offer>], mut spare: usize) -> Vec<Offer> {
-    let mut chosen: Vec<Offer> = offers.iter().map(|offers| offers[0]).collect();
-    loop {
-        let all = offers.iter().enumerate().flat_map(|(index, offers)| offers.iter().map(move |offer| (index, offer)));
-        let affordable = all.filter_map(|(index, offer)| {
-            let cost = offer.bytes.checked_sub(chosen[index].bytes).filter(|&cost| cost <= spare)?;
-            let gain = chosen[index].error - offer.error;
-            (gain > 0.0).then_some((gain / cost.max(1) as f64, index, *offer, cost))
-        });
-        let Some((_, index, offer, cost)) = affordable.max_by(|a, b| a.0.total_cmp(&b.0)) else { return chosen };
-        (chosen[index], spare) = (offer, spare - cost);
     }
 }
 
@@ -275,26 +249,4 @@ fn write_spec(tensors: &[PlannedTensor], model: &Model) -> Result<String> {
     // A fallback is spelled out too, so that the file says what is stored.
     let differs = |(wanted, plain): &(&PlannedTensor, &PlannedTensor)| wanted.dtype != plain.dtype || plain.fell_back;
     render(&Vec::from_iter(tensors.iter().zip(&plain).filter(differs).map(|(wanted, _)| wanted)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn bytes_go_where_they_remove_the_most_error() {
-        let offers = |bytes: usize, error: f64| {
-            let offer = |step: usize| Offer {
-                dtype: CANDIDATES[step],
-                bytes: bytes * (4 + step),
-                error: error / 4f64.powi(step as i32),
-            };
-            Vec::from_iter((0..4).map(offer))
-        };
-        let tensors = [offers(10, 1.0), offers(100, 1.0), offers(10, 0.001)];
-        let sizes = |spare| Vec::from_iter(spend(&tensors, spare).iter().map(|offer| offer.bytes));
-        assert_eq!(sizes(0), [40, 400, 40]);
-        assert_eq!(sizes(125), [60, 500, 40]);
-        assert_eq!(sizes(usize::MAX), [70, 700, 70]);
-    }
 }

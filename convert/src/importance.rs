@@ -2,7 +2,7 @@
 //!
 //! An error in a weight reaches the layer's output multiplied by its input. Version 1 has the inputs' mean squares, which
 //! weigh a quantizer's errors. Version 2 has their [second moments](m3_quant::moments), which also let one error make up
-//! for another. `docs/dev/formats.md` describes both.
+//! for another. Version 3 may add each matrix's [cost](crate::sensitivity). `docs/dev/formats.md` describes them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,7 +10,6 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use m3_files as files;
 use m3_kernels::moments::{Names, Total};
-use m3_model::container::Container;
 use m3_model::source::Model;
 use m3_model::{Component, Event, Listener, Weights};
 use m3_quant::feedback::Factor;
@@ -20,6 +19,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::plan::PlannedTensor;
+use crate::sensitivity::Costs;
 
 const VERSION_KEY: &str = "m3_importance";
 const CURE: &str = "make one with `m3-run calibrate`";
@@ -27,11 +27,13 @@ const CURE: &str = "make one with `m3-run calibrate`";
 /// The endings of the two tensors that go with each input's moments.
 const SAMPLES: &str = ":samples";
 const FIRST_ROW: &str = ":first_row";
+/// The ending of a matrix's cost.
+const COST: &str = ":cost";
 
 /// No column counts for less than this share of the mean. An input that calibration never woke may wake in a song.
 const FLOOR: f32 = 1e-3;
 
-/// The bytes of an importance file of version 2, from what was summed while `weights` ran.
+/// The bytes of an importance file with no costs, from what was summed while `weights` ran.
 pub fn moments_file(totals: BTreeMap<Names, Total>, weights: &Weights) -> Result<Vec<u8>> {
     let mut vectors = BTreeMap::new();
     for (names, Total { samples, mut sums, .. }) in totals {
@@ -45,12 +47,27 @@ pub fn moments_file(totals: BTreeMap<Names, Total>, weights: &Weights) -> Result
     let mut views = Vec::new();
     for (name, values) in &vectors {
         ensure!(values.iter().all(|value| value.is_finite()), "the inputs of {name} are not finite");
-        views.push((name, TensorView::new(Dtype::F32, vec![values.len()], bytemuck::cast_slice(values))?));
+        views.push((name.clone(), TensorView::new(Dtype::F32, vec![values.len()], bytemuck::cast_slice(values))?));
     }
-    Ok(safetensors::serialize(views, Some([(VERSION_KEY.into(), "2".into())].into()))?)
+    serialize(views)
 }
 
-fn split(name: &str) -> Option<(Component, &str)> {
+/// The bytes of an importance `file` with some costs added.
+pub fn with_costs(file: &[u8], costs: &Costs) -> Result<Vec<u8>> {
+    let mut views = SafeTensors::deserialize(file)?.tensors();
+    for (name, cost) in costs {
+        ensure!(cost.is_finite(), "the cost of {name} is not finite");
+        views.push((format!("{name}{COST}"), TensorView::new(Dtype::F32, vec![1], bytemuck::bytes_of(cost))?));
+    }
+    serialize(views)
+}
+
+fn serialize(views: Vec<(String, TensorView)>) -> Result<Vec<u8>> {
+    Ok(safetensors::serialize(views, Some([(VERSION_KEY.into(), "3".into())].into()))?)
+}
+
+/// The parts of `component/tensor`.
+pub fn split(name: &str) -> Option<(Component, &str)> {
     name.split_once('/').and_then(|(component, tensor)| Some((Component::from_name(component)?, tensor)))
 }
 
@@ -110,41 +127,55 @@ pub struct Importance {
     entries: BTreeMap<String, Entry>,
     /// Of some of the matrices that were measured, to tell their model by.
     first_rows: BTreeMap<String, Vec<f32>>,
+    pub(crate) costs: Costs,
     /// Of the file.
     pub sha256: Option<String>,
 }
 
 impl Importance {
-    pub fn read(path: &Path) -> Result<Self> {
-        let bytes = Bytes::map(path)?;
-        let importance = Self::parse(path, &bytes);
-        bytes.release();
-        importance.with_context(|| format!("cannot use --imatrix {}", path.display()))
+    /// Whether a file says that it is one.
+    pub(crate) fn is_at(path: &Path) -> bool {
+        let keys = |bytes: Bytes| SafeTensors::read_metadata(&bytes).ok()?.1.metadata().clone();
+        path.is_file() && Bytes::map(path).ok().and_then(keys).is_some_and(|keys| keys.contains_key(VERSION_KEY))
     }
 
-    fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
+        let bytes = Bytes::map(path)?;
+        let importance = Self::parse(&bytes);
+        bytes.release();
+        importance
+    }
+
+    pub fn parse(bytes: &Bytes) -> Result<Self> {
         ensure!(!bytes.is_empty(), "it is empty; {CURE}");
         files::refuse_placeholder(bytes)?;
         ensure!(!bytes.starts_with(b"GGUF"), "it is a GGUF, as llama.cpp's importance files are; {CURE}");
         let not_whole = || format!("it is not a whole importance file; {CURE}");
-        let (_, header) = SafeTensors::read_metadata(bytes).with_context(not_whole)?;
+        let (header_len, header) = SafeTensors::read_metadata(bytes).with_context(not_whole)?;
         let has_moments = match header.metadata().as_ref().and_then(|keys| keys.get(VERSION_KEY)).map(String::as_str) {
             None => bail!("it is not an importance file; {CURE}"),
             Some("1") => false,
-            Some("2") => true,
-            Some(version) => bail!("its version is {version}, and this m3 reads 1 and 2; update m3"),
+            Some("2" | "3") => true,
+            Some(version) => bail!("its version is {version}, and this m3 reads 1 to 3; update m3"),
         };
-        let tensors = Container::open(path)?.tensors;
         let vector = |name: &str| {
-            let tensor = tensors.get(name).with_context(|| format!("it has no {name}; {CURE}"))?.tensor().ok();
-            let tensor = tensor.filter(|tensor| tensor.dtype() == DType::F32 && tensor.shape().len() == 1);
-            tensor.with_context(|| format!("{name} is not a vector of F32; {CURE}"))
+            let info = header.info(name).with_context(|| format!("it has no {name}; {CURE}"))?;
+            let is_vector = info.dtype == Dtype::F32 && info.shape.len() == 1 && info.shape[0] > 0;
+            ensure!(is_vector, "{name} is not a vector of F32; {CURE}");
+            let (start, end) = info.data_offsets;
+            let data = bytes.slice(size_of::<u64>() + header_len + start, end - start).with_context(not_whole)?;
+            Tensor::from_bytes(DType::F32, &info.shape, data)
         };
-        let mut importance = Self { sha256: Some(files::sha256(bytes)), ..Self::default() };
-        for name in tensors.keys().filter(|name| !name.ends_with(SAMPLES) && !name.ends_with(FIRST_ROW)) {
+        let mut importance = Self { sha256: Some(files::sha256(&bytes[..])), ..Self::default() };
+        for name in header.offset_keys().iter().filter(|name| !name.ends_with(SAMPLES) && !name.ends_with(FIRST_ROW)) {
             let tensor = vector(name)?;
             let values = tensor.to_f32();
             tensor.release();
+            if let Some(matrix) = name.strip_suffix(COST) {
+                ensure!(matches!(values[..], [0.0..f32::INFINITY]), "{name} is not one number from 0 up; {CURE}");
+                importance.costs.insert(matrix.into(), values[0]);
+                continue;
+            }
             let squares = if has_moments { moments::diagonal(&values).collect() } else { values.clone() };
             let is_valid = values.iter().all(|value| value.is_finite()) && squares.iter().all(|&square| square >= 0.0);
             ensure!(is_valid, "{name} has a value that is negative or not finite; {CURE}");
@@ -168,17 +199,25 @@ impl Importance {
         Ok(importance)
     }
 
-    fn entry(&self, tensor: &PlannedTensor) -> Option<&Entry> {
-        self.entries.get(&key(tensor)).filter(|_| tensor.dtype.is_quantized() && tensor.dtype != DType::Q8R)
+    /// Each name, with its number of inputs.
+    pub(crate) fn matrices(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.entries.iter().map(|(name, entry)| match entry {
+            Entry::Columns(columns) => (name.as_str(), columns.len()),
+            Entry::Moments { columns, .. } => (name.as_str(), *columns),
+        })
     }
 
     pub fn guides(&self, tensor: &PlannedTensor) -> bool {
-        self.entry(tensor).is_some()
+        self.entries.contains_key(&key(tensor)) && tensor.dtype.is_quantized() && tensor.dtype != DType::Q8R
     }
 
     /// For a tensor in its planned type, or in any other of ggml's if that is quantized.
     pub fn guide(&self, tensor: &PlannedTensor) -> Result<Guide> {
-        Ok(match self.entry(tensor) {
+        if self.guides(tensor) { self.guide_for(&key(tensor)) } else { Ok(Guide::Plain) }
+    }
+
+    pub fn guide_for(&self, name: &str) -> Result<Guide> {
+        Ok(match self.entries.get(name) {
             None => Guide::Plain,
             Some(Entry::Columns(columns)) => Guide::Weighted(columns.clone()),
             Some(Entry::Moments { means, samples, .. }) => {
@@ -187,8 +226,7 @@ impl Importance {
                 means.release();
                 let runs = Vec::from_iter(moments::runs(&values));
                 let factors: Option<_> = runs.into_par_iter().map(|run| Factor::new(run, *samples)).collect();
-                let damaged =
-                    || format!("--imatrix is damaged: no inputs have its moments for {}; {CURE}", key(tensor));
+                let damaged = || format!("--imatrix is damaged: no inputs have its moments for {name}; {CURE}");
                 Guide::Feedback(factors.with_context(damaged)?)
             }
         })
@@ -197,11 +235,7 @@ impl Importance {
     /// Fails unless every entry is of a matrix of this model.
     pub fn check(&self, model: &Model, tensors: &[&PlannedTensor], listener: Listener) -> Result<()> {
         let shapes: BTreeMap<_, _> = tensors.iter().map(|tensor| (key(tensor), &tensor.shape)).collect();
-        for (name, entry) in &self.entries {
-            let columns = match entry {
-                Entry::Columns(columns) => columns.len(),
-                Entry::Moments { columns, .. } => *columns,
-            };
+        for (name, columns) in self.matrices() {
             ensure!(
                 shapes.get(name).is_some_and(|shape| shape.get(1) == Some(&columns)),
                 "--imatrix was measured on another model: this one has no {name} with {columns} inputs; calibrate on this one"
@@ -262,6 +296,6 @@ fn is_possible(run: &[f32]) -> bool {
     sizes.iter().enumerate().all(line)
 }
 
-fn key(tensor: &PlannedTensor) -> String {
+pub(crate) fn key(tensor: &PlannedTensor) -> String {
     format!("{}/{}", tensor.component, tensor.name)
 }

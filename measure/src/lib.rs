@@ -4,6 +4,7 @@
 
 pub mod bench;
 mod calibrate;
+mod costs;
 pub mod eval;
 mod material;
 mod probes;

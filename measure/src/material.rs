@@ -90,6 +90,19 @@ impl Song {
         Self { name: format!("\"{}\"", request.caption), request, codes: None, replay: None }
     }
 
+    /// To at most so many `seconds`, before which it may not stop unless it has its codes.
+    pub fn shorten(&mut self, seconds: f64, weights: &Weights) -> Result<()> {
+        let settings = &mut self.request.settings;
+        let seconds = settings.duration.map_or(seconds, |own| own.min(seconds));
+        (settings.duration, settings.min_duration) =
+            (Some(seconds), self.codes.is_none().then_some((seconds - 0.04).max(0.0)));
+        if let Some(trace) = &mut self.codes {
+            let (codes, frames) = (trace.codes()?, seconds * weights.configs().condition_encoder.frame_rate());
+            *trace = Trace::of_codes(&codes[..codes.len().min(frames as usize + 1)])?;
+        }
+        Ok(())
+    }
+
     /// Finds what is wrong with a song, before those ahead of it take minutes.
     pub fn check_all(songs: &[Self], engine: &Engine) -> Result<()> {
         songs.iter().try_for_each(|song| {

@@ -322,6 +322,9 @@ fn a_published_variant_is_taken_and_not_made_again() {
     }
     let listing: Value = serde_json::from_str(&scratch.run("list --json")).unwrap();
     assert_eq!(listing["packages"][0]["model"], "me/repo");
+    scratch.sings(0, "me/repo:q8_0");
+    assert!(published.contains_key("builds/q8_0.toml"));
+    assert!(hub.state().requests.iter().all(|request| !request.path.contains("builds/")));
 }
 
 #[test]

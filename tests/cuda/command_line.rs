@@ -189,7 +189,7 @@ fn eval_and_calibrate_measure_what_they_do_on_the_cpu() {
         ends_with(0, &mut subcommand(&folder, &Config::default(), &format!("{words} --steps 1 --recipe song.json")))
     };
     let [cpu, cuda] = ["cpu", "cuda"].map(|backend| {
-        run(&format!("calibrate --variant f32 --backend {backend} --out {backend}"));
+        run(&format!("calibrate --no-costs --variant f32 --backend {backend} --out {backend}"));
         run(&format!("eval --reference q4_0 --variant q4_0-slim --backend {backend} --max-kl 0"));
         // In fast precision, each back end rounds its activations in its own way.
         let eval = run(&format!("eval --reference f32 --variant q4_0 --backend {backend} --precision exact --json"));

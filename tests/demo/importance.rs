@@ -23,7 +23,7 @@ fn is_reused(report: &str, file: &str) -> bool {
 fn calibration_about_halves_the_loss_on_songs_that_it_did_not_see() {
     let folder = Folder::new();
     folder.convert(0, "--type f32");
-    folder.run(0, "calibrate --steps 2");
+    folder.run(0, "calibrate --steps 2 --no-costs");
     assert!(folder.run(1, "calibrate").contains("importance.safetensors exists"));
     assert!(folder.run(1, "calibrate --out package").contains("not an ordinary file"));
     folder.convert(0, "--type q4_0");
@@ -128,13 +128,14 @@ fn a_wrong_file_is_refused_and_nothing_is_left() {
     let of_version = |digit: &[u8]| [&SAMPLE[..version], digit, &SAMPLE[version + 1..]].concat();
     for (contents, message) in [
         (SAMPLE[..SAMPLE.len() - 1].to_vec(), "not a whole importance file"),
-        (of_version(b"3"), "update m3"),
+        (of_version(b"4"), "update m3"),
         (of_version(b"2"), ":samples"),
         (b"GGUF\x03\0\0\0".to_vec(), "llama.cpp"),
         (include_bytes!("../../demo/vocoder/diffusion_pytorch_model.safetensors").to_vec(), "not an importance file"),
         (file(QUERY, vec![1.0; 128]), "another model"),
         (file("language_model/other", vec![1.0; 256]), "another model"),
         (file(QUERY, vec![-1.0; 256]), "negative"),
+        (file(&format!("{QUERY}:cost"), vec![f32::NAN]), "from 0 up"),
         (edited(":first_row", |index, _| (index % 2) as f32 - 0.5), "had other weights"),
         (edited(".weight", |index, value| if index == 1 { f32::NAN } else { value }), "not finite"),
         (edited(".weight", |index, value| if index == 1 { 1e6 } else { value }), "damaged"),

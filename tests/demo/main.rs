@@ -1,5 +1,6 @@
 //! The trained demo model, through the two programs: its music, and the instruments that need trained weights.
 
+mod costs;
 mod editing;
 mod fit;
 mod importance;

@@ -17,7 +17,7 @@ fn the_commands_of_the_publishers_page_work_on_the_demo() {
         let (program, short) = match program {
             "m3-convert" => (env!("CARGO_BIN_EXE_m3-convert"), ""),
             _ if words.contains("--saved-reference") => (env!("CARGO_BIN_EXE_m3-run"), "--backend cpu"),
-            _ => (env!("CARGO_BIN_EXE_m3-run"), "--backend cpu --duration 0.4 --steps 2"),
+            _ => (env!("CARGO_BIN_EXE_m3-run"), "--backend cpu --duration 1 --steps 2"),
         };
         folder.ends_with(0, program, &Vec::from_iter(words.split_whitespace().chain(short.split_whitespace())));
     }

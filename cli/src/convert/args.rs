@@ -170,9 +170,13 @@ pub enum Command {
         out: Option<PathBuf>,
     },
 
-    /// Describe a source or a package, from its headers
+    /// Describe a source or a package from its headers, or show an importance file's costs
     Inspect {
         path: PathBuf,
+
+        /// Also draw an importance file's costs in this new file
+        #[arg(long, value_name = "FILE")]
+        svg: Option<PathBuf>,
 
         /// Print JSON
         #[arg(long)]

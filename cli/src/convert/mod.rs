@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{CommandFactory, FromArgMatches};
 use m3_api::demo;
 use m3_convert::{Event, Rebuild};
@@ -54,7 +54,16 @@ fn run(args: Args, listener: impl FnMut(Event)) -> Result<String> {
             };
             m3_convert::rebuild(&asked, listener)?.to_string()
         }
-        Some(Command::Inspect { path, json }) => show(m3_convert::inspect(path, listener)?, *json)?,
+        Some(Command::Inspect { path, svg, json }) => match (m3_convert::CostMap::read(path)?, svg) {
+            (None, None) => show(m3_convert::inspect(path, listener)?, *json)?,
+            (None, Some(_)) => bail!("--svg draws an importance file, and {} is not one", path.display()),
+            (Some(costs), None) => show(costs, *json)?,
+            (Some(costs), Some(svg)) => {
+                ensure!(!svg.exists(), "{} exists; give another --svg", svg.display());
+                m3_files::atomic::write(svg, costs.svg()?)?;
+                show(costs, *json)?
+            }
+        },
         Some(Command::List { dir, json }) => show(m3_convert::list(dir.as_deref())?, *json)?,
         Some(Command::Remove { variant, out }) => m3_convert::remove(variant, out.as_deref())?.to_string(),
         None => convert(args, listener)?,

@@ -1,4 +1,4 @@
-//! `m3-run calibrate`: runs some songs, and writes the second moments of each matrix's inputs.
+//! `m3-run calibrate`: runs some songs, and writes an importance file.
 
 use std::path::PathBuf;
 
@@ -22,6 +22,9 @@ pub struct Args {
     /// Discard any file that it replaces, which otherwise moves to m3-replaced/ beside it
     #[arg(long)]
     overwrite: bool,
+    /// Leave out what each matrix costs, which only --fit and --fit-size use
+    #[arg(long)]
+    no_costs: bool,
     #[command(flatten)]
     material: m3_measure::Material,
     #[command(flatten, next_help_heading = "Hardware")]
@@ -38,7 +41,14 @@ pub fn run(args: &Args) -> Result<()> {
     options.dit_arithmetic = args.hardware.dit_arithmetic.unwrap_or(DitArithmetic::Stored);
     let dir = args.material.locate(Some(Family::Music3), &mut options, show_loading())?;
     let mut progress = Progress::default();
-    let importance = m3_measure::calibrate(&dir, &options, &args.material, &mut move |step| progress.follow(step))?;
-    Destination::replace(&out, &importance, args.overwrite)?.iter().for_each(note);
+    let mut overwrite = args.overwrite;
+    let keep = |bytes: &[u8]| {
+        // The second time, the file there is our own.
+        Destination::replace(&out, bytes, std::mem::replace(&mut overwrite, true))?.iter().for_each(note);
+        Ok(())
+    };
+    m3_measure::calibrate(&dir, &options, &args.material, !args.no_costs, keep, &mut move |step| {
+        progress.follow(step)
+    })?;
     print(out.display())
 }

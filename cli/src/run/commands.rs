@@ -48,7 +48,7 @@ pub enum Command {
     Bench(super::bench::Args),
     /// Measure how far one variant or preset is from another, on the same codes and noise
     Eval(super::eval::Args),
-    /// Measure how much each column of each matrix matters, for m3-convert --imatrix
+    /// Measure how much each matrix and each of its columns matters, for m3-convert --imatrix
     Calibrate(super::calibrate::Args),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },

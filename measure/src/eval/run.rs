@@ -256,7 +256,7 @@ fn songs(asked: &Asked, source: Source, listener: Listener) -> Result<Measured> 
 }
 
 /// Runs a song. Gives what is compared of its trace, with the codes of its recipe; and its share of the DiT's work.
-fn record(song: &Song, engine: &mut Engine, listener: Listener) -> Result<(Trace, f64)> {
+pub(crate) fn record(song: &Song, engine: &mut Engine, listener: Listener) -> Result<(Trace, f64)> {
     let report = song.run(engine, true, listener)?;
     let mut trace = report.trace.context("no trace was recorded")?;
     trace.seams.retain(|name, _| name.ends_with("_logits") || name.starts_with("latents.") || name == "audio");

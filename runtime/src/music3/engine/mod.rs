@@ -10,6 +10,7 @@ use m3_kernels::profile::Profile;
 use m3_kernels::{Device, Precision};
 use m3_message::{Kind, Message, message};
 use m3_model::{Component, Weights};
+use m3_quant::Tensor;
 
 use super::adapters::AdapterCache;
 use super::compose::{Composer, Room, Update};
@@ -77,6 +78,16 @@ impl Engine {
     pub fn profile(&mut self, profile: &Arc<Profile>) {
         self.devices = Devices { overlap: false, ..self.devices.clone().profiled(profile) };
         (self.composer, self.renderer) = (None, None);
+    }
+
+    /// Puts another tensor in one's place. The half that has it is loaded again when it is next needed.
+    pub fn replace(&mut self, component: Component, name: &str, tensor: Tensor) {
+        self.weights.insert(component, name, tensor);
+        match component {
+            Component::LanguageModel | Component::DepthDecoder => self.composer = None,
+            Component::Transformer => self.renderer = None,
+            _ => (self.composer, self.renderer) = (None, None),
+        }
     }
 
     pub fn set_overlap(&mut self, overlap: bool) {
