@@ -10,6 +10,13 @@ use m3_runtime::music3::{Engine, Probe, Tokenizer};
 
 use crate::{Error, Event, Listener, Options, Plan, Preview, Prompt, Recipe, Report, Request, Result, SyncedLyrics};
 
+/// The hashes that stored recipes have for the built-in toy's quantized files. The same tensors now have one more key.
+const FORMER_TOY_FILES: [(&str, &str); 3] = [
+    ("language_model_q8_0_slim.gguf", "38bb38749c6f5db1d4829c65b01d1b2d18cb7a33f7969a78c7024d2ddc581980"),
+    ("rvq_depth_decoder_q8_0.gguf", "54e2b1c2718c49e694f1972bd257f1fe1c6e138b85e7950f32c860c2004458a9"),
+    ("transformer_q8_0.gguf", "74a132c4b28e81b099894e08451e189275a05e28621ef30d6230384371122cef"),
+];
+
 /// One variant of the model, on its back end.
 ///
 /// It can make any number of songs, one request or one batch at a time. Between them it keeps its weights, if they
@@ -87,9 +94,11 @@ impl Model {
 
     /// Whether these are the weights that made a song. With any others, its replay sounds a little different.
     pub fn made(&self, recipe: &Recipe) -> bool {
+        let is_toy = self.toy_notice().is_some() && self.engine.weights().name() == recipe.variant;
+        let was = |name: &str, hash: &str| is_toy && FORMER_TOY_FILES.contains(&(name, hash));
         // A file may have been renamed since.
-        self.engine.weights().files().all(|file| match file.sha256 {
-            Some(_) => recipe.files.values().any(|hash| *hash == file.sha256),
+        self.engine.weights().files().all(|file| match &file.sha256 {
+            Some(own) => recipe.files.values().flatten().any(|hash| hash == own || was(&file.name, hash)),
             None => recipe.files.get(&file.name) == Some(&None),
         })
     }
