@@ -43,7 +43,9 @@ fn translate(variant: &Variant, form: &Form) -> Result<()> {
     allowed.set(Capabilities::SUBGROUP, form.subgroups.is_some());
     allowed.set(Capabilities::COOPERATIVE_MATRIX, form.matrices.is_some());
     let info = Validator::new(ValidationFlags::all(), allowed).validate(&module)?;
-    let shared = module.global_variables.iter().filter(|(_, it)| it.space == naga::AddressSpace::WorkGroup);
+    // A device counts only what the entry point uses.
+    let used = module.global_variables.iter().filter(|(handle, _)| !info.get_entry_point(0)[*handle].is_empty());
+    let shared = used.filter(|(_, it)| it.space == naga::AddressSpace::WorkGroup);
     let bytes: u32 = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum();
     ensure!(bytes as usize <= form.bounds.workgroup_bytes, "it takes {bytes} bytes of workgroup memory");
 
@@ -74,7 +76,7 @@ fn all_translate(forms: &[Form]) {
     }
     let kernels = BTreeSet::from_iter(seen.iter().map(Variant::kernel));
     println!("{} variants of {kernels:?}", seen.len());
-    assert_eq!(kernels.len(), 23, "{kernels:?}");
+    assert_eq!(kernels.len(), 22 + usize::from(forms.iter().any(|form| form.matrices.is_some())), "{kernels:?}");
 }
 
 #[test]
