@@ -69,8 +69,10 @@ class ConvertOptions(TypedDict, total=False):
     lora: StrPath | Sequence[StrPath] | None
     imatrix: StrPath | None
     fit: int | str | None
+    fit_size: int | str | None
     fit_duration: float | str | None
     fit_spec: StrPath | None
+    layout: str | None
     name: str | None
     threads: int | None
     demo: bool | None
