@@ -16,10 +16,10 @@ use m3_model::source::Model;
 use m3_model::{Component, Event, Listener};
 use m3_quant::DType;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::options::Layout;
 use crate::plan::PlannedFile;
+use crate::verify::hash_with_progress;
 
 const VERSION: i64 = 1;
 pub const FOLDER: &str = "builds";
@@ -213,12 +213,7 @@ impl Hashes {
         if bytes > 0 && worthwhile(bytes) {
             listener(Event::Begin { task: "Hashing the source", bytes });
             for (path, _) in unknown {
-                let mut hasher = Sha256::new();
-                files::stream(path, |piece| {
-                    hasher.update(piece);
-                    listener(Event::Advance { file: files::name_of(path), bytes: piece.len() as u64 });
-                })?;
-                self.0.insert((*path).clone(), hex::encode(hasher.finalize()));
+                self.0.insert((*path).clone(), hash_with_progress(path, &files::name_of(path), listener)?);
             }
         }
         let described = sizes.into_iter().map(|(path, bytes)| SourceFile {

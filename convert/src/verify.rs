@@ -133,12 +133,7 @@ impl Audit<'_> {
         (self.listener)(Event::Begin { task: "Hashing", bytes: listed.iter().map(len).sum() });
         let mut hashes = BTreeMap::new();
         for name in listed {
-            let mut hasher = Sha256::new();
-            let read = files::stream(&files::inside(self.dir, name)?, |piece| {
-                hasher.update(piece);
-                (self.listener)(Event::Advance { file: name.clone(), bytes: piece.len() as u64 });
-            });
-            hashes.insert(name, read.map(|()| hex::encode(hasher.finalize())));
+            hashes.insert(name, hash_with_progress(&files::inside(self.dir, name)?, name, self.listener));
         }
 
         for (list, sums) in &lists {
@@ -282,4 +277,14 @@ fn same_but_for_head(a: &Model, b: &Model) -> bool {
     let (a, b) = (&a.tensors[&Component::LanguageModel], &b.tensors[&Component::LanguageModel]);
     let same = |a: &Rows, b: &Rows| a.stored().map(|tensor| tensor.bytes()) == b.stored().map(|tensor| tensor.bytes());
     a.len() == b.len() && a.iter().zip(b).all(|((name, a), (_, b))| name == HEAD || same(a, b))
+}
+
+/// A file's SHA-256. The `listener` hears of its bytes under this `name`.
+pub(crate) fn hash_with_progress(path: &Path, name: &str, listener: Listener) -> Result<String> {
+    let mut hasher = Sha256::new();
+    files::stream(path, |piece| {
+        hasher.update(piece);
+        listener(Event::Advance { file: name.into(), bytes: piece.len() as u64 });
+    })?;
+    Ok(hex::encode(hasher.finalize()))
 }

@@ -65,8 +65,9 @@ pub fn calibrate(
         songs.into_iter().rev().max_by_key(|song| song.codes.as_ref().map(|codes| codes.seams["codes"].shape[0]));
     let Some(song) = song.filter(|_| has_costs) else { return Ok(()) };
     let costs = costs::measure(&mut Engine::new(weights, devices)?, song, &Importance::parse(&file)?, listener);
-    let whole = costs.and_then(|costs| importance::with_costs(&file, &costs));
-    keep(&whole.context("the file was written and serves for --imatrix, but has no costs")?)
+    let whole = costs.and_then(|costs| (!costs.is_empty()).then(|| importance::with_costs(&file, &costs)).transpose());
+    let whole = whole.context("the file was written and serves for --imatrix, but has no costs")?;
+    whole.map_or(Ok(()), |bytes| keep(&bytes))
 }
 
 /// It is not rendered, as the DiT's windows are alike wherever they lie. Returns its seconds, which memory may limit.
