@@ -71,6 +71,7 @@ pub fn convert_all(variants: &[Options], mut listener: impl FnMut(Event)) -> Res
     let mut checked = Vec::new();
     for options in variants {
         let (spec, importance) = (Spec::load(options)?, read_importance(options)?);
+        options.loras.iter().try_for_each(|lora| lora.fetch(listener))?;
         let spec_file = options.fit.as_ref().map(|fit| AtomicFile::create(&fit.spec_file)).transpose()?;
         if hub::names_a_repository(&options.sources)? {
             preflight(options, &spec)?;
@@ -141,9 +142,6 @@ fn check_options_suit(family: Family, options: &Options) -> Result<()> {
 /// Finds the slips in the options that need not wait for a long download.
 fn preflight(options: &Options, spec: &Spec) -> Result<()> {
     ensure!(!options.out.is_file(), "--out {} is a file; give a folder", options.out.display());
-    for lora in &options.loras {
-        ensure!(lora.path.exists(), "--lora {} does not exist", lora.path.display());
-    }
     released_plan(options, spec, &mut |_| {}).map(drop)
 }
 
@@ -191,6 +189,9 @@ impl<'a> Conversion<'a> {
         }
         model.reform(options.form(slim_head))?;
         let adapters = options.loras.iter().map(|lora| Deltas::load(lora, &model)).collect::<Result<Vec<_>>>()?;
+        for (adapter, lora) in adapters.iter().zip(&options.loras) {
+            adapter.notices(lora, None).into_iter().for_each(|notice| listener(Event::notice(notice)));
+        }
         let records = match &options.repeat {
             // An adapter's file may have another name by now.
             Some(repeat) => repeat.record.adapters.clone(),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use m3_files::atomic::AtomicFile;
-use m3_model::lora::Deltas;
-use m3_model::rows::{Run, sum_of_squares};
+use m3_model::lora::{Delta, Deltas};
+use m3_model::rows::{Rows, Run, sum_of_squares};
 use m3_model::source::Tensors;
 use m3_model::{Event, Listener};
 use m3_quant::gguf::ALIGNMENT;
@@ -63,6 +63,8 @@ pub struct Receipt {
 struct Piece<'a> {
     tensor: &'a PlannedTensor,
     guide: Arc<Guide>,
+    /// For each adapter.
+    deltas: Arc<[Option<Delta>]>,
     first_row: usize,
     run: Run,
 }
@@ -72,6 +74,8 @@ struct Piece<'a> {
 struct Scratch {
     values: Vec<f32>,
     other: Vec<f32>,
+    /// The values before any adapter.
+    base: Vec<f32>,
 }
 
 pub fn write_file(
@@ -86,7 +90,7 @@ pub fn write_file(
     let mut file = BufWriter::with_capacity(1 << 20, AtomicFile::create(path)?);
     let (mut hasher, mut energy) = (Sha256::new(), Energy::default());
     let mut pieces = plan.tensors.iter().flat_map(|tensor| match importance.guide(tensor) {
-        Ok(guide) => Vec::from_iter(pieces(tensor, guide.into(), tensors[&tensor.name].runs()).map(Ok)),
+        Ok(guide) => Vec::from_iter(pieces(tensor, guide.into(), &tensors[&tensor.name], adapters).map(Ok)),
         Err(error) => vec![Err(error)],
     });
     let mut ready = vec![plan.header.clone()];
@@ -100,8 +104,7 @@ pub fn write_file(
                 file.write_all(bytes)
             })
         };
-        let encode =
-            || batch.par_iter().map_init(Scratch::default, |scratch, piece| piece.encode(adapters, scratch)).collect();
+        let encode = || batch.par_iter().map_init(Scratch::default, |scratch, piece| piece.encode(scratch)).collect();
         let (written, encoded): (_, Vec<_>) = rayon::join(write, encode);
         written.with_context(cannot_write)?;
         listener(Event::Advance {
@@ -128,30 +131,41 @@ pub fn write_file(
     Ok(Receipt { sha256: hex::encode(hasher.finalize()), energy })
 }
 
-fn pieces<'a>(tensor: &'a PlannedTensor, guide: Arc<Guide>, runs: &'a [Run]) -> impl Iterator<Item = Piece<'a>> {
+fn pieces<'a>(
+    tensor: &'a PlannedTensor,
+    guide: Arc<Guide>,
+    rows: &'a Rows,
+    adapters: &[Deltas],
+) -> impl Iterator<Item = Piece<'a>> + use<'a> {
+    let delta = |adapter: &Deltas| Some(adapter.delta(tensor.component, &tensor.name)?.against(|| Some(rows.to_f32())));
+    let deltas = Arc::from_iter(adapters.iter().map(delta));
     let step = PIECE.div_ceil(tensor.shape[1..].iter().product());
     let step = if let Guide::Feedback(_) = *guide { step.next_multiple_of(feedback::ROWS) } else { step };
-    let runs = runs
+    let runs = rows
+        .runs()
         .iter()
         .flat_map(move |run| (0..run.rows()).step_by(step).map(move |row| run.slice(row..run.rows().min(row + step))));
     runs.scan(0, move |next_row, run| {
         let first_row = std::mem::replace(next_row, *next_row + run.rows());
-        Some(Piece { tensor, guide: guide.clone(), first_row, run })
+        Some(Piece { tensor, guide: guide.clone(), deltas: deltas.clone(), first_row, run })
     })
 }
 
 impl Piece<'_> {
-    fn encode(&self, adapters: &[Deltas], Scratch { values, other }: &mut Scratch) -> Result<(Tensor, Energy)> {
-        let PlannedTensor { component, name, shape, dtype, .. } = self.tensor;
+    fn encode(&self, Scratch { values, other, base }: &mut Scratch) -> Result<(Tensor, Energy)> {
+        let PlannedTensor { name, shape, dtype, .. } = self.tensor;
         let (rows, width) = (self.first_row..self.first_row + self.run.rows(), shape[1..].iter().product::<usize>());
         values.resize(rows.len() * width, 0.0);
         other.resize(values.len(), 0.0);
         self.run.decode(values);
 
-        let mut energy = Energy { deltas: vec![0.0; adapters.len()], ..Energy::default() };
-        for (adapter, sum) in adapters.iter().zip(&mut energy.deltas) {
-            if let Some(delta) = adapter.delta(*component, name) {
-                delta.compute(rows.clone(), other);
+        if self.deltas.iter().any(Option::is_some) {
+            base.clone_from(values);
+        }
+        let mut energy = Energy { deltas: vec![0.0; self.deltas.len()], ..Energy::default() };
+        for (delta, sum) in self.deltas.iter().zip(&mut energy.deltas) {
+            if let Some(delta) = delta {
+                delta.compute(rows.clone(), base, other);
                 *sum = sum_of_squares(other);
                 values.iter_mut().zip(&*other).for_each(|(value, delta)| *value += delta);
             }

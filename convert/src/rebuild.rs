@@ -144,9 +144,8 @@ impl Rebuild {
         let AdapterRecord { name, sha256, strength } = adapter;
         let beside = [&self.package].into_iter().chain(&self.sources).flat_map(|path| [path.clone(), path.join("..")]);
         let namesakes = env::current_dir().into_iter().chain(beside).filter_map(|it| files::inside(&it, name).ok());
-        let mut candidates =
-            self.adapters.iter().cloned().chain(namesakes).map(|path| Lora { path, strength: *strength as f32 });
-        let found = candidates.find(|lora| files::sha256_of_file(&lora.file()).is_ok_and(|own| own == *sha256));
+        let found = self.adapters.iter().cloned().chain(namesakes).find_map(|path| Lora::at(path).file_with(sha256));
+        let found = found.map(|path| Lora { path, strength: *strength as f32 });
         found.with_context(|| {
             format!("it has the adapter {name} merged in; give --lora with the file of SHA-256 {sha256}")
         })

@@ -137,6 +137,15 @@ impl Rows {
         &self.runs
     }
 
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.len() * self.width()];
+        let mut rest = &mut values[..];
+        for run in &self.runs {
+            run.decode(rest.split_off_mut(..run.rows() * self.width()).expect("the runs make up the rows"));
+        }
+        values
+    }
+
     pub fn slice(&self, rows: Range<usize>) -> Self {
         let (mut runs, mut first) = (Vec::new(), 0);
         for run in &self.runs {

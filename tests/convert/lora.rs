@@ -3,17 +3,17 @@
 use crate::layouts::{comfy_pruned_text, write_comfy};
 use crate::support::*;
 
-const RANK: usize = 2;
-const QUERY: &str = "model.layers.1.self_attn.q_proj.weight";
-const FF_IN: &str = "transformer_blocks.0.ff_in.weight";
+pub const RANK: usize = 2;
+pub const QUERY: &str = "model.layers.1.self_attn.q_proj.weight";
+pub const FF_IN: &str = "transformer_blocks.0.ff_in.weight";
 
 /// Multiples of 1/8, so that every sum is exact.
-fn matrix(rows: usize, cols: usize, seed: u64) -> Array {
+pub fn matrix(rows: usize, cols: usize, seed: u64) -> Array {
     let mut random = fastrand::Rng::with_seed(seed);
     Array::new(&[rows, cols], &(0..rows * cols).map(|_| f32::from(random.i8(-8..=8)) / 8.0).collect::<Vec<_>>())
 }
 
-fn product(left: &Array, right: &Array) -> Vec<f32> {
+pub fn product(left: &Array, right: &Array) -> Vec<f32> {
     let (inner, cols, a, b) = (left.shape[1], right.shape[1], left.values(), right.values());
     (0..left.shape[0] * cols)
         .map(|at| (0..inner).map(|k| a[at / cols * inner + k] * b[k * cols + at % cols]).sum())
@@ -21,7 +21,7 @@ fn product(left: &Array, right: &Array) -> Vec<f32> {
 }
 
 /// An adapter of one module, with its delta.
-fn adapter(module: &str, [up, down]: [&str; 2], [rows, cols]: [usize; 2]) -> (Tensors, Vec<f32>) {
+pub fn adapter(module: &str, [up, down]: [&str; 2], [rows, cols]: [usize; 2]) -> (Tensors, Vec<f32>) {
     let (b, a) = (matrix(rows, RANK, 1), matrix(RANK, cols, 2));
     let delta = product(&b, &a);
     ([(format!("{module}.{up}.weight"), b), (format!("{module}.{down}.weight"), a)].into(), delta)
@@ -33,7 +33,7 @@ pub fn query_adapter() -> (Tensors, Vec<f32>) {
 
 /// Converts with these arguments: `changed`, end to end, must gain `scale * delta`, and no other tensor anything.
 #[track_caller]
-fn assert_merges(scratch: &Scratch, arguments: &str, changed: &[&str], delta: &[f32], scale: f32) -> String {
+pub fn assert_merges(scratch: &Scratch, arguments: &str, changed: &[&str], delta: &[f32], scale: f32) -> String {
     let report = scratch.run(&format!("{arguments} --out merged --name merged --type f32 --slim-head"));
     let mut ours = scratch.gguf("merged/language_model_f32_slim.gguf");
     ours.append(&mut scratch.gguf("merged/transformer_f32.gguf"));
@@ -293,10 +293,16 @@ fn every_key_binds_or_the_run_fails() {
     refuses("transformer_blocks.0.ff_in.diff_b", Array::new(&[32], &[f32::NAN; 32]), "ff_in.diff_b holds NaN");
     refuses("transformer_blocks.0.ff_in.lora_B.bias", vector(32), "lora_B.bias comes without its matrices");
     refuses("_orig_mod.@.lora_A.weight", any(), "two spellings");
-    refuses("@.dora_scale", any(), "DoRA");
-    refuses("@.lora_magnitude_vector", any(), "DoRA");
-    refuses("@.hada_w1_a", any(), "LoHa");
-    refuses("hot_step.pissa.meta", any(), "PiSSA");
+    refuses("@.dora_scale", matrix(1, 256, 1), "a length for each of 256 rows");
+    refuses("@.lora_magnitude_vector", any(), "a length for each of 256 rows");
+    refuses("@.hada_w1_a", any(), "missing");
+    refuses("@.hada_t1", any(), "Tucker");
+    refuses("@.lora_E", any(), "q_proj.lora_E is not one of");
+    refuses("hot_step.artist_token.vec", any(), "a trained token");
+    refuses("hot_step.prefix.L0.k", any(), "a trained prefix");
+    refuses("hot_step.param_method", Array::new(&[1], &[5.0]), "param_method is 5");
+    refuses("hot_step.param_method", Array::new(&[1], &[1.0]), "its settings are of DoRA");
+    refuses("hot_step.pissa.meta", any(), "six numbers");
     scratch.save("a.safetensors", &query_adapter().0, &[]);
     scratch.refuses("ckpt a.safetensors --out out", &["give it with --lora"]);
     scratch.write("adapter_config.json", r#"{"init_lora_weights": "pissa_niter_4"}"#);

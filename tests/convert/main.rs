@@ -11,6 +11,7 @@ mod hub;
 mod inventory;
 mod layouts;
 mod lora;
+mod lora_kinds;
 mod minimaxmusic;
 mod mock_hub;
 mod mutation;

@@ -156,7 +156,7 @@ impl SongOrder {
         for adapter in &mut request.adapters {
             match &offered_adapters {
                 Some(offered) => pick(adapter, offered)?,
-                None => find(adapter, source.as_ref())?,
+                None => find(adapter, source.as_ref(), load)?,
             }
         }
 
@@ -193,13 +193,14 @@ fn pick(adapter: &mut Adapter, offered: &[Adapter]) -> Result<()> {
     Ok(())
 }
 
-fn find(adapter: &mut Adapter, source: Option<&Source>) -> Result<()> {
+fn find(adapter: &mut Adapter, source: Option<&Source>, load: &LoadOptions) -> Result<()> {
     adapter.look_in(source.and_then(|source| source.path.as_deref()).map_or(Path::new(""), folder_of));
-    // The engine says more of one that a recipe names.
-    let missing = "there is no such file; a strength follows a colon, as in :0.8";
-    let fault = || Fault::new("lora", format!("cannot use the adapter {}: {missing}", adapter.path.display()));
-    ensure!(adapter.path.exists() || adapter.sha256.is_some(), fault());
-    Ok(())
+    let fetched = if load.no_download { Ok(()) } else { adapter.fetch(drop) };
+    match fetched.and_then(|()| adapter.file()) {
+        // The engine says more of one that a recipe names.
+        Err(error) if adapter.sha256.is_none() => bail!(Fault::new("lora", format!("cannot use {error:#}"))),
+        _ => Ok(()),
+    }
 }
 
 impl SpeechOrder {

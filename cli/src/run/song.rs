@@ -34,6 +34,10 @@ pub fn run(args: &Song) -> Result<()> {
         // The text needs no GPU, and should not wait for its self-test.
         (load.backend, load.device, load.flow_device) = (Some(Backend::Cpu), None, None);
     }
+    if let (Content::Song(song), false) = (&order.content, load.no_download) {
+        // The order would fetch them too, but could show no progress.
+        song.overrides.lora.iter().flatten().try_for_each(|adapter| adapter.fetch(show_loading()))?;
+    }
     let mut job = order.resolve(&load).map_err(|error| if error.is::<Fault>() { error } else { misuse(error) })?;
     let Work::Song(request) = job.work.clone() else { unreachable!("the order is for a song") };
     if request.takes > 1 && (inspect.force.is_some() || inspect.trace.is_some()) {

@@ -1,5 +1,6 @@
 //! Repositories on a Hugging Face hub, fetched into the standard cache and then read like any other folder.
 
+pub(crate) mod adapter;
 mod address;
 mod cache;
 mod catalogue;

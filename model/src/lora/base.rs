@@ -1,6 +1,7 @@
 //! What binding an adapter needs to know of the model, whether that is being converted or run.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use crate::inventory::HEAD;
 use crate::source::Model;
@@ -16,6 +17,8 @@ pub struct Base<'a> {
     /// The full head's rows for the first code and for stop.
     pub first_code: usize,
     pub stop: usize,
+    /// Where the language model's files are.
+    pub folder: Option<&'a Path>,
 }
 
 fn flattened(shape: &[usize]) -> [usize; 2] {
@@ -34,13 +37,14 @@ impl<'a> Base<'a> {
             shapes,
             first_code: music.tokenizer.first_code,
             stop: music.tokenizer.stop,
+            folder: model.files[&Component::LanguageModel].first().map(|file| m3_files::folder_of(file)),
         })
     }
 
     pub fn of_weights(weights: &'a Weights, first_code: usize, stop: usize) -> Self {
         let shapes = |part| weights.shapes(part).map(|(name, shape)| (name, flattened(shape))).collect();
         let shapes = ADAPTED.map(|component| (component, shapes(component))).into();
-        Self { configs: weights.configs(), shapes, first_code, stop }
+        Self { configs: weights.configs(), shapes, first_code, stop, folder: weights.folder.as_deref() }
     }
 
     pub fn has_slim_head(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 
 use self::Parameter::{Bias, Weight};
 use super::Base;
@@ -33,10 +33,19 @@ pub enum Role {
     Inner,
     InnerA,
     InnerB,
+    HiraUp,
+    HiraDown,
+    /// LoHa's two products.
+    FirstUp,
+    FirstDown,
+    SecondUp,
+    SecondDown,
+    /// DoRA's, of the rows. It is last, as it decides the kind whatever else there is.
+    Lengths,
 }
 
 /// The first that fits is the one. Comfy's names call a norm's weight and bias `gamma` and `beta`.
-const SUFFIXES: [(&str, Parameter, Role); 24] = [
+const SUFFIXES: [(&str, Parameter, Role); 33] = [
     (".lora_B.weight", Weight, Role::Up),
     (".lora_A.weight", Weight, Role::Down),
     (".lora_up.weight", Weight, Role::Up),
@@ -61,6 +70,15 @@ const SUFFIXES: [(&str, Parameter, Role); 24] = [
     (".lokr_w2", Weight, Role::Inner),
     (".lokr_w2_a", Weight, Role::InnerA),
     (".lokr_w2_b", Weight, Role::InnerB),
+    (".hira_B", Weight, Role::HiraUp),
+    (".hira_A", Weight, Role::HiraDown),
+    (".hada_w1_a", Weight, Role::FirstUp),
+    (".hada_w1_b", Weight, Role::FirstDown),
+    (".hada_w2_a", Weight, Role::SecondUp),
+    (".hada_w2_b", Weight, Role::SecondDown),
+    (".lora_magnitude_vector", Weight, Role::Lengths),
+    (".lora_magnitude_vector.weight", Weight, Role::Lengths),
+    (".dora_scale", Weight, Role::Lengths),
 ];
 
 /// The attributes under which wrappers keep a module: those of `torch.compile`, FSDP, activation checkpointing,
@@ -81,10 +99,10 @@ const WRAPPERS: [&str; 11] = [
 
 /// Parts of keys that give away an adapter whose delta is not one that we compute.
 const OTHER_KINDS: [(&str, &str); 9] = [
-    ("dora", "DoRA"),
-    ("lora_magnitude", "DoRA"),
-    ("hada_", "LoHa"),
-    ("pissa", "PiSSA"),
+    ("hot_step.artist_token", "a trained token, which the adapter needs"),
+    ("hot_step.prefix", "a trained prefix, which the adapter needs"),
+    ("lora_embedding", "a LoRA of an embedding"),
+    ("hada_t", "LoHa with a Tucker core"),
     ("lora_mid", "LoCon with a Tucker core"),
     ("lokr_t", "LoKr with a Tucker core"),
     ("oft_", "OFT"),
@@ -111,24 +129,32 @@ const PREFIXES: [&str; 15] = [
     "lycoris_",
 ];
 
-pub fn other_kind(text: &str) -> Option<&'static str> {
-    let text = text.to_lowercase();
-    OTHER_KINDS.iter().find(|(mark, _)| text.contains(mark)).map(|(_, kind)| *kind)
-}
-
 /// A key's module, without wrappers, and what the key holds for it.
 pub fn parse(key: &str) -> Result<(String, Parameter, Role)> {
     let plain = unwrap(key);
     let mut parts = Vec::from_iter(plain.split('.'));
     // PEFT may put the adapter's name before the last part: `lora_A.default.weight`.
-    if let [.., "lora_A" | "lora_B", _, "weight" | "bias"] = parts[..] {
+    if let [.., "lora_A" | "lora_B" | "lora_magnitude_vector", _, "weight" | "bias"] = parts[..] {
         parts.remove(parts.len() - 2);
     }
     let plain = parts.join(".");
-    match SUFFIXES.iter().find_map(|&(suffix, tensor, role)| Some((plain.strip_suffix(suffix)?.into(), tensor, role))) {
-        Some(parsed) => Ok(parsed),
-        None => bail!("the key {key} is not a LoRA, LoKr, .diff or .diff_b key that m3 knows"),
-    }
+    let parsed = SUFFIXES.iter().find_map(|&(end, tensor, role)| Some((plain.strip_suffix(end)?.into(), tensor, role)));
+    parsed.with_context(|| match OTHER_KINDS.iter().find(|(mark, _)| key.contains(mark)) {
+        Some((_, kind)) => format!("its key {key} is of {kind}, and m3 does not compute that"),
+        None => format!("its key {key} is not one of LoRA, DoRA, HiRA, LoHa, LoKr or a difference that m3 knows"),
+    })
+}
+
+/// The module of one of a term's factors, as its key has it.
+pub fn module_of(key: &str) -> &str {
+    let ends = [".lora_", ".lora.", ".lokr_", ".hada_", ".hira_"].iter().filter_map(|mark| key.rfind(mark));
+    &key[..ends.max().unwrap_or(key.len())]
+}
+
+/// What its own model calls a module, without what PEFT and diffusers put in front.
+pub fn own_name(module: &str) -> &str {
+    let prefixes = ["base_model.model.", "transformer.", "language_model.", "text_encoder."];
+    prefixes.iter().find_map(|prefix| module.strip_prefix(prefix)).unwrap_or(module)
 }
 
 /// The name as it would be had no module been wrapped for training.

@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 
+use super::Base;
 use super::keys::Parameter;
-use super::{Base, Parts};
+use super::parts::Parts;
 use crate::Component;
 use crate::inventory::HEAD;
 
@@ -32,7 +33,7 @@ impl Place {
             let module = weight.trim_end_matches(".weight");
             let name = if parameter == Parameter::Bias { format!("{module}.bias") } else { weight.clone() };
             let &[rows, width] = model.shapes[&component].get(&*name).with_context(|| {
-                let keys = Vec::from_iter(parts.values().map(|part| part.key)).join(", ");
+                let keys = Vec::from_iter(parts.0.values().map(|part| part.key)).join(", ");
                 format!("{keys} changes a bias, but the model's {module} has none; use an adapter made for this model")
             })?;
             let is_swapped = gate_first && module.ends_with("ff_in");

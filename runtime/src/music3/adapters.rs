@@ -13,20 +13,21 @@ use m3_model::lora::{self, Base, Lora};
 use m3_model::{Component, Weights};
 use serde::{Deserialize, Serialize};
 
+use super::Request;
 use super::prompt::Tokenizer;
 use crate::nn::overlay::Overlay;
 
 pub const MAX_ADAPTERS: usize = 8;
 const MAX_STRENGTH: f32 = 100.0;
 
-/// A LoRA, LoKr or difference file to use for one request. The package stays as it is.
+/// A LoRA or another adapter to use for one request. The package stays as it is.
 ///
 /// It parses from `FILE`, `FILE:STRENGTH` or `FILE:LM_STRENGTH:DIT_STRENGTH`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Adapter {
-    /// A safetensors file, or the folder that PEFT saved.
+    /// A safetensors file, a trainer's folder, or an address on the hub that has been [fetched](Self::fetch).
     pub path: PathBuf,
     /// In the language model, which decides the codes.
     pub lm_strength: f32,
@@ -54,14 +55,26 @@ impl Adapter {
 
     /// All in a folder, by name.
     pub fn list(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
-        let is_adapter = |path: &PathBuf| {
-            let file = Lora { path: path.clone(), strength: 1.0 }.file();
-            file.is_file() && file.extension().is_some_and(|end| end == "safetensors") && !m3_files::is_litter(path)
-        };
+        let is_adapter =
+            |path: &PathBuf| Lora::at(path).file().is_ok_and(|file| lora::is_adapter(&m3_files::name_of(&file)));
         let paths = m3_files::list(folder.as_ref())?.into_iter().filter(is_adapter);
         let mut adapters = Vec::from_iter(paths.map(|path| Self::new(path, 1.0)));
         adapters.sort_by_key(Self::name);
         Ok(adapters)
+    }
+
+    /// If it is on the hub, brings it into the cache, unless it is there.
+    pub fn fetch(&self, mut listener: impl FnMut(m3_model::Event)) -> Result<()> {
+        // The hub is not told the names of a recipe's own folders.
+        let is_local = self.sha256.is_some() && !self.path.to_string_lossy().contains("://");
+        if is_local { Ok(()) } else { Lora::at(&self.path).fetch(&mut listener) }
+    }
+
+    /// The file that it stands for. Fails if there is none, or its folder has several.
+    pub fn file(&self) -> Result<PathBuf> {
+        let lora = Lora::at(&self.path);
+        let recorded = self.sha256.as_ref().filter(|_| self.path.is_dir()).and_then(|sha256| lora.file_with(sha256));
+        recorded.map_or_else(|| lora.file(), Ok)
     }
 
     /// Looks for a recipe's adapter: where this machine last used it, at its path, and in `folder`, such as the recipe's own.
@@ -69,31 +82,30 @@ impl Adapter {
         let Some(sha256) = &self.sha256 else { return };
         let noted = note_of(sha256).and_then(|note| m3_files::read_text(&note)).ok().map(PathBuf::from);
         let named = [".safetensors", ""].map(|end| folder.join(self.name() + end));
-        let mut places =
-            Vec::from_iter([self.path.clone(), folder.join(&self.path)].into_iter().chain(named).chain(noted));
-        places.retain(|place| place.exists());
-        let is_it =
-            |path: &&PathBuf| Lora { path: path.into(), strength: 1.0 }.record().is_ok_and(|it| it.sha256 == *sha256);
-        if let Some(found) = places.iter().find(is_it).or(places.first()) {
+        let places = Vec::from_iter([self.path.clone(), folder.join(&self.path)].into_iter().chain(named).chain(noted));
+        let found = places.iter().find(|place| Lora::at(place).file_with(sha256).is_some());
+        if let Some(found) = found.or(places.iter().find(|place| place.exists())) {
             self.path = found.clone();
         }
     }
 
     /// Of all that decides what it does: its file, and any config beside that.
     pub fn fingerprint(&self) -> Result<[String; 2]> {
-        let file = Lora { path: self.path.clone(), strength: 1.0 }.file();
+        let file = self.file()?;
         Ok([m3_files::sha256_of_file(&file)?, config_of(&file).unwrap_or_default()])
     }
 
     /// As a recipe has it. Recipes get shared, and a path that leaves the current folder may hold the user's name.
-    fn record(&self, sha256: &str, config_sha256: Option<String>) -> Result<Self> {
+    fn record(&self, sha256: &str, config_sha256: Option<String>) -> Self {
         let is_inside =
             self.path.components().all(|part| matches!(part, path::Component::Normal(_) | path::Component::CurDir));
-        let file = path::absolute(&self.path)?;
-        let name = m3_files::name_of(if file.ends_with(lora::PEFT_FILE) { m3_files::folder_of(&file) } else { &file });
         // JSON holds only Unicode.
-        let path = if is_inside { self.path.to_string_lossy().into_owned() } else { name };
-        Ok(Self { path: path.into(), sha256: Some(sha256.into()), config_sha256, ..self.clone() })
+        let path = match self.path.to_string_lossy() {
+            text if !self.path.exists() && !text.contains("://") => format!("hf://{text}"),
+            text if is_inside => text.into_owned(),
+            _ => Lora::at(&self.path).name(),
+        };
+        Self { path: path.into(), sha256: Some(sha256.into()), config_sha256, ..self.clone() }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -176,31 +188,32 @@ struct Bound {
 pub struct AdapterCache(Mutex<Vec<Bound>>);
 
 impl AdapterCache {
-    pub fn bind(&self, adapters: &[Adapter], weights: &Weights, tokenizer: &Tokenizer) -> Result<Overlays> {
+    pub fn bind(&self, request: &Request, weights: &Weights, tokenizer: &Tokenizer) -> Result<Overlays> {
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut overlays = Overlays::default();
-        for mut wanted in adapters.iter().cloned() {
-            if !wanted.path.exists() {
+        for mut wanted in request.adapters.iter().cloned() {
+            if wanted.file().is_err() {
                 wanted.look_in(Path::new(""));
             }
             let cannot_use =
                 |error: Error| message!(Invalid, "cannot use ", (Field::Lora, wanted.path.display())).because(&error);
-            let lora =
-                Lora { path: path::absolute(&wanted.path).map_err(|error| cannot_use(error.into()))?, strength: 1.0 };
             let anew = (Field::Lora, format!("FILE:{}:{}", wanted.lm_strength, wanted.dit_strength));
             let missing = format!("the recipe's adapter {} is missing; give its place with ", wanted.path.display());
-            ensure!(wanted.sha256.is_none() || lora.file().exists(), message!(Invalid, missing, anew.clone()));
-            let file = lora.file().metadata().map_err(|error| cannot_use(error.into()))?;
-            let config = config_of(&lora.file());
-            let key = (lora.file(), file.len(), file.modified().ok(), config.clone());
+            let file = wanted.file().and_then(|file| Ok(path::absolute(file)?));
+            ensure!(wanted.sha256.is_none() || file.is_ok(), message!(Invalid, missing, anew.clone()));
+            let file = file.map_err(cannot_use)?;
+            let metadata = file.metadata().map_err(|error| cannot_use(error.into()))?;
+            let config = config_of(&file);
+            let key = (file.clone(), metadata.len(), metadata.modified().ok(), config.clone());
             if cached.iter().all(|bound| bound.key != key) {
                 // Each takes its size in f32, so only those in use stay.
                 cached.retain(|bound| Arc::strong_count(&bound.adapter) > 1);
                 let base = Base::of_weights(weights, tokenizer.first_code, tokenizer.stop);
-                let adapter = lora::Deltas::load_onto(&lora, &base).map_err(cannot_use)?.into();
-                let sha256 = lora.record()?.sha256;
+                let adapter = lora::Deltas::load_onto(&Lora::at(&file), &base).map_err(cannot_use)?.into();
+                let sha256 = m3_files::sha256_of_file(&file)?;
                 // Without the note, a replay may have to be told where it is.
-                let _ = m3_files::write_private(&note_of(&sha256)?, lora.path.to_string_lossy().as_bytes());
+                let place = if wanted.path.exists() { path::absolute(&wanted.path)? } else { wanted.path.clone() };
+                let _ = m3_files::write_private(&note_of(&sha256)?, place.to_string_lossy().as_bytes());
                 cached.push(Bound { key: key.clone(), sha256, adapter });
             }
             let Bound { sha256, adapter, .. } =
@@ -232,7 +245,9 @@ impl AdapterCache {
                 );
                 overlays.notices.push(message!(Other, idle).about(Field::Lora));
             }
-            overlays.records.push(wanted.record(sha256, config)?);
+            let advice = adapter.notices(&Lora::at(&wanted.path), Some(&request.caption));
+            overlays.notices.extend(advice.into_iter().map(|it| message!(Other, it).about(Field::Lora)));
+            overlays.records.push(wanted.record(sha256, config));
         }
         Ok(overlays)
     }

@@ -65,7 +65,7 @@ options! {
         pub dit_arithmetic: Option<DitArithmetic>,
         /// The language model's KV cache. By default as the recipe says, or as the model was loaded.
         pub kv_type: Option<KvType>,
-        /// LoRAs or LoKrs, in place of a recipe's. Each is FILE, FILE:STRENGTH, or FILE:LM:DIT for a strength in each network.
+        /// LoRAs or other adapters, in place of a recipe's. FILE may be a folder or a hub id. Each is FILE, FILE:STRENGTH, or FILE:LM:DIT for a strength in each network.
         #[serde(with = "adapters::typed")]
         #[schemars(with = "Option<Vec<String>>", length(max = MAX_ADAPTERS), extend("x-value" = "FILE[:STRENGTH]"))]
         pub lora: Option<Vec<Adapter>>,

@@ -46,10 +46,11 @@ impl<'a> Loader<'a> {
         self.weights.shape(self.component, &format!("{}{name}", self.prefix)).is_some()
     }
 
-    fn stored(&self, name: &str) -> Result<(Tensor, Vec<(&'a Delta, f32)>)> {
+    fn stored(&self, name: &str) -> Result<(Tensor, Vec<(Delta, f32)>)> {
         let name = format!("{}{name}", self.prefix);
-        let deltas = self.overlay.map(|overlay| overlay.deltas(self.component, &name));
-        Ok((self.weights.tensor(self.component, &name)?, deltas.unwrap_or_default()))
+        let tensor = self.weights.tensor(self.component, &name)?;
+        let deltas = self.overlay.map(|overlay| overlay.deltas(self.device, self.component, &name, &tensor));
+        Ok((tensor, deltas.unwrap_or_default()))
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor> {

@@ -30,13 +30,17 @@ impl PartialEq for Overlay {
 
 impl Overlay {
     /// The deltas of one tensor, each with its strength.
-    pub fn deltas(&self, component: Component, name: &str) -> Vec<(&Delta, f32)> {
-        self.0.iter().filter_map(|(adapter, strength)| Some((adapter.delta(component, name)?, *strength))).collect()
+    pub fn deltas(&self, device: &Device, component: Component, name: &str, tensor: &Tensor) -> Vec<(Delta, f32)> {
+        let weights = || (!device.is_dry()).then(|| tensor.to_f32());
+        let of = |(adapter, strength): &(Arc<Deltas>, f32)| {
+            Some((adapter.delta(component, name)?.against(weights), *strength))
+        };
+        self.0.iter().filter_map(of).collect()
     }
 }
 
 /// A tensor with some deltas added. A dry run gets only the type and the shape.
-pub fn merged(device: &Device, tensor: Tensor, deltas: &[(&Delta, f32)]) -> Result<Tensor> {
+pub fn merged(device: &Device, tensor: Tensor, deltas: &[(Delta, f32)]) -> Result<Tensor> {
     if deltas.is_empty() {
         return Ok(tensor);
     }
@@ -54,10 +58,10 @@ pub fn merged(device: &Device, tensor: Tensor, deltas: &[(&Delta, f32)]) -> Resu
     let mut bytes = vec![0; size];
     bytes.par_chunks_mut(MERGED_ROWS * dtype.row_bytes(width)).enumerate().for_each(|(index, bytes)| {
         let rows = index * MERGED_ROWS..shape[0].min((index + 1) * MERGED_ROWS);
-        let mut values = tensor.slice_rows(rows.clone()).to_f32();
-        let mut change = vec![0.0; values.len()];
+        let base = tensor.slice_rows(rows.clone()).to_f32();
+        let (mut values, mut change) = (base.clone(), vec![0.0; base.len()]);
         for (delta, strength) in deltas {
-            delta.compute(rows.clone(), &mut change);
+            delta.compute(rows.clone(), &base, &mut change);
             values.iter_mut().zip(&change).for_each(|(value, change)| *value += strength * change);
         }
         dtype.quantize(&values, None, bytes);
@@ -75,7 +79,7 @@ pub struct Bypass {
 
 impl Bypass {
     /// For some `rows` of a matrix with so many `inputs`. None if no delta is low-rank.
-    pub fn load(device: &Device, deltas: &[(&Delta, f32)], rows: Range<usize>, inputs: usize) -> Result<Option<Self>> {
+    pub fn load(device: &Device, deltas: &[(Delta, f32)], rows: Range<usize>, inputs: usize) -> Result<Option<Self>> {
         let factors = Vec::from_iter(deltas.iter().filter_map(|(delta, strength)| Some((delta.factors()?, *strength))));
         let rank = factors.iter().map(|(factors, _)| factors.rank()).sum::<usize>().next_multiple_of(RANK_STEP);
         if rank == 0 {

@@ -13,7 +13,7 @@ use crate::common::{Folder, PACKAGE, engine_on, request, traced, weights};
 const RANK: usize = 4;
 pub const SEAMS: [&str; 4] = ["semantic_logits", "frame_hiddens", "latents.0", "audio"];
 
-/// A LoRA on most matrices of both networks' blocks, whose delta is about `size` times the weights. With `everything`,
+/// A LoRA on most matrices of all networks' blocks, whose delta is about `size` times the weights. With `everything`,
 /// also every kind of delta that must be merged.
 pub fn write(path: &Path, size: f32, everything: bool) {
     write_for(&weights("f32"), path, size, everything);
@@ -39,9 +39,22 @@ pub fn write_for(weights: &Weights, path: &Path, size: f32, everything: bool) {
                     add(format!("{module}.lokr_w1"), &[2, 2], 1.0);
                     add(format!("{module}.lokr_w2"), &[rows / 2, cols / 2], size / (cols as f32).sqrt());
                 }
+                [rows, cols] if everything && module.ends_with("1.self_attn.v_proj") => {
+                    add(format!("{module}.hira_A"), &[RANK, cols], 1.0);
+                    add(format!("{module}.hira_B"), &[rows, RANK], size / (RANK as f32).sqrt());
+                }
+                [rows, cols] if everything && module.ends_with("0.mlp.up_proj") => {
+                    for (product, size) in [(1, 1.0), (2, size / (cols as f32).sqrt())] {
+                        add(format!("{module}.hada_w{product}_a"), &[rows, RANK], size / (RANK as f32).sqrt());
+                        add(format!("{module}.hada_w{product}_b"), &[RANK, cols], 1.0);
+                    }
+                }
                 [rows, cols] if is_in_block || (everything && cols > 1) => {
                     add(format!("{module}.lora_A.weight"), &[RANK, cols], (cols as f32).sqrt().recip());
                     add(format!("{module}.lora_B.weight"), &[rows, RANK], size / (RANK as f32).sqrt());
+                    if everything && module.ends_with("0.ff_in") {
+                        add(format!("{module}.lora_magnitude_vector"), &[rows], 1.0);
+                    }
                     if everything && module.ends_with("ff_in") {
                         add(format!("{module}.diff_b"), &[rows], size);
                     }
@@ -74,12 +87,18 @@ pub fn equals_the_merged_one(exact: fn(Weights) -> Engine) {
     let (folder, mut request) = (Folder::new(), request(3));
     write(&folder.path("a.safetensors"), 0.3, true);
     write(&folder.path("b.safetensors"), 0.2, false);
-    let both = [("a.safetensors", 0.7), ("b.safetensors", -0.5)];
-    let expected = traced(&mut exact(merged(&folder, &both)), &request, None);
+    for start in ["olora", "pissa"] {
+        std::fs::create_dir(folder.path(start)).unwrap();
+        write(&folder.path(start).join("adapter_model.safetensors"), 0.2, false);
+        let config = format!(r#"{{"init_lora_weights": "{start}", "lora_alpha": 2, "swiglu_gate_first": true}}"#);
+        std::fs::write(folder.path(start).join("adapter_config.json"), config).unwrap();
+    }
+    let all = [("a.safetensors", 0.7), ("b.safetensors", -0.5), ("olora", 0.6), ("pissa", 0.4)];
+    let expected = traced(&mut exact(merged(&folder, &all)), &request, None);
 
     let mut engine = exact(weights("f32"));
     let plain = traced(&mut engine, &request, Some(&expected));
-    request.adapters = both.map(|(name, strength)| Adapter::new(folder.path(name), strength)).into();
+    request.adapters = all.map(|(name, strength)| Adapter::new(folder.path(name), strength)).into();
     let adapted = traced(&mut engine, &request, Some(&expected));
     for seam in SEAMS {
         let [with, without] = [&adapted, &plain].map(|trace| distance(&expected, trace, seam));

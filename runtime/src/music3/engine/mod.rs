@@ -126,7 +126,7 @@ impl Engine {
 
     fn job<'a>(&self, index: usize, request: &'a Request, probe: Probe<'a>) -> Result<Job<'a>> {
         request.validate()?;
-        let overlays = self.adapters.bind(&request.adapters, &self.weights, &self.tokenizer)?;
+        let overlays = self.adapters.bind(request, &self.weights, &self.tokenizer)?;
         let tolerance = self.step_tolerance(&request.settings);
         Job::new(index, request, probe, (self.arithmetic(request), tolerance), overlays, &self.weights, &self.tokenizer)
     }
