@@ -83,6 +83,7 @@ fields! {
     Replace "replace",
     From "from",
     To "to",
+    Section "section",
     Extend "extend",
     Candidates "candidates",
     Lora "lora",

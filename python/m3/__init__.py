@@ -10,6 +10,7 @@ The work runs on threads of its own, without the GIL. Ctrl-C, or an exception fr
 """
 
 from m3 import _drivers
+from m3._caption import caption
 from m3._convert import Package, convert
 from m3._errors import (
     BackendError,
@@ -51,5 +52,6 @@ __all__ = [
     "Speech",
     "SpeechOptions",
     "Take",
+    "caption",
     "convert",
 ]

@@ -33,6 +33,7 @@ class SongFields(TypedDict, total=False):
     noise_seed: int | None
     prefix_frames: int | None
     preset: Literal["reference", "standard", "fast", "draft"] | None
+    section: str | None
     seed: int | None
     shift: float | None
     step_tolerance: float | None

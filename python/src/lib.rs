@@ -10,7 +10,9 @@ mod task;
 use std::ffi::OsString;
 use std::io::Write;
 
-use m3::{Field, Kind, VERSION};
+use m3::order::json;
+use m3::{Caption, Field, Kind, VERSION};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use self::task::Task;
@@ -48,6 +50,16 @@ fn convert(words: Vec<OsString>) -> PyResult<Task> {
     })
 }
 
+/// Raises a `ValueError` with the message and any field that is at fault.
+#[pyfunction]
+fn caption(fields: &str) -> PyResult<String> {
+    let write = || json::read::<Caption>(&serde_json::from_str(fields)?)?.text();
+    write().map_err(|error| {
+        let field = error.downcast_ref::<m3::Message>().and_then(m3::Message::field).map(Field::name);
+        PyValueError::new_err((error.to_string(), field))
+    })
+}
+
 /// Runs one of the programs, and returns its exit status.
 #[pyfunction]
 fn main(py: Python, words: Vec<OsString>, converts: bool) -> u8 {
@@ -73,7 +85,7 @@ fn try_driver() {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{convert, isolate_drivers, main, save::save, session::Session, task::Task, try_driver};
+    use super::{caption, convert, isolate_drivers, main, save::save, session::Session, task::Task, try_driver};
 
     #[pymodule_export]
     const BUILD: &str = m3::VERSION;

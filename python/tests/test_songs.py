@@ -119,3 +119,10 @@ def test_a_bad_save_leaves_nothing(model):
         with pytest.raises(m3.InvalidError, match="audio"):
             take.save("a.wav")
     assert not list(Path().iterdir())
+
+
+def test_a_caption_comes_from_fields():
+    assert m3.caption("folk", bpm=84) == "Global Metadata\nBasic Attributes: bpm is 84. Folk."
+    with pytest.raises(m3.InvalidError, match="give a note") as raised:
+        m3.caption("folk", key="H")
+    assert raised.value.field == "key"

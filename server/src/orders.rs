@@ -123,7 +123,12 @@ impl Catalogue {
                     }
                     inherit(&mut order.file, Tags::named(named.title, named.artist, named.album));
                     attachments.push((SOURCE_FILE, recipe.to_json().into()));
-                    song.source = Some(order::Source { edit, recipe, path: None });
+                    let job = source.job.as_ref().and_then(|id| queue.get(id).ok());
+                    let take = source.take.unwrap_or(1).saturating_sub(1);
+                    let lrc = job.and_then(|job| m3_files::read_text(&job.file(take, "lrc")).ok());
+                    song.source = Some(order::Source { edit, recipe, path: None, lrc });
+                    // The job keeps the whole lyrics and the times, as its source may be deleted before it runs.
+                    song.place()?;
                 }
                 song.offered_adapters = Some(self.adapters());
                 stored = json::object(sources);
@@ -178,8 +183,12 @@ impl Catalogue {
                     let json = job.attachment(SOURCE_FILE)?.with_context(|| format!("{SOURCE_FILE} is missing"))?;
                     let name = take_file(take.unwrap_or(1).saturating_sub(1), "json");
                     let path = id.as_ref().map(|id| job.folder.with_file_name(id).join(name));
-                    song.source =
-                        Some(order::Source { edit, recipe: Recipe::from_json(&String::from_utf8(json)?)?, path });
+                    song.source = Some(order::Source {
+                        edit,
+                        recipe: Recipe::from_json(&String::from_utf8(json)?)?,
+                        path,
+                        lrc: None,
+                    });
                     song.overrides.seed.take_if(|_| edit == Edit::Replay);
                 }
                 // A stored job shows the lyrics and the seed that it came to have.

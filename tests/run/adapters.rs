@@ -142,3 +142,22 @@ fn a_recipe_does_not_tell_where_its_adapter_is_and_yet_finds_it() {
     folder.run("--replay a.json --out b.wav");
     assert!(folder.read("a.wav") == folder.read("b.wav") && folder.read("a.json") == folder.read("b.json"));
 }
+
+#[test]
+fn a_training_runs_song_keeps_its_step_and_is_told_of_the_trigger() {
+    let folder = Folder::new();
+    let save = |step: u32, size| {
+        std::fs::create_dir_all(folder.path(&format!("run/ckpt-{step}"))).unwrap();
+        let file = format!("run/ckpt-{step}/adapter_model.safetensors");
+        adapters::write(&folder.path(&file), size, false);
+        folder.write(&(file + ".json"), r#"{"trigger": "TinRoof"}"#);
+    };
+    save(50, 0.3);
+    let said = folder.run("--lora run:0.5 --duration 0.4 --out a.wav");
+    assert!(said.contains("taking the adapter ckpt-50") && said.contains("trigger \"TinRoof\""), "{said}");
+    save(100, 0.4);
+    folder.run("--replay a.json --out b.wav");
+    assert!(folder.read("a.wav") == folder.read("b.wav"));
+    let said = folder.run("--lora run --caption tinroof --duration 0.4 --out c.wav");
+    assert!(said.contains("ckpt-100") && !said.contains("trigger"), "{said}");
+}

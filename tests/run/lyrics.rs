@@ -128,7 +128,7 @@ fn json_is_refused_and_old_recipes_keep_what_they_sang() {
     for (words, expected) in [
         ("--replay old.json", "Chorus:\nla"),
         ("--replay new.json", "Chorus:\nla"),
-        ("--continue new.json --lyrics Verse:", "[verse]"),
+        ("--continue new.json --section all --lyrics Verse:", "[verse]"),
         ("--literal-lyrics --lyrics Verse:", "Verse:"),
     ] {
         contains(&says(0, folder.command(&format!("{words} --print-prompt"))), &format!("[start]\n{expected}<"));

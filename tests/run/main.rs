@@ -19,6 +19,7 @@ mod progress;
 mod recipes;
 mod replaced;
 mod results;
+mod sections;
 mod solver;
 mod tags;
 mod takes;

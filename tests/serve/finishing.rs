@@ -147,3 +147,19 @@ fn exports_that_never_end_hold_up_no_other_request() {
         server.audio(&server.submit(&song(json!({}))), 1);
     }
 }
+
+#[test]
+fn a_job_keeps_the_whole_lyrics_of_a_part_and_a_caption_comes_from_fields() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    let caption = server.post("/v1/caption", &json!({"genre": "folk", "bpm": 84, "key": ""})).is(200).json();
+    assert_eq!(caption, json!({"caption": "Global Metadata\nBasic Attributes: bpm is 84. Folk."}));
+    server.post("/v1/caption", &json!({"genre": "folk", "tempo": 84})).refuses(400, "tempo");
+
+    let first = server.submit(&song(json!({"lyrics": "[verse]\na\n[chorus]\nb\n[verse]\nc", "duration": 1})));
+    server.wait(&first, "done");
+    let edit = json!({"replace": {"job": id(&first)}, "from": 0.2, "to": 0.4, "lyrics": "d", "candidates": 1});
+    server.post("/v1/jobs", &edit).refuses(400, "verse:2");
+    let edited = server.submit(&with(edit, json!({"section": "verse:2"})));
+    assert_eq!(server.wait(&edited, "done")["request"]["lyrics"], "[verse]\na\n[chorus]\nb\n[verse]\nd");
+}

@@ -29,7 +29,7 @@ impl SongFiles {
     /// Gives the audio the tags that `m3-run` would, before any samples: those that are `given`, those of the `recipe`
     /// that the request starts from, its lyrics, and a note that a model made it.
     pub fn tag(&mut self, given: &Tags, request: &Request, recipe: Option<&Recipe>) -> Result<()> {
-        let source = recipe.map(|recipe| Source { edit: Edit::Replay, recipe: recipe.clone(), path: None });
+        let source = recipe.map(|recipe| Source { edit: Edit::Replay, recipe: recipe.clone(), path: None, lrc: None });
         let origin = source.map(|source| Origin::of_song(&source, request)).unwrap_or_default();
         self.0.set_tags(origin.tags(given.clone(), Work::Song(request.clone()).own_tags(), self.0.job.format))
     }

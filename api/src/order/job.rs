@@ -9,7 +9,7 @@ use m3_runtime::higgs::{self as speech, SubtitleFormat};
 
 use super::json::Fault;
 use super::{Content, Edit, FileOptions, LoadOptions, Order, Origin, SongOrder, Source, SpeechOrder};
-use crate::{Adapter, Family, Field, Message, Options, Request, Start, message};
+use crate::{Adapter, Family, Field, Message, Options, Request, Start, SyncedLyrics, message};
 
 /// An order with every value decided and checked, as far as that can be without a model.
 #[derive(Clone)]
@@ -140,18 +140,32 @@ impl Order {
     }
 }
 
+impl Source {
+    fn start(&self) -> Start<'_> {
+        match self.edit {
+            Edit::Replay => Start::Replay(&self.recipe),
+            Edit::Continue => Start::Continue(&self.recipe),
+            Edit::Replace => Start::Replace(&self.recipe),
+        }
+    }
+}
+
 impl SongOrder {
-    fn resolve(self, file: &FileOptions, load: &LoadOptions) -> Result<Job> {
+    /// Does [`Overrides::place`](crate::Overrides::place), as resolving does, for whoever keeps the order for later.
+    pub fn place(&mut self) -> Result<Vec<Message>> {
+        let Some(source) = &self.source else { return Ok(Vec::new()) };
+        let beside = || m3_files::read_text(&source.path.as_ref()?.with_extension("lrc")).ok();
+        let synced = source.lrc.clone().or_else(beside).map(|text| SyncedLyrics::parse(&text));
+        self.overrides.place(source.start(), synced.as_ref())
+    }
+
+    fn resolve(mut self, file: &FileOptions, load: &LoadOptions) -> Result<Job> {
+        let notices = self.place()?;
         let Self { mut overrides, source, offered_adapters } = self;
         overrides.dit_arithmetic = overrides.dit_arithmetic.or(load.dit_arithmetic);
         overrides.kv_type = overrides.kv_type.or(load.kv_type);
         let edit = source.as_ref().map(|source| source.edit);
-        let mut request = overrides.request(match &source {
-            None => Start::Afresh,
-            Some(Source { edit: Edit::Replay, recipe, .. }) => Start::Replay(recipe),
-            Some(Source { edit: Edit::Continue, recipe, .. }) => Start::Continue(recipe),
-            Some(Source { edit: Edit::Replace, recipe, .. }) => Start::Replace(recipe),
-        })?;
+        let mut request = overrides.request(source.as_ref().map_or(Start::Afresh, Source::start))?;
         let origin = source.as_ref().map(|source| Origin::of_song(source, &request)).unwrap_or_default();
         for adapter in &mut request.adapters {
             match &offered_adapters {
@@ -161,6 +175,7 @@ impl SongOrder {
         }
 
         let mut job = Job::new(Work::Song(request), origin, file)?;
+        job.notices.extend(notices);
         let is_new = |asked: &Option<String>, own| asked.as_ref().is_some_and(|asked| asked != own);
         if let Some(Source { edit: Edit::Replay, recipe, .. }) = &source
             && (is_new(&overrides.caption, &recipe.caption)

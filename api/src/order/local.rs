@@ -81,6 +81,7 @@ fn source((edit, given): (Edit, Value)) -> Result<Source> {
             edit,
             recipe: Recipe::from_json(&recipe.to_string()).context("cannot read the recipe")?,
             path: None,
+            lrc: given["lrc"].as_str().map(Into::into),
         }),
         _ => bail!(SOURCE_FORMS),
     }
@@ -89,7 +90,7 @@ fn source((edit, given): (Edit, Value)) -> Result<Source> {
 impl Source {
     /// From a recipe's file.
     pub fn read(edit: Edit, path: &Path) -> Result<Self> {
-        Ok(Self { edit, recipe: Recipe::read(path)?, path: Some(path.into()) })
+        Ok(Self { edit, recipe: Recipe::read(path)?, path: Some(path.into()), lrc: None })
     }
 }
 

@@ -66,6 +66,8 @@ pub struct Source {
     pub recipe: Recipe,
     /// The recipe's file, beside which its song's audio, cover and adapters may be.
     pub path: Option<PathBuf>,
+    /// Its synced lyrics, as LRC. With none, any beside the recipe's file are used.
+    pub lrc: Option<String>,
 }
 
 /// What can be done with an earlier song. [`Start`](crate::Start) explains each.

@@ -27,7 +27,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub(crate) fn of_song(Source { edit, recipe, path }: &Source, request: &Request) -> Self {
+    pub(crate) fn of_song(Source { edit, recipe, path, .. }: &Source, request: &Request) -> Self {
         // A recipe says neither what kind of file its hash is of, nor what its cover shows. The file beside it does.
         let mut beside = Vec::from_iter(path.iter().flat_map(|path| songs_beside(path)));
         let cover_sha256 = recipe.tags.as_ref().and_then(|tags| tags.cover_sha256.as_ref());

@@ -1,8 +1,10 @@
 //! The commands.
 
 use clap::{Parser, Subcommand};
+use m3_api::Caption;
 
 use super::args::{Hardware, Song};
+use super::flags::Flags;
 
 /// Turns a caption and lyrics into a song with MiniMax-Music3, or text into speech with Higgs Audio.
 #[derive(Parser)]
@@ -20,6 +22,12 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Print a caption in the form that the model was trained on, from a few fields
+    #[command(mut_arg("genre", |arg| arg.required(true)))]
+    Caption {
+        #[command(flatten)]
+        fields: Flags<Caption>,
+    },
     /// Keep the model loaded, and serve a page, a job queue and the official speech route
     Serve(super::serve::Args),
     /// Make many songs from JSON lines, or answer another program line by line

@@ -7,12 +7,12 @@ use clap::{Command, CommandFactory};
 use super::commands::Cli;
 
 /// The options that `-h` shows.
-const ESSENTIAL: &str = "caption lyrics_file instrumental replay resume replace from to model demo out duration seed takes preset loudness quiet";
+const ESSENTIAL: &str = "caption lyrics_file instrumental replay resume replace from to model demo out duration seed takes preset quiet";
 
 /// The library's options under their headings, in order. A song's others are of rendering, and those of speech of drawing.
 const OF_SONGS: &[(&str, &str)] = &[
     ("Text", "caption caption_file lyrics lyrics_file instrumental literal_lyrics"),
-    ("From an earlier song", "replay resume replace from to extend candidates"),
+    ("From an earlier song", "replay resume replace section from to extend candidates"),
     ("Adapters", "lora"),
     ("Output", "out out_dir format lrc"),
     ("Composing", "duration min_duration seed takes prefix_frames ar_guidance top_k"),
@@ -24,16 +24,16 @@ const FOR_EXPERTS: [&str; 5] = ["selftest", "bench", "eval", "calibrate", "compl
 
 const SHORT: &str = "Try:
   m3-run --demo
-  m3-run --caption \"Slow indie folk, warm female vocal\" --lyrics-file lyrics.txt --out song.flac
+  m3-run caption --genre \"indie folk\" --bpm 84 --vocal \"female, warm\" > caption.txt
+  m3-run --caption-file caption.txt --lyrics-file lyrics.txt --out song.flac
   m3-run speak --text \"Hello.\" --out hello.wav
-
 --help has every command and option, and how to write a caption.";
 
 const LONG: &str = "A TIME is seconds, or minutes and seconds: 75.5 or 1:15.5.
 
 Captions:
   One line of prose works, but users report that it often misses the genre. The model knows captions in this form, of a
-  few hundred words, which --caption-file reads:
+  few hundred words. `m3-run caption` begins one for you, and --caption-file reads it:
 
     Global Metadata
     Basic Attributes: bpm is 84. key is G, and scale is major. Indie Folk.
@@ -50,7 +50,7 @@ Captions:
 Examples:
   m3-run --model audio-cpp/MiniMax-Music3-GGUF --caption \"Ambient piano\" --instrumental
   m3-run --caption-file caption.txt --lyrics-file lyrics.txt --takes 4 --preset draft --out-dir drafts
-  m3-run --replace drafts/take_03.json --from 0:45 --to 1:05 --lyrics-file new-chorus.txt --out fixed.wav
+  m3-run --replace drafts/take_03.json --section chorus:1 --from 0:45 --to 1:05 --lyrics-file new.txt --out fixed.wav
   m3-run --replay fixed.json --preset standard --loudness -14 --title \"Tin Roof\" --lrc --out final.flac
   m3-run --replay song.json --out song.lrc
   m3-run --demo";

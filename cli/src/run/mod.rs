@@ -42,6 +42,7 @@ fn run(cli: Cli, version: &str) -> Result<()> {
     }
     match cli.command {
         None => song::run(&cli.song),
+        Some(Command::Caption { fields }) => print(fields.text().map_err(misuse)?),
         Some(Command::Serve(args)) => serve::run(&args),
         Some(Command::Batch(args)) => batch::run(&args),
         Some(Command::Speak(args)) => speak::run(&args),

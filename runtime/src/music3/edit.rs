@@ -18,9 +18,14 @@ const SLACK_SECONDS: f64 = 1.0;
 const ENCORE_FRAMES: usize = 250;
 
 impl Recipe {
+    /// The song's length, or a little more.
+    pub(super) fn seconds(&self) -> f64 {
+        self.frames() as f64 * LONGEST_FRAME
+    }
+
     /// The frame at a time that an option gives.
     pub(super) fn frame_at(&self, field: Field, seconds: f64) -> Result<usize> {
-        let length = self.frames() as f64 * LONGEST_FRAME;
+        let length = self.seconds();
         let outside = || format!(" is {seconds} s, and the song runs from 0:00 to {:.1}", Clock(length));
         ensure!((0.0..=length + SLACK_SECONDS).contains(&seconds), message!(Invalid, field, outside()));
         Ok(((seconds * FRAME_RATE).round() as usize).min(self.frames()))

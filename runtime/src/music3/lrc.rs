@@ -11,6 +11,7 @@ use m3_model::alignment::Alignment;
 use super::prompt::{Prompt, Tokenizer};
 use super::text;
 use super::windows::Geometry;
+use crate::time::parse_time;
 
 /// So that no single frame can forbid a path.
 const LEAST_PROBABILITY: f32 = 1e-6;
@@ -23,6 +24,17 @@ const LEAST_PROBABILITY: f32 = 1e-6;
 pub struct SyncedLyrics {
     /// The seconds at which each begins, and its words. Lines that a cut song did not reach are left out.
     pub lines: Vec<(f64, String)>,
+}
+
+impl SyncedLyrics {
+    /// Reads an LRC file of m3's, whose times may have been corrected since. Lines with no time or no words are left out.
+    pub fn parse(text: &str) -> Self {
+        let line = |line: &str| {
+            let (time, words) = line.trim().strip_prefix('[')?.split_once(']')?;
+            Some((parse_time(time).ok()?, words.replace('\u{2060}', ""))).filter(|_| !words.trim().is_empty())
+        };
+        Self { lines: text.lines().filter_map(line).collect() }
+    }
 }
 
 impl fmt::Display for SyncedLyrics {

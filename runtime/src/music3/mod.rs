@@ -1,6 +1,7 @@
 //! MiniMax Music 3: a prompt format, the loops that run its five networks, and what goes in and out.
 
 mod adapters;
+mod caption;
 mod compose;
 mod devices;
 mod edit;
@@ -23,6 +24,7 @@ mod render_job;
 mod render_queue;
 mod request;
 pub mod schedule;
+mod sections;
 pub mod solver;
 pub mod text;
 mod timed_text;
@@ -30,6 +32,7 @@ mod trace;
 mod windows;
 
 pub use adapters::Adapter;
+pub use caption::Caption;
 pub use devices::Devices;
 pub use engine::Engine;
 pub use event::{Event, Listener, Report, Song, Stage, Times};

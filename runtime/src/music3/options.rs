@@ -38,6 +38,9 @@ options! {
         /// Where the replaced span ends.
         #[serde(with = "Time")]
         pub to: Option<f64>,
+        /// The place of new lyrics, such as chorus:2, or all. With synced lyrics beside the recipe, it gives `from` and `to`.
+        #[schemars(extend("x-value" = "NAME[:N]"))]
+        pub section: Option<String>,
         /// How much `continue` adds; with a longer `duration`, the least that it adds.
         #[serde(with = "Time")]
         pub extend: Option<f64>,
@@ -65,7 +68,8 @@ options! {
         pub dit_arithmetic: Option<DitArithmetic>,
         /// The language model's KV cache. By default as the recipe says, or as the model was loaded.
         pub kv_type: Option<KvType>,
-        /// LoRAs or other adapters, in place of a recipe's. FILE may be a folder or a hub id. Each is FILE, FILE:STRENGTH, or FILE:LM:DIT for a strength in each network.
+        /// Adapters, in place of a recipe's. Each is FILE, FILE:STRENGTH, or FILE:LM:DIT for a strength in each network. A
+        /// trainer's folder or a hub id may stand for the file.
         #[serde(with = "adapters::typed")]
         #[schemars(with = "Option<Vec<String>>", length(max = MAX_ADAPTERS), extend("x-value" = "FILE[:STRENGTH]"))]
         pub lora: Option<Vec<Adapter>>,

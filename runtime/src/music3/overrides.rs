@@ -25,8 +25,14 @@ pub enum Start<'a> {
 }
 
 impl Overrides {
-    /// A request, checked as far as it can be without a model.
+    /// A request, checked as far as it can be without a model. New lyrics for a part are [put in their place](Self::place).
     pub fn request(&self, start: Start) -> Result<Request> {
+        let mut placed = self.clone();
+        placed.place(start, None)?;
+        placed.request_as_given(start)
+    }
+
+    fn request_as_given(&self, start: Start) -> Result<Request> {
         ensure!(
             !self.instrumental || self.lyrics.is_none(),
             message!(Invalid, "give ", Field::Lyrics, " or ", Field::Instrumental, ", not both")

@@ -188,3 +188,7 @@ fn section(label: &str, is_marked: bool) -> Result<Option<String>> {
     let number = parts.get(2).map(|number| format!(" {}", number.as_str())).unwrap_or_default();
     Ok(synonym.or(listed.copied()).map(|name| format!("{name}{number}")))
 }
+
+pub fn names_a_section(name: &str) -> Result<bool> {
+    Ok(section(name, true)?.is_some() || section(&name.replace('-', " "), true)?.is_some())
+}

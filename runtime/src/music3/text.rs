@@ -108,7 +108,15 @@ pub fn lyrics(text: &str, literal: bool) -> Result<(String, Vec<Message>)> {
 pub(super) fn sung_lines(lyrics: &str) -> impl Iterator<Item = (usize, &str)> {
     let lines =
         lyrics.split('\n').scan(0, |next, line| Some((std::mem::replace(next, *next + line.len() + 1), line.trim())));
-    lines.filter(|(_, line)| line.contains(char::is_alphanumeric) && !(line.starts_with('[') && line.ends_with(']')))
+    lines.filter(|(_, line)| is_sung(line))
+}
+
+pub(super) fn is_tag(line: &str) -> bool {
+    line.starts_with('[') && line.ends_with(']')
+}
+
+pub(super) fn is_sung(line: &str) -> bool {
+    line.contains(char::is_alphanumeric) && !is_tag(line)
 }
 
 #[cfg(test)]

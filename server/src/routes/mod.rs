@@ -20,6 +20,10 @@ use axum::middleware::{self, Next};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, RequestPartsExt, Router};
+use m3_api::Caption;
+use m3_api::order::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::Value;
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 
@@ -112,6 +116,21 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 's
 
 async fn prompt(State(server): Server, request: Request) -> Reply<Json<Value>> {
     body::handle(server, request, in_job, |server, body| server.catalogue.prompt(body).map(Json)).await
+}
+
+async fn caption(State(server): Server, request: Request) -> Reply<Json<Captioned>> {
+    let write = |_: &Shared, mut fields| {
+        let caption: Caption = json::take(&mut fields)?;
+        json::ensure_empty(&fields, "docs/serving.md")?;
+        Ok(Json(Captioned { caption: caption.text()? }))
+    };
+    body::handle(server, request, in_job, write).await
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+struct Captioned {
+    caption: String,
 }
 
 async fn session(State(server): Server) -> impl IntoResponse {

@@ -4,7 +4,7 @@ use m3_api::order::json::schema;
 use serde_json::json;
 
 use super::openapi::{Routes, answered, named};
-use super::{about, audio, events, export, jobs, library, prompt, session, speech};
+use super::{Captioned, about, audio, caption, events, export, jobs, library, prompt, session, speech};
 
 const AUDIO: &[&str] = &["audio/wav", "audio/flac", "audio/mpeg", "audio/ogg", "audio/aac", "audio/pcm"];
 const EVENTS: &[&str] = &["text/event-stream"];
@@ -28,6 +28,8 @@ pub fn for_clients(routes: &mut Routes) {
         .answers(answered::<about::Models>());
     routes.add("POST /v1/prompt", prompt, "showPrompt", "Text as the model will see it.")
         .takes(named("Text")).answers(named("Prompt"));
+    routes.add("POST /v1/caption", caption, "writeCaption", "A song's caption in the form that the model knows, from a few fields.")
+        .takes(schema::<m3_api::Caption>()).answers(answered::<Captioned>());
     routes.add("POST /v1/session", session, "createSession", "Trade the API key for a cookie that is good for GET requests.")
         .gives("204", "The cookie is set, if there is a key.", &[]);
     routes.add("GET /v1/events", events::of_all, "followJobs", "Follow every job, from now on.")

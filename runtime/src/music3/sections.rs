@@ -1,0 +1,374 @@
+//! A song's lyrics as sections, so that new words for one part go into their place and do not become the whole song's.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
+use m3_message::{Field, Message, message};
+
+use super::lrc::SyncedLyrics;
+use super::options::Overrides;
+use super::overrides::Start;
+use super::{pasted, text};
+use crate::time::Clock;
+
+/// The `section` that says that the new lyrics are the whole song's, however short.
+const ALL: &str = "all";
+const SECTION: Field = Field::Section;
+/// Of the places that a refusal lists.
+const MOST_LISTED: usize = 24;
+
+#[derive(Clone, Default)]
+struct Section {
+    /// None for what stands before the first tag.
+    tag: Option<String>,
+    lines: Vec<String>,
+}
+
+impl Section {
+    fn sung(&self) -> impl Iterator<Item = &str> {
+        self.lines.iter().map(|line| line.trim()).filter(|line| text::is_sung(line))
+    }
+
+    fn label(&self) -> Label {
+        Label::of(self.tag.as_deref().unwrap_or_default())
+    }
+}
+
+/// What a tag or a user calls a section: `[Verse 2: softly]`, `verse 2` and `verse:2` are the same.
+struct Label {
+    name: String,
+    number: Option<usize>,
+}
+
+impl Label {
+    fn of(text: &str) -> Self {
+        let text = text.trim().trim_matches(['[', ']']).to_lowercase().replace(" - ", ":");
+        let (name, rest) =
+            text.split_at(text.find(|it: char| it.is_numeric() || ":(,".contains(it)).unwrap_or(text.len()));
+        let digits = rest.trim_start_matches([':', ' ']).split(|it: char| !it.is_ascii_digit()).next();
+        Self { name: name.trim().replace(['_', ' '], "-"), number: digits.and_then(|digits| digits.parse().ok()) }
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self.name.replace('-', "") == other.name.replace('-', "")
+    }
+}
+
+/// Cleaned lyrics.
+struct Sheet(Vec<Section>);
+
+impl Sheet {
+    fn parse(lyrics: &str, is_literal: bool) -> Result<(Self, Vec<Message>)> {
+        let (cleaned, notices) = text::lyrics(lyrics, is_literal)?;
+        let mut sections = vec![Section::default()];
+        for line in cleaned[text::START.len()..].split('\n') {
+            let last = sections.last_mut().expect("there is always one");
+            // A tag right under another, such as `[female vocal]`, is a direction within its section.
+            let follows_a_tag = last.tag.is_some() && last.lines.is_empty();
+            match text::is_tag(line.trim()) && (!follows_a_tag || pasted::names_a_section(&Label::of(line).name)?) {
+                true => sections.push(Section { tag: Some(line.trim().into()), lines: Vec::new() }),
+                false => last.lines.push(line.into()),
+            }
+        }
+        sections.retain(|section| section.tag.is_some() || section.sung().next().is_some());
+        Ok((Self(sections), notices))
+    }
+
+    fn text(&self) -> String {
+        Vec::from_iter(self.0.iter().flat_map(|it| it.tag.iter().chain(&it.lines)).map(String::as_str)).join("\n")
+    }
+
+    fn sung(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().flat_map(Section::sung)
+    }
+
+    /// Whether it is plainly less than lyrics for the whole of a `song`: at most half of its sections that have words,
+    /// or with no tags, of its lines.
+    fn is_part_of(&self, song: &Self) -> bool {
+        let worded = |sheet: &Self| sheet.0.iter().filter(|section| section.sung().next().is_some()).count();
+        let has_tags = |sheet: &Self| sheet.0.iter().any(|section| section.tag.is_some());
+        if has_tags(self) && has_tags(song) {
+            return self.0.len() < song.0.len() && worded(song) > 0 && 2 * worded(self) <= worded(song);
+        }
+        2 * self.sung().count() <= song.sung().count()
+    }
+
+    /// Which of those of its name a section is, from 1.
+    fn turn(&self, index: usize) -> usize {
+        let label = self.0[index].label();
+        self.0[..=index].iter().filter(|section| section.label().is_like(&label)).count()
+    }
+
+    fn answers_to(&self, index: usize, wanted: &Label) -> bool {
+        self.0[index].label().is_like(wanted) && wanted.number.is_none_or(|number| number == self.turn(index))
+    }
+
+    fn name(&self, index: usize) -> String {
+        format!("{}:{}", self.0[index].label().name, self.turn(index))
+    }
+
+    /// Some places, each with its first words.
+    fn list(&self, places: impl IntoIterator<Item = usize>) -> String {
+        let place = |index: usize| match self.0[index].sung().next() {
+            Some(line) => format!("{} (\"{}\")", self.name(index), String::from_iter(line.chars().take(32))),
+            None => self.name(index),
+        };
+        let tagged = places.into_iter().filter(|&index| self.0[index].tag.is_some());
+        Vec::from_iter(tagged.take(MOST_LISTED).map(place)).join(", ")
+    }
+
+    /// From the first line of some sections to the next line after them, or to the song's `end`. None if they have no
+    /// line that the `synced` lyrics reach, or those are of other words.
+    fn times(&self, sections: Range<usize>, synced: &SyncedLyrics, end: f64) -> Option<Range<f64>> {
+        let letters = |line: &str| String::from_iter(line.chars().filter(|it| it.is_alphanumeric()));
+        let agree = self.sung().zip(&synced.lines).all(|(own, (_, line))| letters(own) == letters(line));
+        let before = |index: usize| self.0[..index].iter().flat_map(Section::sung).count();
+        let (first, next) = (before(sections.start), before(sections.end));
+        let start = synced.lines.get(first).filter(|_| agree && first < next)?.0;
+        Some(start..synced.lines.get(next).map_or(end, |line| line.0))
+    }
+
+    fn replace(&mut self, place: Range<usize>, mut part: Self) {
+        let (old, new) = (&self.0[place.clone()], &mut part.0);
+        new[0].tag = new[0].tag.take().or(old[0].tag.clone());
+        // The blank lines between sections are the song's own.
+        let is_blank = |line: &&String| line.trim().is_empty();
+        let last = new.last_mut().expect("lyrics are never empty");
+        last.lines.truncate(last.lines.len() - last.lines.iter().rev().take_while(is_blank).count());
+        last.lines.extend(old[old.len() - 1].lines.iter().rev().take_while(is_blank).cloned());
+        self.0.splice(place, part.0);
+    }
+}
+
+/// An edit, and what is known of where in the song it is.
+struct Placing<'a> {
+    song: Sheet,
+    asked: &'a Overrides,
+    synced: Option<&'a SyncedLyrics>,
+    seconds: f64,
+}
+
+impl Placing<'_> {
+    fn times(&self, sections: Range<usize>) -> Option<Range<f64>> {
+        self.song.times(sections, self.synced?, self.seconds)
+    }
+
+    /// Of some `places` for so many `sections`, the one that the edit's span has most of, if the song's times are known.
+    fn by_time(&self, places: &[usize], sections: usize) -> Option<usize> {
+        let (from, to) = (self.asked.from?, self.asked.to.unwrap_or(self.seconds));
+        let shared =
+            |&place: &usize| self.times(place..place + sections).map_or(0.0, |it| it.end.min(to) - it.start.max(from));
+        // Two that the span runs through are as ambiguous as ever.
+        let most = places.iter().map(shared).fold(0.0, f64::max);
+        only(places.iter().copied().filter(|place| most > 0.0 && 2.0 * shared(place) > most))
+    }
+
+    fn named(&self, name: &str) -> Result<usize> {
+        let (song, wanted) = (&self.song, Label::of(name));
+        let is_it = |&index: &usize| song.0[index].tag.is_some() && song.answers_to(index, &wanted);
+        let places = Vec::from_iter((0..song.0.len()).filter(is_it));
+        let has = match song.list(0..song.0.len()) {
+            all if all.is_empty() => "its lyrics have no tags".into(),
+            all => format!("it has {all}"),
+        };
+        ensure!(!places.is_empty(), message!(Invalid, SECTION, format!(" is {name}, which the song lacks; {has}")));
+        let several = format!(" is {name}, and the song has several; name one of {}", song.list(places.clone()));
+        Ok(only(places.iter().copied()).or(self.by_time(&places, 1)).ok_or(message!(Invalid, SECTION, several))?)
+    }
+
+    /// By its tags, or else by the edit's times, or else by the lines that it keeps.
+    fn of_part(&self, part: &Sheet) -> Result<usize> {
+        let (song, count) = (&self.song, part.0.len());
+        let fits = |&first: &usize| {
+            part.0.iter().zip(first..).all(|(section, index)| match section.tag {
+                Some(_) => song.answers_to(index, &section.label()),
+                None => song.0[index].tag.is_some() && song.0[index].sung().next().is_some(),
+            })
+        };
+        let places = Vec::from_iter((0..(song.0.len() + 1).saturating_sub(count)).filter(fits));
+        let keeps_a_line = |&first: &usize| {
+            song.0[first..first + count].iter().flat_map(Section::sung).any(|line| part.sung().any(|new| new == line))
+        };
+        let by_words = || only(places.iter().copied().filter(keeps_a_line));
+        if let Some(place) = only(places.iter().copied()).or(self.by_time(&places, count)).or_else(by_words) {
+            return Ok(place);
+        }
+        let listed = song.list(if places.is_empty() { Vec::from_iter(0..song.0.len()) } else { places });
+        let unplaced = "the new lyrics are only a part of the song's, and do not say which; give the whole lyrics";
+        let refusal = match listed.is_empty() {
+            true => message!(Invalid, unplaced),
+            false => message!(Invalid, unplaced, ", or with ", SECTION, format!(" one of {listed}")),
+        };
+        bail!(refusal.then("; to make them the whole song's, give ").then((SECTION, ALL)).about(SECTION))
+    }
+}
+
+fn only(mut places: impl Iterator<Item = usize>) -> Option<usize> {
+    places.next().filter(|_| places.next().is_none())
+}
+
+impl Overrides {
+    /// For an edit: makes new lyrics for a part into the whole song's, and takes any missing `from` and `to` of a
+    /// `section` from the song's `synced` lyrics. Gives what the user should know. Doing it again changes nothing.
+    pub fn place(&mut self, start: Start, synced: Option<&SyncedLyrics>) -> Result<Vec<Message>> {
+        let (Start::Replay(recipe) | Start::Continue(recipe) | Start::Replace(recipe)) = start else {
+            ensure!(self.section.is_none(), message!(Invalid, SECTION, " needs a recipe to ", Field::Replace));
+            return Ok(Vec::new());
+        };
+        let name = self.section.clone();
+        if name.as_ref().map_or(self.lyrics.is_none(), |name| name.eq_ignore_ascii_case(ALL)) {
+            return Ok(Vec::new());
+        }
+        let (song, _) = Sheet::parse(&recipe.lyrics, recipe.literal_lyrics)?;
+        let new = self.lyrics.as_ref().filter(|new| !new.lines().eq(recipe.lyrics.lines()));
+        let new = new.map(|new| Sheet::parse(new, self.literal_lyrics)).transpose()?;
+        let part =
+            new.filter(|(new, _)| !new.0.is_empty() && (new.is_part_of(&song) || (name.is_some() && new.0.len() == 1)));
+        let lacks_times = match start {
+            Start::Replace(_) => self.from.is_none() || self.to.is_none(),
+            Start::Continue(_) => self.from.is_none() && self.prefix_frames.is_none(),
+            _ => false,
+        };
+        if part.is_none() && !(name.is_some() && lacks_times) {
+            return Ok(Vec::new());
+        }
+
+        let placing = Placing { song, asked: self, synced, seconds: recipe.seconds() };
+        let place = match (&name, &part) {
+            (Some(name), _) => placing.named(name).map(|index| index..index + 1)?,
+            // What follows the whole of a song is added to it.
+            (None, _) if matches!(start, Start::Continue(_)) && lacks_times => {
+                placing.song.0.len()..placing.song.0.len()
+            }
+            (None, Some((part, _))) => placing.of_part(part).map(|first| first..first + part.0.len())?,
+            (None, None) => unreachable!("there is nothing to place"),
+        };
+        let (times, Placing { mut song, .. }) = (placing.times(place.clone()), placing);
+        let mut notices = Vec::new();
+        if name.is_some() && lacks_times {
+            notices.push(self.take_times(&song.name(place.start), times, matches!(start, Start::Replace(_)))?);
+        }
+        if let Some((part, changes)) = part {
+            let went = match Vec::from_iter(place.clone().map(|index| song.name(index))).join(" and ") {
+                names if names.is_empty() => "follow the song's own".into(),
+                names => format!("take the place of {names}, and the rest stay"),
+            };
+            notices.extend(
+                changes.into_iter().chain([message!(Text, format!("the new lyrics {went}")).about(Field::Lyrics)]),
+            );
+            if place.is_empty() {
+                song.0.extend(part.0)
+            } else {
+                song.replace(place, part)
+            }
+            self.lyrics = Some(song.text());
+            self.literal_lyrics |= recipe.literal_lyrics;
+        }
+        Ok(notices)
+    }
+
+    fn take_times(&mut self, name: &str, times: Option<Range<f64>>, has_end: bool) -> Result<Message> {
+        let Some(times) = times else {
+            let unknown = format!("no synced lyrics beside the recipe say when {name} is sung; give ");
+            let refusal = message!(Invalid, unknown, Field::From);
+            bail!(if has_end { refusal.then(" and ").then(Field::To) } else { refusal })
+        };
+        self.from.get_or_insert(times.start);
+        self.to = self.to.or(has_end.then_some(times.end));
+        let [from, to] = [times.start, times.end].map(Clock);
+        let told = format!("by the synced lyrics, whose timing is unverified, {name} runs from {from:.1} to {to:.1}");
+        Ok(message!(Text, told).about(SECTION))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::music3::Recipe;
+
+    const SONG: &str = "[Intro]\n\n[Verse 1]\n[female vocal]\nboats\nboots\n\n[Chorus]\nsun\nshine\n\n[Verse 2]\nkettle\nmaps\n\n\
+                        [Chorus]\nsun\nshine\n\n[Bridge]\nwait\n";
+    const LRC: &str = "[by:m3]\n[00:01.00]boats\n[00:02.00]boots\n[00:03.00]sun\n[00:04.00]shine\n[00:05.00]kettle\n\
+                       [00:06.00]maps\n[00:07.00]sun\n[00:08.00]shine\n[00:09.00]wait\n";
+
+    fn recipe(lyrics: &str) -> Recipe {
+        let codes = vec![[0]; 251];
+        let json = serde_json::json!({
+            "m3_recipe": 4, "made_by": "", "caption": "folk", "lyrics": lyrics, "settings": {}, "seed": 1, "noise_seed": 1,
+            "variant": "", "files": {}, "backend": "cpu", "precision": "fast", "stop_reason": "end", "codes": codes,
+        });
+        serde_json::from_value(json).unwrap()
+    }
+
+    /// The sung lines and the span that a replacement comes to, or its refusal.
+    fn replaced(song: &str, lyrics: &str, section: &str, span: Option<[f64; 2]>, lrc: &str) -> String {
+        let (recipe, synced) = (recipe(song), SyncedLyrics::parse(lrc));
+        let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        let [from, to] = [0, 1].map(|end| span.map(|span| span[end]));
+        let mut asked = Overrides { lyrics: given(lyrics), section: given(section), from, to, ..Default::default() };
+        if let Err(error) = asked.place(Start::Replace(&recipe), Some(&synced)) {
+            return error.to_string();
+        }
+        let request = asked.request(Start::Replace(&recipe)).unwrap();
+        assert_eq!(&request.lyrics, asked.lyrics.as_ref().unwrap_or(&recipe.lyrics), "placing twice changed them");
+        let sung = Vec::from_iter(text::sung_lines(&request.lyrics).map(|(_, line)| line)).join(" ");
+        format!("{sung} {:.0}-{:.0}", asked.from.unwrap(), asked.to.unwrap())
+    }
+
+    #[test]
+    fn a_part_goes_where_its_tag_its_time_or_its_words_say() {
+        let span = Some([7.0, 9.0]);
+        for (lyrics, section, span, lrc, expected) in [
+            ("[bridge]\ngo", "", span, "", "boats boots sun shine kettle maps sun shine go 7-9"),
+            ("**Verse 2:**\r\ntea\r\n", "", span, "", "boats boots sun shine tea sun shine wait 7-9"),
+            ("[verse]\nboats\nshoes", "", span, "", "boats shoes sun shine kettle maps sun shine wait 7-9"),
+            ("[chorus]\nrain", "", span, LRC, "boats boots sun shine kettle maps rain wait 7-9"),
+            ("rain", "", Some([2.9, 5.2]), LRC, "boats boots rain kettle maps sun shine wait 3-5"),
+            ("[chorus]\nrain\n[bridge]\ngo", "", span, "", "boats boots sun shine kettle maps rain go 7-9"),
+            ("rain", "Chorus:1", span, "", "boats boots rain kettle maps sun shine wait 7-9"),
+            ("[solo]", "chorus 2", None, LRC, "boats boots sun shine kettle maps wait 7-9"),
+            ("ooh", "intro", span, "", "ooh boats boots sun shine kettle maps sun shine wait 7-9"),
+            ("", "bridge", None, LRC, "boats boots sun shine kettle maps sun shine wait 9-10"),
+            ("[chorus]\nrain", "all", span, "", "rain 7-9"),
+            ("[verse]\na\n[chorus]\nb\n[verse]\nc", "", span, "", "a b c 7-9"),
+            ("[verse]\na\n[chorus]\nb\n[verse]\nc", "verse:1", None, LRC, "a b c 1-3"),
+        ] {
+            assert_eq!(replaced(SONG, lyrics, section, span, lrc), expected, "{lyrics:?} at {section:?}");
+        }
+        for song in ["[verse]\nold\nwords", text::INSTRUMENTAL, "one line"] {
+            assert_eq!(replaced(song, "[verse]\nnew", "", span, ""), "new 7-9");
+        }
+    }
+
+    #[test]
+    fn a_doubt_is_a_refusal_that_lists_the_places() {
+        let (span, other_words) = (Some([3.0, 9.0]), LRC.replace("boots", "socks"));
+        for (song, lyrics, section, span, lrc, expected) in [
+            (SONG, "[chorus]\nrain", "", span, "", "one of chorus:1 (\"sun\"), chorus:2 (\"sun\");"),
+            (SONG, "[chorus]\nrain", "", span, LRC, "one of chorus:1"),
+            (SONG, "[outro]\nbye", "", span, "", "one of intro:1, verse:1 (\"boats\"), chorus:1"),
+            (SONG, "rain", "chorus", span, "", "has several; name one of chorus:1"),
+            (SONG, "rain", "chorus:3", span, "", "which the song lacks; it has intro:1"),
+            (SONG, "rain", "bridge", None, "", "when bridge:1 is sung; give"),
+            (SONG, "rain", "bridge", None, &other_words, "when bridge:1 is sung; give"),
+            (SONG, "rain", "intro", None, LRC, "when intro:1 is sung; give"),
+            ("a\nb\nc\nd", "e", "", span, "", "give the whole lyrics; to make"),
+        ] {
+            let said = replaced(song, lyrics, section, span, lrc);
+            assert!(said.contains(expected), "{lyrics:?} at {section:?}: {said}");
+        }
+    }
+
+    #[test]
+    fn the_rest_keeps_its_tags_and_blank_lines_and_a_continuation_is_added() {
+        let recipe = recipe("[verse]\na\n\n[chorus]\nb\n\n[verse]\nc");
+        let mut asked = Overrides { lyrics: Some("[Chorus]\nx\ny\n\n\n".into()), ..Default::default() };
+        let added = asked.request(Start::Continue(&recipe)).unwrap().lyrics;
+        assert_eq!(added.trim_end(), "[verse]\na\n\n[chorus]\nb\n\n[verse]\nc\n[chorus]\nx\ny");
+        asked.from = Some(2.0);
+        assert_eq!(
+            asked.request(Start::Continue(&recipe)).unwrap().lyrics,
+            "[verse]\na\n\n[chorus]\nx\ny\n\n[verse]\nc"
+        );
+    }
+}
