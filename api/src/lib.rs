@@ -33,7 +33,7 @@ pub use m3_runtime::music3::{
 };
 pub use m3_runtime::time::{Clock, parse_time};
 
-pub use self::files::{Destination, SongCopy, SongFiles, TakeFiles};
+pub use self::files::{Destination, SongCopy, SongFiles, TakeFiles, TakeWriter};
 pub use self::model::{Model, Prompter};
 pub use self::order::{Job, Order};
 pub use self::preview::Preview;

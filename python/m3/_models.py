@@ -161,7 +161,7 @@ class Speaker(_Loaded):
     def speak(
         self, text: str | None = None, *, progress: Callback | None = None, **options: Unpack[SpeechOptions]
     ) -> Speech:
-        """Speaks plain text or Markdown, which may hold control tags such as `<|emotion:elation|>`.
+        """Speaks plain text, Markdown or HTML, which may hold control tags such as `<|emotion:elation|>`.
 
         With `replay` in place of the text, it makes earlier speech again, and draws the pieces in `redo` anew.
 

@@ -82,7 +82,8 @@ impl Made {
         file.take_cover(&mut keywords)?;
         file.name_file(path)?;
         let origin: Option<Origin> = self.origin.as_deref().map(serde_json::from_str).transpose()?;
-        let job = Job::new(work, origin.unwrap_or_default(), &file)?;
+        let mut job = Job::new(work, origin.unwrap_or_default(), &file)?;
+        job.has_headings = self.pieces.iter().any(|piece| piece.heading);
         let destination = Destination::new(job.work.family(), path, keywords.get("overwrite") == Some(&true.into()))?;
         let mut files = TakeFiles::create(destination, &job, Signal { sample_rate, channels })?;
         json::take_text(&mut keywords, "subtitles")?.map_or(Ok(()), |path| files.set_subtitles(path.as_ref()))?;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
-use m3_api::audio::{AudioWriter, Format, Signal};
+use m3_api::audio::{Format, Signal};
 use m3_api::session::{self, Event, Listener, Part, Summary, Take};
-use m3_api::{Cancelled, Destination, TakeFiles, order};
+use m3_api::{Cancelled, Destination, TakeFiles, TakeWriter, order};
 
 use super::job::{Job, Progress, Usage};
 use super::record::Status;
@@ -20,7 +20,7 @@ const LEVELS_A_SECOND: usize = 25;
 /// Where one take's audio goes.
 struct Track {
     tape: Tape,
-    live: AudioWriter,
+    live: TakeWriter,
     /// Its files and its waveform, unless the tape is all that is wanted.
     kept: Option<(TakeFiles, File)>,
     /// The samples that have no level in the waveform yet.
@@ -48,12 +48,11 @@ impl Recorder {
         ensure!(!job.status().is_over(), Cancelled);
         let track = |take: usize, tape: Tape| {
             tape.load(&job.folder)?;
-            let mut live = match &job.call {
-                Some(call) if call.is_streamed => AudioWriter::stream(tape.clone(), resolved.format, signal)?,
-                Some(_) => AudioWriter::seekable(tape.clone(), &job.folder, resolved.format, signal)?,
-                None => AudioWriter::stream(tape.clone(), Format::default(), signal)?,
+            let live = match &job.call {
+                Some(call) if call.is_streamed => TakeWriter::stream(tape.clone(), resolved.format, signal)?,
+                Some(_) => TakeWriter::seekable(tape.clone(), &job.folder, resolved, signal)?,
+                None => TakeWriter::stream(tape.clone(), Format::default(), signal)?,
             };
-            resolved.tags.as_ref().map_or(Ok(()), |tags| live.set_tags(tags))?;
             let keep = || {
                 let audio = job.file(take, resolved.format.container.extension());
                 // An earlier start may have left these.
@@ -84,6 +83,7 @@ impl Recorder {
         if let Some((files, _)) = &mut track.kept {
             files.write(part)?;
         }
+        track.live.write(part)?;
         let Part::Audio(samples) = part else { return Ok(()) };
         let a_second = self.signal.sample_rate as usize * usize::from(self.signal.channels);
         if let Some((_, waveform)) = &mut track.kept {
@@ -96,7 +96,6 @@ impl Recorder {
             waveform.write_all(&Vec::from_iter(blocks.map(|block| level(block) as u8)))?;
             track.unmeasured = rest;
         }
-        track.live.write(samples)?;
         let seconds = samples.len() as f64 / a_second as f64;
         job.board.metrics.audio.inc_by(seconds);
         job.update(|state| state.record.takes[take].seconds += seconds);

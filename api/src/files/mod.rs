@@ -5,12 +5,13 @@ mod destination;
 mod draft;
 mod simple;
 mod song;
+mod writer;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use m3_audio::{AudioWriter, Container, Signal, Tags};
+use m3_audio::{Container, Signal, Tags};
 use m3_files::{folder_of, name_of, resolved, sha256_of_file};
 use m3_runtime::higgs::{self as speech, Journal, Output, SubtitleFormat, Subtitles};
 
@@ -19,6 +20,7 @@ pub use self::destination::Destination;
 use self::draft::Draft;
 pub use self::simple::{SongFiles, SpeechFiles};
 use self::song::SongRecipe;
+pub use self::writer::TakeWriter;
 use crate::order::{Job, Work};
 use crate::session::{Part, Take};
 use crate::{Field, Message, message};
@@ -29,7 +31,7 @@ use crate::{Field, Message, message};
 pub struct TakeFiles {
     job: Job,
     /// None once the take is finished.
-    writer: Option<AudioWriter>,
+    writer: Option<TakeWriter>,
     /// None for a stream, and once the take is finished.
     audio: Option<Draft>,
     subtitles: Option<(Draft, Subtitles)>,
@@ -45,10 +47,9 @@ impl TakeFiles {
     /// The files for one of a job's takes.
     pub fn create(destination: Destination, job: &Job, signal: Signal) -> Result<Self> {
         let audio = Draft::create(destination.audio())?;
-        let writer = AudioWriter::seekable(audio.file.try_clone()?, folder_of(&audio.path), job.format, signal)?;
+        let writer = TakeWriter::seekable(audio.file.try_clone()?, folder_of(&audio.path), job, signal)?;
         let subtitles = job.subtitles.map(|kind| audio.path.with_extension(kind.extension()));
         let mut files = Self::new(job.clone(), writer, Some(audio), Some(destination))?;
-        files.set_tags(job.tags.clone())?;
         subtitles.map_or(Ok(()), |path| files.set_subtitles(&path))?;
         Ok(files)
     }
@@ -63,11 +64,11 @@ impl TakeFiles {
         let mut job = job.clone();
         job.tags = None;
         (job.format.normalize, job.format.loudness, job.format.true_peak) = Default::default();
-        let writer = AudioWriter::stream(out, job.format, signal)?;
+        let writer = TakeWriter::stream(out, job.format, signal)?;
         Self::new(job, writer, None, destination)
     }
 
-    fn new(mut job: Job, writer: AudioWriter, audio: Option<Draft>, destination: Option<Destination>) -> Result<Self> {
+    fn new(mut job: Job, writer: TakeWriter, audio: Option<Draft>, destination: Option<Destination>) -> Result<Self> {
         let (song, replaces_speech) = match (&job.work, &destination) {
             (Work::Song(_), Some(destination)) => (SongRecipe::open(destination.recipe())?, false),
             (Work::Speech(_), Some(destination)) => {
@@ -98,7 +99,7 @@ impl TakeFiles {
 
     fn set_tags(&mut self, tags: Option<Tags>) -> Result<()> {
         if let Some((tags, writer)) = tags.as_ref().zip(self.writer.as_mut()) {
-            tags.validate().and_then(|()| writer.set_tags(tags))?;
+            writer.set_tags(tags)?;
         }
         self.job.tags = tags;
         Ok(())
@@ -133,13 +134,13 @@ impl TakeFiles {
 
     /// Writes a part. [`Part::Finished`] gives the files their names, and returns what the user should know.
     pub fn write(&mut self, part: Part) -> Result<Vec<Message>> {
-        match (part, &mut self.writer, &mut self.destination, &mut self.subtitles) {
-            (Part::Audio(samples), Some(writer), ..) => {
-                writer.write(samples).with_context(|| cannot_write(self.audio.as_ref()))?;
-            }
-            (Part::Recipe(recipe), _, Some(destination), _) => self.song.save(recipe, &self.job, destination)?,
+        if let Some(writer) = &mut self.writer {
+            writer.write(part).with_context(|| cannot_write(self.audio.as_ref()))?;
+        }
+        match (part, &mut self.destination, &mut self.subtitles) {
+            (Part::Recipe(recipe), Some(destination), _) => self.song.save(recipe, &self.job, destination)?,
             (Part::Lines(lines), ..) => self.add_to_journal(lines)?,
-            (Part::Piece(piece), .., Some((draft, subtitles))) => {
+            (Part::Piece(piece), _, Some((draft, subtitles))) => {
                 draft.file.write_all(subtitles.cues(piece).as_bytes()).with_context(|| cannot_write(Some(draft)))?;
             }
             (Part::Finished(take), ..) => return self.finish(take),

@@ -27,6 +27,8 @@ pub struct Job {
     pub format: Format,
     /// None if its files have none.
     pub tags: Option<Tags>,
+    /// Whether it is speech with headings, which become chapters if its files have tags.
+    pub has_headings: bool,
     /// Any to write beside the audio.
     pub subtitles: Option<SubtitleFormat>,
     /// For its recipes to note, so that a batch knows which line they answer.
@@ -84,6 +86,7 @@ impl Job {
             notices.push(message!(Output, lost, Field::Cover));
         }
         Ok(Self {
+            has_headings: matches!(&work, Work::Speech(request) if request.has_headings()),
             work,
             options: Options::default(),
             source: None,
@@ -110,6 +113,7 @@ impl Job {
     pub fn take_up(&mut self, recipe: &speech::Recipe) {
         if let Work::Speech(request) = &mut self.work {
             *request = std::mem::take(request).resumed(recipe);
+            self.has_headings = request.has_headings();
         }
     }
 }

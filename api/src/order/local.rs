@@ -56,10 +56,9 @@ impl FileOptions {
     }
 }
 
-/// Reads the text for `field`. The limit is twice the longest that a request takes, as UTF-16 may be.
+/// Reads the text for `field`. That of speech may also be HTML or an EPUB.
 pub fn read_text(file: impl std::io::Read, field: &str) -> Result<String> {
-    let limit = if field == "text" { 2 * speech::Request::MAX_TEXT_BYTES as u64 + 2 } else { 400_000 };
-    decode_text(&read_up_to(file, limit)?)
+    if field == "text" { m3_text::read_file(file) } else { decode_text(&read_up_to(file, 400_000)?) }
 }
 
 /// Puts the text of any `<field>_file` in `field`.

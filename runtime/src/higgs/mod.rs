@@ -1,17 +1,17 @@
 //! Higgs Audio v3: text to speech, in any voice or in that of a clip.
 //!
 //! ```text
-//! text ─ markdown ─ script ─ pieces ─┬─ lanes of one step ─ takes ─ reading ─ codec ─ events
+//! text ── blocks ── script ─ pieces ─┬─ lanes of one step ─ takes ─ reading ─ codec ─ events
 //! voices ─ references ─ kv_cache ────┘                        └─ recipe ─┘
 //! ```
 
 mod batch;
+mod chapters;
 mod codec;
 mod delay;
 mod engine;
 mod journal;
 mod kv_cache;
-mod markdown;
 mod pieces;
 mod playback;
 mod prompt;
@@ -28,6 +28,7 @@ mod talker;
 mod voice;
 mod voices;
 
+pub use chapters::Chapters;
 pub use engine::Engine;
 pub use journal::Journal;
 pub use prompt::{Token, Tokenizer};

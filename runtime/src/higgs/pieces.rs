@@ -30,10 +30,19 @@ static SENTENCES: LazyLock<SentenceProcessor> = LazyLock::new(|| {
 /// Text that is piped from a terminal program may have these.
 static COLOURS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\x1b\[[0-9;]*[A-Za-z]").expect("a valid pattern"));
 
+/// The number or letter of a list's item, at the end of a text: first on its line, or after a sentence or a colon.
+static ITEM_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+    let number = r"(?:[0-9]+(?:\.[0-9]+)*|[a-zA-Z]|[ivx]{2,5}|[IVX]{2,5})";
+    let first_on_line = format!(r"(?:^|\n|\|>)[ \t]*[(（]?{number}[.)．）、]");
+    Regex::new(&format!(r"(?:{first_on_line}|(?:[.:;!?]\s+|[。：；])[(（]?(?:[0-9]{{1,2}}[.．、]|{number}[)）]))$"))
+        .expect("a valid pattern")
+});
+
 /// How good a place is for a cut.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Place {
     InsideCharacter,
+    AfterItemNumber,
     BeforePunctuation,
     InsideWord,
     Word,
@@ -137,7 +146,9 @@ fn place(text: &str, at: usize, starts_sentence: bool) -> Place {
     let words = before.trim_end().trim_end_matches(|c| CLOSERS.contains(c));
     let ends_in = |marks: &str| words.ends_with(|c| marks.contains(c));
     let is_spaced = !gap.is_empty();
-    if gap.matches('\n').count() > 1 {
+    if ITEM_NUMBER.is_match(before.trim_end()).is_ok_and(|is_match| is_match) {
+        Place::AfterItemNumber
+    } else if gap.matches('\n').count() > 1 {
         Place::Sentence
     } else if is_spaced && ends_in(".") {
         after_full_stop(&words[..words.len() - 1], after, starts_sentence)
@@ -219,6 +230,28 @@ mod tests {
         ] {
             assert_eq!(pieces(text, size).join("/"), expected);
         }
+    }
+
+    #[test]
+    fn higgs_no_piece_ends_on_the_number_of_an_item() {
+        for (first, second, gap) in [
+            ("1. ", "2. ", "\n\n"),
+            ("1.\n\n", "2.\n\n", "\n\n"),
+            ("11. ", "12. ", " "),
+            ("1) ", "2) ", "\n"),
+            ("(a) ", "(b) ", " "),
+            ("iii. ", "iv. ", "\n"),
+            ("4.1. ", "4.2. ", "\n"),
+            ("1、", "2、", "\n"),
+        ] {
+            let text = format!("Do this:{gap}{first}Mix the flour.{gap}{second}Bake it until it is brown.");
+            for size in 10..text.len() {
+                let pieces = pieces(&text, size);
+                let ends_on = |number: &str| pieces.iter().any(|piece| piece.ends_with(number.trim()));
+                assert!(!ends_on(first) && !ends_on(second), "{pieces:?}");
+            }
+        }
+        assert_eq!(pieces("He was 42. Then he left the mill.", 24), ["He was 42.", "Then he left the mill."]);
     }
 
     #[test]

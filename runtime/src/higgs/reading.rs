@@ -229,6 +229,7 @@ impl<'a> Reading<'a> {
             ended: take.ended,
             number: take.number,
             voice: passage.voice.clone(),
+            heading: passage.heading,
             draws: take.draws,
             start_s: self.playback.seconds(self.start.take().expect("a piece has audio")),
             end_s: self.playback.seconds(self.report.samples),

@@ -37,6 +37,9 @@ pub struct Piece {
     pub number: usize,
     /// The name of the voice that the text changed to, if it did.
     pub voice: Option<String>,
+    /// Whether it is a heading, or a part of one.
+    #[serde(default)]
+    pub heading: bool,
     /// How often it has been drawn. Over 1, it went wrong or was redone.
     pub draws: u32,
     /// Where its audio starts and ends.

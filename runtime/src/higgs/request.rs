@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use m3_message::{Field, message};
+use m3_text::{Block, Book};
 
-use super::pieces::letters;
+use super::pieces::{clean, letters};
 use super::recipe::Recipe;
 use super::saved_voice::SavedVoice;
 use super::script::{Role, Script};
@@ -21,7 +22,7 @@ const LETTERS_A_SECOND: f64 = 12.0;
 options! {
     /// What was asked of some speech. What is left out comes from the recipe, or has its default.
     pub struct Overrides {
-        /// What to say, as plain text or Markdown, with any control tags.
+        /// What to say, as plain text, Markdown or HTML, with any control tags.
         pub text: String,
         /// A voice of the voices folder, or a stock one: default, alloy, nova, ... By default the seed decides.
         #[schemars(extend("x-value" = "NAME"))]
@@ -39,7 +40,7 @@ options! {
     /// Start from [`Request::new`] or [`Recipe::replay`], and set what you need.
     #[derive(Clone)]
     pub struct Request {
-        /// Plain text or Markdown. It may hold control tags, such as `<|emotion:elation|>`.
+        /// Plain text, Markdown or HTML. It may hold control tags, such as `<|emotion:elation|>`.
         pub text: String = String::new(),
         /// With none, the seed decides the voice.
         pub voice: Option<Voice> = None,
@@ -96,6 +97,14 @@ impl Request {
     pub fn likely_seconds(&self, pieces: &[String]) -> f64 {
         let seconds = |text: &String| (letters(text) as f64 / LETTERS_A_SECOND).min(self.max_rows as f64 / 25.0);
         pieces.iter().map(seconds).sum::<f64>() / f64::from(self.speed)
+    }
+
+    /// Whether any of its pieces may be a heading.
+    pub fn has_headings(&self) -> bool {
+        match &self.recipe {
+            Some(recipe) => recipe.script().pieces.iter().any(|piece| piece.heading),
+            None => Book::parse(&clean(&self.text), |_| false).blocks.iter().any(|it| matches!(it, Block::Heading(_))),
+        }
     }
 
     /// Checks what needs no model.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use m3_message::{Field, Message, message};
+use m3_text::{Block, Book};
 use serde::{Deserialize, Serialize};
 
-use super::markdown::{self, Block};
 use super::pieces::{clean, is_blank, letters, split};
 use super::tags;
 use super::voices::{DEFAULT, Folder};
@@ -53,12 +53,17 @@ pub struct Script {
 
 impl Script {
     pub fn parse(text: &str, piece_size: usize, folder: &Folder) -> Result<Self> {
-        let text = clean(text);
+        let text = clean(&m3_text::condensed(text));
         let blank = message!(Invalid, "the text is empty, or only sets a delivery; give something to say");
         ensure!(!is_blank(&text), blank.about(Field::Text));
         let mut writer = Writer::new(piece_size, folder);
         writer.script.notices.extend(tags::check_form(&text)?);
-        markdown::read(&text, |name| folder.name(name).is_some(), |block| writer.add(block));
+        let book = Book::parse(&text, |name| folder.name(name).is_some());
+        if book.is_from_gutenberg {
+            let notice = message!(Text, "Project Gutenberg's header and licence are left out");
+            writer.script.notices.push(notice.about(Field::Text));
+        }
+        book.blocks.iter().for_each(|block| writer.add(block));
         Ok(writer.finish())
     }
 
@@ -91,7 +96,7 @@ impl<'a> Writer<'a> {
         Self { script, piece_size, folder, next, deliveries, unknown_names }
     }
 
-    fn add(&mut self, block: Block) {
+    fn add(&mut self, block: &Block) {
         match block {
             Block::Break => self.pause(BREAK),
             Block::Paragraph(text) => self.add_lines(text),
@@ -212,6 +217,14 @@ mod tests {
             "0 - <|a:x|>One./0.3 Ann Two.\nThree [Ann]./0.3 Old Tom Four.\n[Bob] Five./0.3 Ann Six./0.3 - <|a:x|>End.";
         assert_eq!(shown, expected);
         assert!(script.notices[0].to_string().contains("no voice for [Bob],"));
+    }
+
+    #[test]
+    fn higgs_html_keeps_control_tags_and_voices() {
+        let page = "<html><script>a = '<|'</script><h2>One</h2><p>&lt;|a:x|&gt;Two,<br>[Ann] three <|sfx:y|>.";
+        let (shown, script) = script(page);
+        assert_eq!(shown, "0 - One/0.8 - <|a:x|>Two,/0.3 Ann three <|sfx:y|>.");
+        assert_eq!(script.notices, []);
     }
 
     #[test]

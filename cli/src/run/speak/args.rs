@@ -21,10 +21,10 @@ const EXAMPLES: &str = "Examples:
 #[command(after_help = EXAMPLES, mut_arg("demo", |demo| demo.help(DEMO)))]
 #[command(mut_arg("reference_text", |arg| arg.allow_hyphen_values(true).requires("voice_ref")))]
 pub struct Args {
-    /// What to say, as plain text or Markdown, with any control tags
+    /// What to say, as plain text, Markdown or HTML, with any control tags
     #[arg(long, allow_hyphen_values = true, required_unless_present_any = ["text_file", "replay", "redo", "demo"])]
     pub text: Option<String>,
-    /// The text, from a file of up to 5 MB (- for standard input)
+    /// The text, from such a file or an EPUB, with up to 5 MB of words (- for standard input)
     #[arg(long, value_name = "FILE", conflicts_with = "text", help_heading = "Text")]
     pub text_file: Option<PathBuf>,
     /// Finish a recipe, or write its audio again; other options override the recipe's
