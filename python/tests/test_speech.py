@@ -19,6 +19,14 @@ def test_speech_and_its_files_are_the_command_lines(speaker, m3_run):
         assert Path(ours).read_bytes() == Path(theirs).read_bytes()
 
 
+def test_a_books_headings_are_saved_as_chapters(speaker, m3_run):
+    Path("book.html").write_text("<html><h1>Dusk</h1><p>It shone.<h1>Dawn</h1>")
+    m3_run("speak --seed 4 --text-file book.html --out cli.flac")
+    speaker.speak(text_file="book.html", seed=4).save("ours.flac")
+    saved = Path("ours.flac").read_bytes()
+    assert b"CHAPTER002NAME=Dawn" in saved and saved == Path("cli.flac").read_bytes()
+
+
 def test_a_voice_is_the_same_from_a_file_an_array_and_a_folder(speaker):
     clip = speaker.speak(TEXT, seed=1)
     Path("voices").mkdir()

@@ -272,6 +272,60 @@ fn higgs_markdown_gives_pauses_and_subtitles_follow_the_audio() {
     );
 }
 
+const EPUB: &[u8] = include_bytes!("../../text/tests/samples/lamp.epub");
+
+fn chapters(folder: &Folder, audio: &str) -> Vec<String> {
+    let tags = m3::audio::Tags::read(folder.path(audio)).unwrap_or_default().more.into_iter();
+    tags.filter(|(key, _)| key.starts_with("CHAPTER")).map(|(_, text)| text).collect()
+}
+
+#[test]
+fn higgs_headings_become_chapters_where_they_are_spoken() {
+    let folder = Folder::new();
+    folder.write("book.txt", "By Ann.\n\nCHAPTER I.\nThe Lamp\n\nIt shone.\n\n## Café *two*\n\nIt went out.");
+    let headings = || {
+        let pieces = folder.json("m.json")["pieces"].as_array().unwrap().clone();
+        let starts = pieces.iter().filter(|piece| piece["heading"] == true);
+        let starts = Vec::from_iter(starts.map(|piece| format!("00:00:{:06.3}", piece["start_s"].as_f64().unwrap())));
+        [&starts[0], "CHAPTER I. The Lamp", &starts[starts.len() - 1], "Café two"].map(String::from)
+    };
+    let first = "--demo --text-file book.txt --piece-size 12 --seed 1 --metrics m.json --out";
+    for out in ["a.flac", "a.opus", "a.mp3", "a.aac --speed 1.3", "a.wav --loudness -20 --sample-rate 48000"] {
+        speak(&folder, &format!("{first} {out}"));
+        assert_eq!(chapters(&folder, out.split(' ').next().unwrap()), headings(), "{out}");
+    }
+
+    // They follow an edit, and are not among the recipe's tags.
+    let before = chapters(&folder, "a.flac");
+    let recipe = String::from_utf8(folder.read("a.flac.jsonl")).unwrap();
+    folder.write("a.flac.jsonl", recipe.replace("By Ann.", "By Ann, who kept the light for many years."));
+    speak(&folder, "--replay a.flac.jsonl --metrics m.json");
+    assert!(chapters(&folder, "a.flac") == headings() && before != headings());
+
+    speak(&folder, &format!("{first} b.flac --tag chapter001=0:01"));
+    assert_eq!(chapters(&folder, "b.flac"), ["0:01"]);
+    speak(&folder, &format!("{first} plain.wav --sample-format f32"));
+    speak(&folder, &format!("{first} tagged.wav --sample-format f32 --title Lamp"));
+    assert!(chapters(&folder, "plain.wav").is_empty() && chapters(&folder, "tagged.wav") == headings());
+    assert!(folder.samples("plain.wav") == folder.samples("tagged.wav"));
+}
+
+#[test]
+fn higgs_an_epub_is_read_alike_by_speak_and_by_a_batch() {
+    let folder = Folder::new();
+    folder.write("lamp.epub", EPUB);
+    speak(&folder, "--demo --text-file lamp.epub --max-rows 16 --seed 1 --out a.flac");
+    assert_eq!(Vec::from_iter(chapters(&folder, "a.flac").iter().skip(1).step_by(2)), ["The Lamp", "Dusk", "Dawn"]);
+    folder.write("orders.jsonl", r#"{"text_file": "lamp.epub", "max_rows": 16, "seed": 1, "out": "b.flac"}"#);
+    ends_with(0, &mut folder.bare("batch orders.jsonl --speech --demo --backend cpu --out-dir ."));
+    assert!(folder.read("a.flac") == folder.read("b.flac"));
+
+    folder.write("cut.epub", &EPUB[..2000]);
+    let refusal = says(1, folder.bare("speak --demo --text-file cut.epub --out c.flac"));
+    contains(&refusal, "cannot read --text-file cut.epub: it is a damaged EPUB");
+    assert!(!folder.path("c.flac").exists() && !folder.path("c.flac.jsonl").exists());
+}
+
 #[test]
 fn higgs_texts_that_were_misread() {
     let folder = Folder::new();

@@ -269,6 +269,18 @@ fn higgs_jobs_share_a_batch_and_a_book_goes_on_after_a_kill() {
     assert_eq!(m3::audio::Tags::read(folder.path("it.wav")).unwrap().title.unwrap(), "Lamp");
 }
 
+#[test]
+fn higgs_a_page_of_html_gives_the_chapters_that_speak_writes() {
+    let folder = Folder::new();
+    let page = "<html><title>Tab</title><h1>Dusk</h1><p>It shone.<h1>Dawn</h1>";
+    folder.write("page.html", page);
+    ends_with(0, &mut folder.bare("speak --demo --backend cpu --text-file page.html --seed 1 --out it.flac"));
+    let tags = m3::audio::Tags::read(folder.path("it.flac")).unwrap();
+    assert!(tags.more.contains(&("CHAPTER002NAME".into(), "Dawn".into())), "{tags:?}");
+    let answer = demo(&folder, "--speech").post(SPEECH, &json!({"input": page, "seed": 1, "response_format": "flac"}));
+    assert!(answer.is(200).bytes == folder.read("it.flac"));
+}
+
 /// The sample is never made again: every later m3 must read it.
 #[test]
 fn a_speech_job_of_format_1_is_still_run() {

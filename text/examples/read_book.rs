@@ -27,7 +27,8 @@ fn html(number: usize) -> String {
 
 fn epub(chapters: usize) -> Result<Vec<u8>> {
     let items = (1..=chapters).map(|n| format!("<item id='c{n}' href='{n}.html'/><itemref idref='c{n}'/>"));
-    let index = [("META-INF/container.xml".into(), "<rootfile full-path='a.opf'/>".into()), ("a.opf".into(), items.collect())];
+    let index =
+        [("META-INF/container.xml".into(), "<rootfile full-path='a.opf'/>".into()), ("a.opf".into(), items.collect())];
     let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
     for (name, contents) in (1..=chapters).map(|n| (format!("{n}.html"), html(n))).chain(index) {
         zip.start_file(name, SimpleFileOptions::default())?;
@@ -53,9 +54,16 @@ fn main() -> Result<()> {
     }
     let lengths = [CHAPTERS, 10 * CHAPTERS];
     let joined = |chapter: fn(usize) -> String| lengths.map(|last| String::from_iter((1..=last).map(chapter)).into());
-    for (kind, [usual, long]) in [("text", joined(text)), ("HTML", joined(html)), ("EPUB", [epub(lengths[0])?, epub(lengths[1])?])] {
+    for (kind, [usual, long]) in
+        [("text", joined(text)), ("HTML", joined(html)), ("EPUB", [epub(lengths[0])?, epub(lengths[1])?])]
+    {
         let [usual, long] = [seconds(&usual)?, seconds(&long)?];
-        println!("{kind}: {:.0} ms, and {:.0} ms for ten times as much: {:.1} times", 1e3 * usual, 1e3 * long, long / usual);
+        println!(
+            "{kind}: {:.0} ms, and {:.0} ms for ten times as much: {:.1} times",
+            1e3 * usual,
+            1e3 * long,
+            long / usual
+        );
     }
     Ok(())
 }

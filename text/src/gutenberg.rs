@@ -7,7 +7,8 @@ use crate::{Block, pattern};
 /// A long title wraps onto a second line. Before 2003, the small print came first.
 fn start() -> &'static Regex {
     pattern!(
-        r"(?imx) ^\ * (?: \*{3,}\ *START\ OF\ TH(?:E|IS)\ (?:COPYRIGHTED\ )?PROJECT\ GUTENBERG (?:[^*\n]*\n[^*\n]+\*{3})?
+        r"(?imx) ^\ * (?: \*{3,}\ *START\ OF\ TH(?:E|IS)\ (?:COPYRIGHTED\ )?PROJECT\ GUTENBERG
+                          (?:[^*\n]*\n[^*\n]+\*{3})?
                         | \*END[*\ ]+THE\ SMALL\ PRINT ) .*"
     )
 }

@@ -71,7 +71,7 @@ fn is_mark(before: &str, found: &Captures, after: &str) -> bool {
             is_attached && !is_beginning && !is_ending && !is_variable(base) && !before.ends_with('"')
         }
         // Not in "section 5(1)" or in "2^8".
-        _ if is("doubtful") => follows_punctuation && !before.ends_with([':', ';', '"']) || is_year(base),
+        _ if is("doubtful") => follows_punctuation && !before.ends_with([':', ';', '"']) || ends_in_year(before),
         _ if is("raised") => !is_notation(before, mark, after),
         // A year of death keeps its cross.
         _ if is("daggers") => is_attached || !after.trim_start().starts_with(char::is_numeric),
@@ -84,19 +84,21 @@ fn is_mark(before: &str, found: &Captures, after: &str) -> bool {
     }
 }
 
-/// Whether raised digits are a power, a charge, an isotope's mass or the top of a fraction.
+/// Whether raised digits are a power, a charge, an isotope's mass, cents or the top of a fraction.
 fn is_notation(before: &str, digits: &str, after: &str) -> bool {
     let base = last_word(before.strip_suffix(')').unwrap_or(before));
     let is_base = is_variable(base) || UNITS.contains(&base) || base == "10" || base.len() == 1 && is_number(base);
     let is_in_formula = after.trim_start().starts_with(['=', '+', '−', '×']) && !base.is_empty();
+    let is_price = before.strip_suffix(base).is_some_and(|sign| sign.ends_with(['$', '€', '£']));
     digits.contains(['⁺', '⁻'])
+        || is_price && digits.chars().count() == 2
         || after.starts_with(['/', '⁄'])
         || base.is_empty() && pattern!(r"^[B-HJ-Z](?-u:\b)").is_match(after)
         || (is_base || is_in_formula) && digits != "¹"
 }
 
 /// How an element sets its text off.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Setting {
     Link,
     Raised,
@@ -109,7 +111,9 @@ pub fn said<'a>(before: &str, text: &'a str, setting: Setting) -> Cow<'a, str> {
     let label = text.trim();
     let base = last_word(before);
     let is_symbol = pattern!(r"^(?:[*∗†‡§¶‖↩↑^①-⑳][\x{fe0e}\x{fe0f}]?)+$").is_match(label);
-    let is_numbered = pattern!(r"^[\[({]?[*※注]?[0-9]{1,4}[a-z]?(?:[,–-] ?[0-9]{1,4})*[\])}.,]?$").is_match(label);
+    let is_numbered =
+        pattern!(r"^[\[({]?(?:[*※注]|(?i:note|fn|n\.) ?)?[1-9][0-9]{0,3}[a-z]?(?:[,–-] ?[0-9]{1,4})*[\])}.,]?$")
+            .is_match(label);
     let is_lettered = pattern!(r"^[\[(]?(?:[A-Za-z]|[ivxl]{2,7})[\]).]?$").is_match(label);
     let is_bracketed = label.starts_with('[') && label.ends_with(']');
     let is_mark = match setting {
@@ -164,6 +168,7 @@ fn is_number(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-fn is_year(word: &str) -> bool {
-    word.len() == 4 && is_number(word)
+pub fn ends_in_year(text: &str) -> bool {
+    let word = last_word(text);
+    word.len() == 4 && is_number(word) && ("1000".."2100").contains(&word)
 }

@@ -29,7 +29,8 @@ fn books_that_pandoc_wrote_are_read() {
 fn drm_is_refused_but_hidden_fonts_are_not() {
     let with = |name, contents: &[u8]| [epub_files("One.", "Two."), vec![(name, contents.into())]].concat();
     let encrypting = |uri: &str| {
-        let xml = format!("<encryption><enc:CipherData><enc:CipherReference URI='{uri}'/></enc:CipherData></encryption>");
+        let xml =
+            format!("<encryption><enc:CipherData><enc:CipherReference URI='{uri}'/></enc:CipherData></encryption>");
         zip(&with("META-INF/encryption.xml", xml.as_bytes()))
     };
     refuses(&encrypting("Book/text/z%20é%26.html"), "locked with DRM");

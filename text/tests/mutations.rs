@@ -8,9 +8,49 @@ use fastrand::Rng;
 const ROUNDS: usize = 3000;
 
 const SPLINTERS: [&str; 44] = [
-    "<", ">", "</", "/>", "=\"", "'", "<!--", "-->", "<![CDATA[", "<!DOCTYPE [", "<?", "&", "&#", "&#x110000;", "<sup>",
-    "</sup>", "<a href=#fn1>", "</a>", "<h1>", "</h1>", "<p>", "<br>", "<td>", "<li>", "<ol start=9223372036854775807>",
-    "<script>", "<pre>", "<code>", "\n", "\n\n", " ", "---\n", "> ", "1. ", "[", "]", "[1]", "[^", "^[", ")¹", "*", "é", "\u{fdd0}",
+    "<",
+    ">",
+    "</",
+    "/>",
+    "=\"",
+    "'",
+    "<!--",
+    "-->",
+    "<![CDATA[",
+    "<!DOCTYPE [",
+    "<?",
+    "&",
+    "&#",
+    "&#x110000;",
+    "<sup>",
+    "</sup>",
+    "<a href=#fn1>",
+    "</a>",
+    "<h1>",
+    "</h1>",
+    "<p>",
+    "<br>",
+    "<td>",
+    "<li>",
+    "<ol start=9223372036854775807>",
+    "<script>",
+    "<pre>",
+    "<code>",
+    "\n",
+    "\n\n",
+    " ",
+    "---\n",
+    "> ",
+    "1. ",
+    "[",
+    "]",
+    "[1]",
+    "[^",
+    "^[",
+    ")¹",
+    "*",
+    "é",
+    "\u{fdd0}",
     "\nCHAPTER I.\n",
 ];
 
@@ -84,7 +124,8 @@ fn mutated_files_in_a_sound_archive() {
 #[test]
 fn deep_nesting_and_long_runs_keep_the_words_before_them() {
     set_caps();
-    let pairs = [("<div>", "</span>"), ("<sup>1", "</sup>"), ("<ol><li>", "</ol>"), ("<b x='", "<i>"), ("*a _", "_ a*")];
+    let pairs =
+        [("<div>", "</span>"), ("<sup>1", "</sup>"), ("<ol><li>", "</ol>"), ("<b x='", "<i>"), ("*a _", "_ a*")];
     for (opening, closing) in SPLINTERS.map(|splinter| (splinter, "")).into_iter().chain(pairs) {
         let text = format!("Lit.\n\n{}{}", opening.repeat(50_000), closing.repeat(50_000));
         for text in [page(&text), text] {

@@ -42,6 +42,7 @@ fn markdown_loses_its_marks() {
             "H One/他说“你好”了, hello there./b",
         ),
         ("a\n\n#\n\n1984.", "a/BREAK/1984."),
+        ("<svg viewBox='0 0 1 1'><path d='M0'/></svg><whisper>a</whisper>", "<whisper>a</whisper>"),
         ("<h2 id=a>One</h2>\n<section><p>Two</p></section>", "H One/Two"),
     ];
     check(said, &cases);
@@ -70,6 +71,7 @@ fn a_bare_bracket_loses_no_words() {
         "If i <b or j = 3 and k> 0, stop.",
         "So x <p then y=2 but z> 4.",
         "While a <s and b isn't > c.",
+        "Then n <b if k = \"two\" and m> 1.",
         "1 < 2, x<y, and I <3 it",
         "Write to <ann at home> or <sighs> wait.",
         "An arrow <!-- points here, and <? asks, and </ ends.",
@@ -115,14 +117,20 @@ fn styles_and_scripts_are_silent_and_entities_are_decoded() {
 #[test]
 fn html_gives_its_headings_paragraphs_and_lists() {
     let cases = [
-        ("<h2>I.<br>The\n  <i>Lamp</i></h3>\n<p>One\n two<p>Three<br/>\nfour<hr>Five", "H I.\nThe Lamp/One two/Three\nfour/BREAK/Five"),
+        (
+            "<h2>I.<br>The\n  <i>Lamp</i></h3>\n<p>One\n two<p>Three<br/>\nfour<hr>Five",
+            "H I.\nThe Lamp/One two/Three\nfour/BREAK/Five",
+        ),
         ("<br>One<br>\n<br>Two<br><br><br>Three", "One/Two/Three"),
         ("<h1><div>One</div><div>Two</div></h1><h1><img alt=Three src=a></h1>", "H One\nTwo/H Three"),
         ("<ol start=3><li><p>a</p><li value=9>b<ul><li>c</ul><li>d</ol>", "3. a/9. b/c/10. d"),
         ("<table><tr>\n<th>a\n<th>b<tr><td>1</td> <td>2</td></table>", "a, b/1, 2"),
         ("<nav><a href=a>Home</a></nav><p hidden>a<p>b<pre>c\nd</pre>", "b/c\nd"),
         ("<p><![CDATA[a > b]]> <o:p></o:p><my-card wide class='a>b'>c</my-card>", "a > b c"),
-        ("<p>101<sub>2</sub>, H<sub>2</sub>O, <math><mn>1</mn><mn>2</mn><annotation>x</annotation></math>", "101 2, H2O, 1 2"),
+        (
+            "<p>101<sub>2</sub>, H<sub>2</sub>O, <math><mn>1</mn><mn>2</mn><annotation>x</annotation></math>",
+            "101 2, H2O, 1 2",
+        ),
         ("<p># 1 *is* [not](Markdown) &lt;b&gt;here&lt;/b&gt;", "# 1 *is* [not](Markdown) <b>here</b>"),
     ];
     check(as_page, &cases);
@@ -134,17 +142,47 @@ fn html_gives_its_headings_paragraphs_and_lists() {
 #[test]
 fn no_footnote_mark_is_said_or_joins_a_number() {
     let anywhere = [
-        "[3]", " [12]", "[1][2]", "[4, 5]", "[A]", "[b]", "[*]", "[note 2]", "[^long-name]", "{3}", "(3)", "^3", "³", "¹²",
-        "⁽⁴⁾", "*", "†", "‡‡", "<sup>2</sup>", "<SUP>2, 3</SUP>", "<sup>2</sup><sup>,</sup><sup>3</sup>", "<sup>[a]</sup>",
-        "<sup>b</sup>", "<sup>iv</sup>", "<sup>*</sup>", "<sup>4a</sup>", "<sup><a href='#x'>2</a></sup>",
-        "<a href='notes.html#x'><sup>2</sup></a>", "<a href='#x'>2</a>", "<a epub:type='noteref' href='#x'>(c)</a>",
-        "<a href='#_ftn1'><span>[1]</span></a>", "<span style='vertical-align:super'>2</span>",
+        "[3]",
+        " [12]",
+        "[1][2]",
+        "[4, 5]",
+        "[A]",
+        "[b]",
+        "[*]",
+        "[note 2]",
+        "[^long-name]",
+        "{3}",
+        "(3)",
+        "^3",
+        "³",
+        "¹²",
+        "⁽⁴⁾",
+        "*",
+        "†",
+        "‡‡",
+        "<sup>2</sup>",
+        "<SUP>2, 3</SUP>",
+        "<sup>2</sup><sup>,</sup><sup>3</sup>",
+        "<sup>[a]</sup>",
+        "<sup>b</sup>",
+        "<sup>iv</sup>",
+        "<sup>*</sup>",
+        "<sup>4a</sup>",
+        "<sup>note 4</sup>",
+        "<sup><a href='#x'>2</a></sup>",
+        "<a href='notes.html#x'><sup>2</sup></a>",
+        "<a href='#x'>2</a>",
+        "<a epub:type='noteref' href='#x'>(c)</a>",
+        "<a href='#_ftn1'><span>[1]</span></a>",
+        "<span style='vertical-align:super'>2</span>",
         "<sup class='reference'><a href='#cite'><span>[</span>2<span>]</span></a></sup>",
-        "<span class='pagenum'>[Pg 12]</span>", "<span role='doc-pagebreak'>12</span>",
+        "<span class='pagenum'>[Pg 12]</span>",
+        "<span role='doc-pagebreak'>12</span>",
     ];
     let in_markdown = ["^2^", "[2](#x)", "[[2]](#x)", "[^a]", "[9]"];
     for mark in anywhere.iter().chain(&in_markdown) {
-        for (before, after) in [("It was lit in 1902", " and shone."), ("It was lit.", " It shone."), ("In 1902", ".")] {
+        for (before, after) in [("It was lit in 1902", " and shone."), ("It was lit.", " It shone."), ("In 1902", ".")]
+        {
             let text = [before, mark, after].concat();
             let with_notes = format!("{text}\n\n[9]: https://a.example\n\n[^a]:");
             assert_eq!(said(&with_notes), [before, after].concat(), "{text}");
@@ -154,9 +192,13 @@ fn no_footnote_mark_is_said_or_joins_a_number() {
         }
     }
     let cases = [
-        ("In 1902<sup>1</sup>40 came, as<a href='#fn2'>2</a>told, in 1903[3]50", "In 1902 40 came, as told, in 1903 50"),
+        (
+            "In 1902<sup>1</sup>40 came, as<a href='#fn2'>2</a>told, in 1903[3]50",
+            "In 1902 40 came, as told, in 1903 50",
+        ),
         ("The keeper's[1] lamp, 灯台[2]です", "The keeper's lamp, 灯台です"),
         ("[1] Or later.\n[2]: Or never.\n\n[Footnote 3: Or so.]", "Or later.\nOr never./Or so."),
+        ("In 1902<span class=c5>1</span>, <b>19</b><b>03</b><small>2</small>, 1910<i>s</i>", "In 1902, 1903, 1910s"),
         ("Lit^[Or so.] then", "Lit (Or so.) then"),
         ("<ol class='footnotes'><li>Or so. <a href='#r'>↩︎</a></li></ol>", "Or so."),
     ];
@@ -166,15 +208,25 @@ fn no_footnote_mark_is_said_or_joins_a_number() {
 #[test]
 fn what_only_resembles_a_mark_is_said() {
     let cases = [
-        ("The 21<sup>st</sup>, the 2<sup>e</sup>, the XIX<sup>e</sup>, M<sup>me</sup>, 4^th^", "The 21st, the 2e, the XIXe, Mme, 4th"),
-        ("10<sup>6</sup>, 10<sup>-3</sup>, x<sup>2</sup>, 5 km<sup>2</sup>, (a+b)<sup>2</sup>", "10⁶, 10⁻³, x², 5 km², (a+b)²"),
-        ("<a href='#fn1'>The old tower</a>, in part <a href='#p2'>2</a>, 第<a href='#c'>3</a>章", "The old tower, in part 2, 第3章"),
+        (
+            "The 21<sup>st</sup>, the 2<sup>e</sup>, the XIX<sup>e</sup>, M<sup>me</sup>, 4^th^",
+            "The 21st, the 2e, the XIXe, Mme, 4th",
+        ),
+        (
+            "10<sup>6</sup>, 10<sup>-3</sup>, x<sup>2</sup>, 5 km<sup>2</sup>, (a+b)<sup>2</sup>",
+            "10⁶, 10⁻³, x², 5 km², (a+b)²",
+        ),
+        (
+            "<a href='#fn1'>The old tower</a>, in part <a href='#p2'>2</a>, 第<a href='#c'>3</a>章",
+            "The old tower, in part 2, 第3章",
+        ),
+        ("In 1902<span>, 10<sup>6</sup> of <a href='#x'>the 2<sup>e</sup></a></span>", "In 1902, 10⁶ of the 2e"),
         ("Call `items[1]` on `char* p`", "Call items[1] on char* p"),
     ];
     check(said, &cases);
     check(as_page, &[("<code>items[1]</code>", "items[1]")]);
     let texts = [
-        "12² = 144, Ca²⁺, ¹⁴C and ¹/₂",
+        "12² = 144, Ca²⁺, ¹⁴C and ¹/₂, for $19⁹⁹",
         "In [1902], \"[t]he lamp[s]\" held a[1] of [1, 2].",
         "Section 5(1) has (2) and 2^8.",
         "C* and 100*(a+b), by Bach († 1750)",
@@ -185,7 +237,10 @@ fn what_only_resembles_a_mark_is_said() {
 #[test]
 fn a_project_gutenberg_text_gives_only_the_book() {
     for (start, end) in [
-        ("*** START OF THIS PROJECT GUTENBERG EBOOK THE LAMP ***", "*** END OF THIS PROJECT GUTENBERG EBOOK THE LAMP ***"),
+        (
+            "*** START OF THIS PROJECT GUTENBERG EBOOK THE LAMP ***",
+            "*** END OF THIS PROJECT GUTENBERG EBOOK THE LAMP ***",
+        ),
         ("***START OF THE PROJECT GUTENBERG EBOOK THE\nLAMP***", "***END OF THE PROJECT GUTENBERG EBOOK THE\nLAMP***"),
         ("*END*THE SMALL PRINT! FOR PUBLIC DOMAIN ETEXTS*END*", "End of Project Gutenberg Etext of The Lamp"),
         (
@@ -193,7 +248,8 @@ fn a_project_gutenberg_text_gives_only_the_book() {
             "End of Project Gutenberg's The Lamp\n\n*** END OF THE PROJECT GUTENBERG EBOOK 12 ***",
         ),
     ] {
-        let text = format!("Terms.\n\nTitle: The Lamp\n{start}\n\nIt shone.\n{end}\nLicence.\n\n* * *\n\nMore of it.\n\n");
+        let text =
+            format!("Terms.\n\nTitle: The Lamp\n{start}\n\nIt shone.\n{end}\nLicence.\n\n* * *\n\nMore of it.\n\n");
         assert_eq!(said(&text), "It shone.", "{text}");
         assert_eq!(said(&text.repeat(2)), "It shone./It shone.", "{text}");
         assert_eq!(said(&text[text.find("It shone").unwrap()..]), "It shone.", "{text}");
@@ -205,16 +261,40 @@ fn a_project_gutenberg_text_gives_only_the_book() {
 #[test]
 fn chapter_lines_are_headings() {
     for line in [
-        "CHAPTER XIV.", "Chapter 12", "Chapter Twenty-One", "CHAPTER THE FIRST", "Chapter 3: The Lamp", "CHAPTER 1. Dusk.",
-        "Chapter IV — Who Lit It?", "CHAPTER II.\nThe Lamp", "PART TWO", "Book I", "Prologue", "EPILOGUE: Dawn", "IV.",
-        "Kapitel 2", "Chapitre premier", "Глава 5", "第三章 灯台", "第12回",
+        "CHAPTER XIV.",
+        "Chapter 12",
+        "Chapter Twenty-One",
+        "CHAPTER THE FIRST",
+        "Chapter 3: The Lamp",
+        "CHAPTER 1. Dusk.",
+        "Chapter IV — Who Lit It?",
+        "CHAPTER II.\nThe Lamp",
+        "PART TWO",
+        "Book I",
+        "Prologue",
+        "EPILOGUE: Dawn",
+        "IV.",
+        "CHAPTER 9. In Which the Keeper Climbs the Stairs, and Has a Talk\nwith the Lamp.",
+        "Kapitel 2",
+        "Chapitre premier",
+        "Глава 5",
+        "第三章 灯台",
+        "第12回",
     ] {
         assert_eq!(said(&format!("One.\n\n{line}\n\nTwo.")), format!("One./H {line}/Two."));
     }
     let cases = [
-        ("One.\nChapter 2\nIt was dark.\nChapter 3\nIt was day.", "One./H Chapter 2/It was dark./H Chapter 3/It was day."),
+        (
+            "One.\nChapter 2\nIt was dark.\nChapter 3\nIt was day.",
+            "One./H Chapter 2/It was dark./H Chapter 3/It was day.",
+        ),
+        ("Chapter 1\n\nChapter 2\n\nChapter 1\n\nOne.", "Chapter 1/Chapter 2/H Chapter 1/One."),
+        ("Chapter 1\n\nOne.\n\nChapter 2\nTwo.\n\nChapter 3", "H Chapter 1/One./H Chapter 2/Two./H Chapter 3"),
         ("PART I\n\n**Chapter 1**\n\nOne.", "H PART I/H Chapter 1/One."),
-        ("Chapter 1 Dusk\nChapter 2 Dawn\n\nChapter 1 Dusk\n\nOne.", "Chapter 1 Dusk\nChapter 2 Dawn/H Chapter 1 Dusk/One."),
+        (
+            "Chapter 1 Dusk\nChapter 2 Dawn\n\nChapter 1 Dusk\n\nOne.",
+            "Chapter 1 Dusk\nChapter 2 Dawn/H Chapter 1 Dusk/One.",
+        ),
     ];
     check(said, &cases);
     check(as_page, &[("<p class=c><b>Chapter 1</b></p><p>One.</p>", "H Chapter 1/One.")]);

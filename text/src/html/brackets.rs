@@ -40,26 +40,27 @@ fn is_tag(name: &str, found: &Captures, is_closed: bool, dialect: Dialect) -> bo
     let role = Role::of(name);
     let is_evident = is_closed || !rest.is_empty() || found.name("end").is_some();
     let may_stay_open = is_void(name) || ends_before(name, name);
-    (rest.is_empty() || are_attributes(rest))
+    let has_quoted_value = || pattern!(r#"=\s*["']"#).is_match(rest);
+    (are_attributes(rest) || (is_closed || is_void(name)) && has_quoted_value())
         && match (role, dialect) {
             (Some(Role::Raw), _) => is_closed || rest.ends_with('/'),
             (Some(_), Dialect::Document) => true,
             (None, Dialect::Document) => is_evident,
-            // Not in `Vec<U>`, or in `Dear <address>`.
             (Some(Role::Silent), Dialect::Prose) => is_closed || may_stay_open,
+            // Not in `Vec<U>`, or in `Dear <address>`.
             (Some(_), Dialect::Prose) => is_evident || may_stay_open,
-            (None, Dialect::Prose) => rest.contains("=\"") && is_closed,
+            (None, Dialect::Prose) => false,
         }
 }
 
-/// Words have no quoted value, and begin neither with `name=value` nor with one of the attributes that need no value.
+/// Words begin neither with `name=value`, nor with one of the attributes that need no value.
 fn are_attributes(text: &str) -> bool {
     pattern!(
-        r#"(?ix) =\s*["']
-        | ^ (?: \s+ (?: allowfullscreen | amp | async | autoplay | checked | compact | controls | crossorigin | defer
+        r#"(?ix)
+          ^ (?: \s+ (?: allowfullscreen | amp | async | autoplay | checked | compact | controls | crossorigin | defer
                       | disabled | download | hidden | itemscope | loop | muted | nomodule | noshade | nowrap | open
                       | readonly | required | reversed | selected | alt | border | (?:data|aria|ng|v)-[\w-]+ ) )*
-            (?: \s*/?$ | \s+[\w:-]{2,}=\S | \s+(?:align|class|color|href|id|name|size|src|width)\s*= )"#
+            (?: \s*/?$ | \s+[\w:-]{2,}=\S | \s+[\w:-]+\s*=\s*["'] | \s+(?:align|class|color|href|id|name|size|src|width)\s*= )"#
     )
     .is_match(text)
 }

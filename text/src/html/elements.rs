@@ -27,18 +27,20 @@ impl Role {
     pub fn of(name: &str) -> Option<Self> {
         Some(match name {
             "a" | "abbr" | "acronym" | "area" | "audio" | "b" | "base" | "bdi" | "bdo" | "big" | "cite" | "col"
-            | "colgroup" | "del" | "dfn" | "em" | "embed" | "font" | "i" | "img" | "input" | "ins" | "label" | "link"
-            | "mark" | "math" | "meta" | "mfrac" | "mrow" | "msub" | "msup" | "nobr" | "object" | "param" | "picture"
-            | "q" | "rb" | "ruby" | "s" | "semantics" | "small" | "source" | "span" | "strike" | "strong" | "sub"
-            | "sup" | "time" | "track" | "tt" | "u" | "var" | "video" | "wbr" => Self::Inline,
+            | "colgroup" | "del" | "dfn" | "em" | "embed" | "font" | "i" | "img" | "input" | "ins" | "label"
+            | "link" | "mark" | "math" | "meta" | "mfrac" | "mrow" | "msub" | "msup" | "nobr" | "object" | "param"
+            | "picture" | "q" | "rb" | "ruby" | "s" | "semantics" | "small" | "source" | "span" | "strike"
+            | "strong" | "sub" | "sup" | "time" | "track" | "tt" | "u" | "var" | "video" | "wbr" => Self::Inline,
+            "circle" | "defs" | "ellipse" | "g" | "image" | "line" | "path" | "polygon" | "polyline" | "rect"
+            | "svg" | "tspan" | "use" => Self::Inline,
             "mi" | "mn" | "mo" => Self::Term,
             "code" | "kbd" | "samp" => Self::Code,
             "br" => Self::LineBreak,
             "td" | "th" => Self::Cell,
-            "address" | "article" | "aside" | "blockquote" | "body" | "button" | "caption" | "center" | "dd" | "details"
-            | "div" | "dl" | "dt" | "fieldset" | "figcaption" | "figure" | "footer" | "form" | "head" | "header"
-            | "hgroup" | "html" | "legend" | "li" | "main" | "menu" | "ol" | "option" | "p" | "section" | "summary"
-            | "table" | "tbody" | "text" | "tfoot" | "thead" | "tr" | "ul" => Self::Block,
+            "address" | "article" | "aside" | "blockquote" | "body" | "button" | "caption" | "center" | "dd"
+            | "details" | "div" | "dl" | "dt" | "fieldset" | "figcaption" | "figure" | "footer" | "form" | "head"
+            | "header" | "hgroup" | "html" | "legend" | "li" | "main" | "menu" | "ol" | "option" | "p" | "section"
+            | "summary" | "table" | "tbody" | "text" | "tfoot" | "thead" | "tr" | "ul" => Self::Block,
             "pre" => Self::Preformatted,
             "h1" | "h2" | "h3" | "h4" | "h5" | "h6" => Self::Heading,
             "hr" => Self::Rule,
@@ -106,7 +108,8 @@ impl Tag {
 
     /// How it sets its text off, if that may be as a mark.
     pub fn setting(&self) -> Option<Setting> {
-        let apparatus = pattern!(r"(?i)noteref|(?:foot|end)-?note|backlink|fn-?(?:anchor|ref)|page-?(?:break|num|no\b)");
+        let apparatus =
+            pattern!(r"(?i)noteref|(?:foot|end)-?note|backlink|fn-?(?:anchor|ref)|page-?(?:break|num|no\b)");
         let is_raised = self.name == "sup"
             || self.kinds().any(|kind| pattern!(r"(?i)\bsup(?:er|erscript)?\b").is_match(kind))
             || self.get("style").is_some_and(|style| pattern!(r"(?i)vertical-align\s*:\s*super").is_match(style));

@@ -76,15 +76,22 @@ struct Style {
     is_code: bool,
     is_note: bool,
     keeps_lines: bool,
-    setting: Option<Setting>,
+}
+
+/// An element that may turn out to be a mark.
+#[derive(Clone, Copy)]
+struct Candidate {
+    setting: Setting,
+    /// The block that it begins in, and where in its words.
+    block: usize,
+    at: usize,
 }
 
 struct Element {
     name: String,
     role: Role,
     style: Style,
-    /// If it may be a mark: the block that it began in, and where.
-    start: Option<(usize, usize)>,
+    candidate: Option<Candidate>,
     /// Of a numbered list.
     next_number: Option<i64>,
 }
@@ -114,17 +121,12 @@ impl Reader {
         }
         let role = Role::of(&tag.name).unwrap_or(Role::Inline);
         let outer = self.style();
-        let setting = tag.setting().filter(|_| role == Role::Inline);
         let style = Style {
             is_silent: outer.is_silent || matches!(role, Role::Silent | Role::Raw) || tag.is_hidden(),
             is_heading: outer.is_heading || role == Role::Heading,
             is_code: outer.is_code || role == Role::Code,
             is_note: outer.is_note || tag.is_of_notes(),
             keeps_lines: outer.keeps_lines || role == Role::Preformatted,
-            setting: match (outer.setting, setting) {
-                (Some(outer), Some(own)) if outer != own => Some(Setting::Apparatus),
-                (outer, own) => own.or(outer),
-            },
         };
         if !style.is_silent {
             self.begin(tag, role, style);
@@ -138,10 +140,22 @@ impl Reader {
                 name: tag.name.clone(),
                 role,
                 style,
-                start: setting.map(|_| (self.blocks.len(), self.words.len())),
+                candidate: self.candidate(tag).filter(|_| role == Role::Inline),
                 next_number: (tag.name == "ol" && !style.is_note).then_some(first_number),
             });
         }
+    }
+
+    fn candidate(&self, tag: &Tag) -> Option<Candidate> {
+        let at = self.words.len();
+        let outer = self.open.back().and_then(|open| open.candidate).filter(|outer| outer.at == at);
+        let setting = match (outer.map(|outer| outer.setting), tag.setting()) {
+            (Some(outer), Some(own)) if outer != own => Setting::Apparatus,
+            // A style sheet may raise any element, and digits that follow a year are no part of it.
+            (None, None) if marks::ends_in_year(&self.words) => Setting::Link,
+            (_, own) => own?,
+        };
+        Some(Candidate { setting, block: self.blocks.len(), at })
     }
 
     /// Does what a start tag calls for.
@@ -191,7 +205,7 @@ impl Reader {
     fn close_to(&mut self, depth: usize) {
         while self.open.len() > depth {
             let element = &self.open[self.open.len() - 1];
-            match (element.role, element.start.zip(element.style.setting)) {
+            match (element.role, element.candidate) {
                 _ if element.style.is_silent => {}
                 (Role::Heading, _) => self.end_heading(),
                 (Role::Block, _) if element.name == "li" => {
@@ -199,15 +213,15 @@ impl Reader {
                     self.end_block();
                 }
                 (role, _) if role.is_block() => self.divide(),
-                (_, Some(((block, at), setting))) if block == self.blocks.len() => self.judge_mark(at, setting),
+                (_, Some(candidate)) if candidate.block == self.blocks.len() => self.judge(candidate),
                 _ => {}
             }
             self.open.pop_back();
         }
     }
 
-    /// Takes out the words from `at` on, if they are a mark.
-    fn judge_mark(&mut self, at: usize, setting: Setting) {
+    /// Takes out the words of an element that has ended, if they are a mark.
+    fn judge(&mut self, Candidate { setting, at, .. }: Candidate) {
         let Some((before, text)) = self.words.split_at_checked(at) else { return };
         if (1..=LONGEST_MARK).contains(&text.len()) {
             let said = marks::said(before, text, setting).into_owned();
@@ -221,7 +235,9 @@ impl Reader {
         if style.is_silent {
             return;
         }
-        if std::mem::take(&mut self.follows_mark) && style.setting.is_none() {
+        let may_be_mark =
+            text.starts_with(char::is_numeric) && self.open.back().is_some_and(|it| it.candidate.is_some());
+        if std::mem::take(&mut self.follows_mark) && !may_be_mark {
             if self.words.is_empty() {
                 // The rest of a note's label, as in "1. ".
                 text = text.strip_prefix(". ").unwrap_or(text);
