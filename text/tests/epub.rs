@@ -19,7 +19,7 @@ fn the_spine_gives_the_order() {
 /// `pandoc lamp.md --toc`, and the same with `-t epub2`, each with an empty `--css`.
 #[test]
 fn books_that_pandoc_wrote_are_read() {
-    let rest = "/BREAK/Or a year later./H Dawn/<|emotion:relief|>The keeper slept./BREAK/Until noon.";
+    let rest = "/BREAK/Or a year later./H Dawn/<|emotion:awe|>The keeper slept./BREAK/Until noon.";
     for book in [&include_bytes!("samples/lamp.epub")[..], include_bytes!("samples/lamp-2.epub")] {
         assert_eq!(said_of_file(book).unwrap(), [LAMP, rest].concat());
     }

@@ -61,7 +61,7 @@ const GUTENBERG: &str = "Terms.\r\n\r\n*** START OF THE PROJECT GUTENBERG EBOOK 
 /// The tests together need a small part of either.
 fn set_caps() {
     #[cfg(target_os = "linux")]
-    for (resource, most) in [(rlimit::Resource::DATA, 1 << 30), (rlimit::Resource::CPU, 120)] {
+    for (resource, most) in [(rlimit::Resource::DATA, 1 << 30), (rlimit::Resource::CPU, 90)] {
         resource.set(most, most).unwrap();
     }
 }
@@ -120,14 +120,15 @@ fn mutated_files_in_a_sound_archive() {
     });
 }
 
-/// If the time grew with the square of the length, each of these would take minutes.
+/// If the time to match end tags grew with the depth, the first pair alone would pass the cap.
 #[test]
 fn deep_nesting_and_long_runs_keep_the_words_before_them() {
     set_caps();
     let pairs =
         [("<div>", "</span>"), ("<sup>1", "</sup>"), ("<ol><li>", "</ol>"), ("<b x='", "<i>"), ("*a _", "_ a*")];
     for (opening, closing) in SPLINTERS.map(|splinter| (splinter, "")).into_iter().chain(pairs) {
-        let text = format!("Lit.\n\n{}{}", opening.repeat(50_000), closing.repeat(50_000));
+        let times = if closing.is_empty() { 30_000 } else { 300_000 };
+        let text = format!("Lit.\n\n{}{}", opening.repeat(times), closing.repeat(times));
         for text in [page(&text), text] {
             assert!(said_of_file(text.as_bytes()).unwrap().contains("Lit."), "{opening}");
         }

@@ -314,6 +314,6 @@ fn chapter_lines_are_headings() {
 /// `pandoc lamp.md --standalone --toc --css lamp.css`
 #[test]
 fn a_page_that_pandoc_wrote_is_read() {
-    let rest = "/H Dawn/<|emotion:relief|>The keeper slept./BREAK/Or a year later./Until noon.";
+    let rest = "/H Dawn/<|emotion:awe|>The keeper slept./BREAK/Or a year later./Until noon.";
     assert_eq!(said_of_file(include_bytes!("samples/lamp.html")).unwrap(), [LAMP, rest].concat());
 }

@@ -33,7 +33,7 @@ static COLOURS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\x1b\[[0-9;]*[A-
 /// The number or letter of a list's item, at the end of a text: first on its line, or after a sentence or a colon.
 static ITEM_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     let number = r"(?:[0-9]+(?:\.[0-9]+)*|[a-zA-Z]|[ivx]{2,5}|[IVX]{2,5})";
-    let first_on_line = format!(r"(?:^|\n|\|>)[ \t]*[(（]?{number}[.)．）、]");
+    let first_on_line = format!(r"(?:^|\n)(?:<\|[^|]*\|>|[ \t])*[(（]?{number}[.)．）、]");
     Regex::new(&format!(r"(?:{first_on_line}|(?:[.:;!?]\s+|[。：；])[(（]?(?:[0-9]{{1,2}}[.．、]|{number}[)）]))$"))
         .expect("a valid pattern")
 });
