@@ -37,10 +37,10 @@ pub fn to_html(text: &str, is_name: impl Fn(&str) -> bool) -> String {
             Event::Start(Tag::Link { dest_url, .. }) => {
                 html.extend(["<a href=\"", &escape(&dest_url).replace('"', "&quot;"), "\">"]);
             }
-            Event::Start(Tag::Emphasis | Tag::Strong) | Event::End(TagEnd::Emphasis | TagEnd::Strong) => {
-                if is_spelling(&span) {
-                    html.extend(source[span].chars().take_while(|&c| c == '*'));
-                }
+            Event::Start(Tag::Emphasis | Tag::Strong) | Event::End(TagEnd::Emphasis | TagEnd::Strong)
+                if is_spelling(&span) =>
+            {
+                html.extend(source[span].chars().take_while(|&c| c == '*'));
             }
             Event::Start(Tag::CodeBlock(_)) | Event::End(TagEnd::CodeBlock) => {
                 is_in_code = !is_in_code;

@@ -121,6 +121,7 @@ fn html_gives_its_headings_paragraphs_and_lists() {
             "<h2>I.<br>The\n  <i>Lamp</i></h3>\n<p>One\n two<p>Three<br/>\nfour<hr>Five",
             "H I.\nThe Lamp/One two/Three\nfour/BREAK/Five",
         ),
+        ("<pre>a    <sup><br></sup>b</pre>", "a\nb"),
         ("<br>One<br>\n<br>Two<br><br><br>Three", "One/Two/Three"),
         ("<h1><div>One</div><div>Two</div></h1><h1><img alt=Three src=a></h1>", "H One\nTwo/H Three"),
         ("<ol start=3><li><p>a</p><li value=9>b<ul><li>c</ul><li>d</ol>", "3. a/9. b/c/10. d"),
