@@ -7,7 +7,8 @@ use clap::{Command, CommandFactory};
 use super::commands::Cli;
 
 /// The options that `-h` shows.
-const ESSENTIAL: &str = "caption lyrics_file instrumental replay resume replace from to model demo out duration seed takes preset quiet";
+const ESSENTIAL: &str =
+    "caption lyrics_file instrumental replay resume replace from to model demo out duration seed takes preset quiet";
 
 /// The library's options under their headings, in order. A song's others are of rendering, and those of speech of drawing.
 const OF_SONGS: &[(&str, &str)] = &[

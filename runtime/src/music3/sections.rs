@@ -263,6 +263,7 @@ impl Overrides {
             }
             self.lyrics = Some(song.text());
             self.literal_lyrics |= recipe.literal_lyrics;
+            self.section = Some(ALL.into());
         }
         Ok(notices)
     }
@@ -357,6 +358,30 @@ mod tests {
             let said = replaced(song, lyrics, section, span, lrc);
             assert!(said.contains(expected), "{lyrics:?} at {section:?}: {said}");
         }
+    }
+
+    #[test]
+    fn any_edit_is_refused_or_keeps_its_new_words() {
+        let lines =
+            ["[verse]", "[Verse 2]", "[chorus]", "[softly]", "[]", "[é:9", "Bridge:", "", "sun", "boats", "雨", "-"];
+        let names = [None, None, Some("verse"), Some("chorus:2"), Some("verse:0"), Some(":"), Some("softly")];
+        let (mut placed, synced) = (0, SyncedLyrics::parse("[00:01]sun\n[00:03]boats\n[99:00]sun\n[x]\n[-1]sun"));
+        for seed in 0..3000 {
+            let random = &mut fastrand::Rng::with_seed(seed);
+            let mut text =
+                |most| Vec::from_iter((0..random.usize(1..most)).map(|_| random.choice(lines).unwrap())).join("\n");
+            let (recipe, lyrics) = (recipe(&text(16)), Some(text(5)));
+            let section = random.choice(names).unwrap().map(Into::into);
+            let [from, to] = [2.0, 4.0].map(|time| random.bool().then_some(time));
+            let start = if random.bool() { Start::Replace(&recipe) } else { Start::Continue(&recipe) };
+            let mut asked = Overrides { lyrics: lyrics.clone(), section, from, to, ..Default::default() };
+            if asked.place(start, Some(&synced)).is_ok() {
+                let count = |text: &Option<String>| text.iter().flat_map(|text| text.matches("sun")).count();
+                assert!(count(&asked.lyrics) >= count(&lyrics), "{lyrics:?} in {:?}", recipe.lyrics);
+                placed += usize::from(asked.lyrics != lyrics);
+            }
+        }
+        assert!(placed > 200, "{placed}");
     }
 
     #[test]
