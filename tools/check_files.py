@@ -10,8 +10,8 @@ from pathlib import Path
 
 TAGS = {"title": "雨上がり 🎵", "artist": "Zoë Ångström", "album": "Ночь"}
 LYRICS = "[verse]\n雨停了\ncafé lights"
-# MP3's own error comes on top of the ceiling.
-PEAK_SLACK_DB = {"wav": 0.1, "flac": 0.1, "mp3": 0.5}
+# A lossy codec's own error comes on top of the ceiling.
+PEAK_SLACK_DB = {"wav": 0.1, "flac": 0.1, "mp3": 0.5, "m4a": 0.5}
 
 
 def run(*words: str | Path) -> subprocess.CompletedProcess[bytes]:
@@ -43,7 +43,8 @@ def check_foreign_tags(m3_run: Path, folder: Path) -> None:
     (folder / "tags.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
     for source in (folder / f"foreign.{kind}" for kind in ("mp3", "m4a", "opus")):
         run("ffmpeg", "-f", "lavfi", "-i", "sine=d=2", "-i", folder / "tags.txt", "-map_metadata", "1", source)
-        for out in (source.with_name(f"from-{source.suffix[1:]}.{kind}") for kind in ("flac", "mp3", "opus", "wav")):
+        for kind in ("flac", "mp3", "opus", "wav", "m4a"):
+            out = source.with_name(f"from-{source.suffix[1:]}.{kind}")
             run(m3_run, "export", source, "--out", out)
             probe = json.loads(
                 run("ffprobe", "-of", "json", "-show_format", "-show_streams", "-show_chapters", out).stdout
@@ -73,6 +74,9 @@ def main() -> None:
                 options = [f"--loudness={lufs}", f"--true-peak={ceiling}", f"--sample-rate={rate}"]
                 run(m3_run, "export", song, *options, "--cover", jpeg, "--out", out)
                 check(out, lufs, ceiling, rate, jpeg)
+        high = folder / "high.flac"
+        run(m3_run, "export", song, "--sample-rate=384000", "--out", high)
+        check(high, -20, -1, 384000, png)
         check_foreign_tags(m3_run, folder)
 
 

@@ -7,11 +7,11 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use m3_message::{Message, message};
 
-use super::read::Decoder;
-use super::{AudioWriter, Container, Format, SampleFormat, Tags};
+use super::read::{Decoder, Summary, id3_len};
+use super::{AudioWriter, Container, Format, SampleFormat, Signal, Tags};
 
-/// Writes the audio of `source` into something that is empty. It is to be called `name`, and if its level is to be
-/// set, the samples wait beside that. Returns what the user should know.
+/// Writes the audio of `source` into something that is empty. It is to be called `name`, and any samples that must
+/// wait do so beside that. Returns what the user should know.
 ///
 /// It gets the tags that `choose` makes of those of the source that still hold.
 pub fn export(
@@ -25,11 +25,11 @@ pub fn export(
     let cannot_write = || format!("cannot write {}", name.display());
     format.validate()?;
     let mut decoder = File::open(source).map_err(Into::into).and_then(Decoder::new).with_context(cannot_read)?;
-    let Decoder { signal, samples, is_mp3, is_lossy, .. } = decoder;
+    let Summary { signal, samples, is_mp3, is_lossy, lacks_its_end, .. } = decoder.summary;
     ensure!(signal.channels <= 2, "{} has {} channels; m3 exports mono and stereo", source.display(), signal.channels);
 
     let keeps_samples = !format.sets_level() && format.sample_rate.is_none_or(|rate| rate == signal.sample_rate);
-    let keeps_frames = is_mp3 && format.container == Container::Mp3 && keeps_samples;
+    let keeps_frames = is_mp3 && decoder.parts.len() == 1 && format.container == Container::Mp3 && keeps_samples;
     let own = decoder.matroska_tags().map_or_else(|| Tags::read(source), |found| Ok(Tags::of_matroska(found)));
     let mut tags = choose(own.map(|mut own| {
         own.add_chapters(decoder.chapters());
@@ -41,7 +41,10 @@ pub fn export(
         let kind = format.container.extension();
         notices.push(message!(Quality, format!("m3 cannot put these tags in a .{kind} file: {}", lost.join(", "))));
     }
-    if decoder.lacks_its_end {
+    if let [_, _, ..] = decoder.parts[..] {
+        notices.push(joined(source, &decoder.parts, signal));
+    }
+    if lacks_its_end {
         let unclosed = format!("{} has no end mark, so it may be cut short; compare the lengths", source.display());
         notices.push(message!(Quality, unclosed));
     }
@@ -72,11 +75,23 @@ pub fn export(
 
     let own_samples = samples.into_iter().chain(samples.map(|_| SampleFormat::S24));
     format.samples = format.samples.or(own_samples.into_iter().find(|&samples| format.container.holds(samples)));
-    let mut writer = AudioWriter::seekable(out, m3_files::folder_of(name), format, signal)?;
+    let mut writer =
+        AudioWriter::seekable(out, m3_files::folder_of(name), format, signal).with_context(cannot_write)?;
     writer.set_tags(&tags)?;
     read_all(&mut |samples| writer.write(samples))?;
     notices.extend(writer.finish().with_context(cannot_write)?);
     Ok(notices)
+}
+
+/// What the user should know of a source in several parts.
+fn joined(source: &Path, parts: &[Signal], signal: Signal) -> Message {
+    let mut text =
+        format!("{} is {} files joined, and the export has the first one's tags", source.display(), parts.len());
+    if parts.iter().any(|&part| part != signal) {
+        let channels = if signal.channels == 1 { "mono" } else { "stereo" };
+        text += &format!("; their formats differ, so all are read as {channels} at {} Hz", signal.sample_rate);
+    }
+    message!(Quality, text)
 }
 
 /// Copies the frames, as encoding them again would lose more.
@@ -87,13 +102,7 @@ fn retag_mp3(source: &Path, out: &mut impl Write, tags: &Tags) -> Result<()> {
     source.read_exact(&mut head)?;
     let last = source.seek(SeekFrom::End(-(ID3V1_BYTES as i64)))?;
     source.read_exact(&mut tail)?;
-    // An ID3v2 tag gives its length, without this header or any footer, in bytes of seven bits.
-    let start = match head {
-        [b'I', b'D', b'3', _, _, flags, size @ ..] => {
-            size.iter().fold(0, |sum, &byte| sum << 7 | u64::from(byte)) + if flags & 0x10 == 0 { 10 } else { 20 }
-        }
-        _ => 0,
-    };
+    let start = id3_len(&head).unwrap_or(0);
     let end = if &tail == b"TAG" { last } else { last + ID3V1_BYTES };
     source.seek(SeekFrom::Start(start))?;
     out.write_all(&tags.id3()?)?;

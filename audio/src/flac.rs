@@ -1,8 +1,10 @@
 //! FLAC, a block at a time, so that a long song is never in memory whole.
 
+use std::ops::Range;
+
 use anyhow::{Result, anyhow};
 use flacenc::bitsink::ByteSink;
-use flacenc::component::{BitRepr, Stream, StreamInfo};
+use flacenc::component::{BitRepr, Frame, FrameHeader, FrameOffset, Stream, StreamInfo};
 use flacenc::error::{Verified, Verify};
 use flacenc::source::{Context, Fill, FrameBuf};
 
@@ -11,7 +13,14 @@ use super::{Encoder, SampleFormat, Signal, Tags};
 /// The samples of each channel in a block.
 const BLOCK: usize = 4096;
 
+/// FLAC holds rates of up to a megahertz, but the library takes only 96 kHz. So it is told this one, which it leaves out
+/// of its frames, and the real one is put in afterwards.
+const UNSAID_RATE: usize = 65_537;
+/// The first 20 bits of these bytes of the header.
+const RATE_FIELD: Range<usize> = 18..22;
+
 pub struct Flac {
+    sample_rate: u32,
     samples: SampleFormat,
     /// Of a block, in all channels.
     values: usize,
@@ -25,7 +34,7 @@ pub struct Flac {
 }
 
 fn failed(error: impl std::fmt::Display) -> anyhow::Error {
-    anyhow!("the FLAC encoder cannot store this audio ({error}); use .wav, or a sample rate of up to 96000")
+    anyhow!("the FLAC encoder cannot store this audio ({error}); use .wav")
 }
 
 fn bytes_of(component: &impl BitRepr) -> Result<Vec<u8>> {
@@ -38,10 +47,11 @@ impl Flac {
     pub fn new(samples: SampleFormat, Signal { sample_rate, channels }: Signal) -> Result<Self> {
         let (bits, channels) = (samples.bits().into(), channels.into());
         Ok(Self {
+            sample_rate,
             samples,
             values: channels * BLOCK,
             config: flacenc::config::Encoder::default().into_verified().map_err(|(_, error)| failed(error))?,
-            info: StreamInfo::new(sample_rate as usize, channels, bits).map_err(failed)?,
+            info: StreamInfo::new(UNSAID_RATE, channels, bits).map_err(failed)?,
             input: (FrameBuf::with_size(channels, BLOCK).map_err(failed)?, Context::new(bits, channels)),
             waiting: Vec::new(),
             blocks: 0,
@@ -54,11 +64,26 @@ impl Flac {
         // A shorter last block does not count: these say that the stream's blocks are of one size.
         info.set_block_sizes(BLOCK, BLOCK).map_err(failed)?;
         info.set_md5_digest(&self.input.1.md5_digest());
-        let header = bytes_of(&Stream::with_stream_info(info))?;
+        let mut header = bytes_of(&Stream::with_stream_info(info))?;
+        let field = u32::from_be_bytes(header[RATE_FIELD].try_into()?);
+        header[RATE_FIELD].copy_from_slice(&(self.sample_rate << 12 | field & 0xfff).to_be_bytes());
         match &self.tags {
             Some(tags) => tags.added_to_flac(header),
             None => Ok(header),
         }
+    }
+
+    /// Players that begin in the middle need the rate in each frame. An odd one above 65 kHz has no place there.
+    fn with_rate(&self, frame: Frame) -> Result<Frame> {
+        let (unsaid, channels) = frame.into_parts();
+        let header = FrameHeader::new(
+            unsaid.block_size(),
+            unsaid.channel_assignment().clone(),
+            self.samples.bits().into(),
+            self.sample_rate as usize,
+            FrameOffset::Frame(self.blocks as u32),
+        );
+        Frame::new(header.unwrap_or(unsaid), channels.into_iter()).map_err(failed)
     }
 
     /// Encodes the first `values` that are waiting.
@@ -67,6 +92,7 @@ impl Flac {
             self.input.fill_interleaved(block).map_err(failed)?;
             let frame = flacenc::encode_fixed_size_frame(&self.config, &self.input.0, self.blocks, &self.info)
                 .map_err(failed)?;
+            let frame = self.with_rate(frame)?;
             self.info.update_frame_info(&frame);
             if self.blocks == 0 {
                 bytes.extend(self.header()?);

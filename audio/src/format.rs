@@ -17,7 +17,8 @@ pub const LOUDNESS_LEVELS: RangeInclusive<f32> = -60.0..=-5.0;
 /// On the true peak, in dBTP.
 pub const CEILINGS: RangeInclusive<f32> = -9.0..=0.0;
 /// What audio may be resampled to, in Hz.
-pub const RATES: [u32; 9] = [8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000];
+pub const RATES: [u32; 13] =
+    [8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 88_200, 96_000, 176_400, 192_000, 352_800, 384_000];
 
 /// The samples that a model gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,11 +46,13 @@ pub enum Container {
     Opus,
     /// AAC-LC in ADTS, at up to 128 kbit/s a channel.
     Aac,
+    /// The same in MP4, which has the exact start and length, and the tags that Apple's players read.
+    M4a,
 }
 
 impl Container {
     /// Those that players know by their extension.
-    pub const FILES: &[Self] = &[Self::Wav, Self::Flac, Self::Mp3, Self::Opus, Self::Aac];
+    pub const FILES: &[Self] = &[Self::Wav, Self::Flac, Self::Mp3, Self::Opus, Self::Aac, Self::M4a];
 
     /// By a file's extension.
     pub fn of(path: &Path) -> Result<Self> {
@@ -57,7 +60,7 @@ impl Container {
         match Self::FILES.iter().find(|container| extension.eq_ignore_ascii_case(container.extension())) {
             Some(container) => Ok(*container),
             None => {
-                let kinds = ".wav, .flac or .mp3, or in .opus or .aac";
+                let kinds = ".wav, .flac or .mp3, or in .opus, .aac or .m4a";
                 bail!(message!(Output, Field::Out, format!(": {} must end in {kinds}", path.display())))
             }
         }
@@ -119,7 +122,7 @@ impl SampleFormat {
 pub struct Format {
     #[serde(skip)]
     pub container: Container,
-    /// With none, 16 bits. MP3, Opus and AAC take none.
+    /// With none, 16 bits. MP3, Opus, AAC and M4A take none.
     #[serde(rename = "sample_format")]
     pub samples: Option<SampleFormat>,
     /// With none, the signal's, or 48,000 if this kind of file cannot hold that.
@@ -157,7 +160,7 @@ impl Format {
         const MPEG_RATES: [u32; 9] = [8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000];
         let fits = match self.container {
             Container::Opus => opus::RATES.contains(&signal.sample_rate),
-            Container::Mp3 | Container::Aac => MPEG_RATES.contains(&signal.sample_rate),
+            Container::Mp3 | Container::Aac | Container::M4a => MPEG_RATES.contains(&signal.sample_rate),
             _ => true,
         };
         self.sample_rate.unwrap_or(if fits { signal.sample_rate } else { 48_000 })
@@ -188,6 +191,7 @@ impl Format {
         let rates: &[u32] = match self.container {
             Container::Mp3 => &[24_000, 32_000, 44_100, 48_000],
             Container::Opus => opus::RATES,
+            Container::Aac | Container::M4a => &RATES[..RATES.partition_point(|&rate| rate <= 96_000)],
             _ => &RATES,
         };
         let rate = message!(Invalid, Field::SampleRate, format!(" must be one of {rates:?} for this kind of file"));

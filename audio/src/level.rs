@@ -11,7 +11,7 @@ use anyhow::Result;
 use ebur128::{EbuR128, Mode};
 use m3_message::{Field, Message, message};
 
-use super::{Format, Signal};
+use super::{Container, Format, Signal};
 
 /// What streaming services ask for, in dBTP.
 const CEILING_DB: f32 = -1.0;
@@ -29,8 +29,16 @@ const WORTH_A_WARNING_LU: f64 = 0.3;
 const MOST_PASSES: usize = 12;
 
 enum Target {
-    Peak { db: f32 },
-    Loudness { lufs: f64, ceiling_db: f64, meter: Box<EbuR128> },
+    /// The samples only wait, for an encoder that must know their number.
+    Same,
+    Peak {
+        db: f32,
+    },
+    Loudness {
+        lufs: f64,
+        ceiling_db: f64,
+        meter: Box<EbuR128>,
+    },
 }
 
 pub struct Leveller {
@@ -40,6 +48,7 @@ pub struct Leveller {
     /// The samples that do not fill a block yet.
     waiting: Vec<f32>,
     peak: f32,
+    values: u64,
 }
 
 fn ratio(db: f64) -> f32 {
@@ -52,7 +61,7 @@ fn meter(signal: Signal, more: Mode) -> Result<EbuR128> {
 }
 
 impl Leveller {
-    /// None if the format leaves the level alone.
+    /// None if the format lets the samples go on as they come.
     pub fn new(format: &Format, signal: Signal, folder: &Path) -> Result<Option<Self>> {
         let target = match (format.normalize, format.loudness) {
             (Some(db), _) => Target::Peak { db },
@@ -61,10 +70,11 @@ impl Leveller {
                 ceiling_db: f64::from(format.true_peak.unwrap_or(CEILING_DB)) - MARGIN_DB,
                 meter: meter(signal, Mode::TRUE_PEAK)?.into(),
             },
+            (None, None) if format.container == Container::M4a => Target::Same,
             (None, None) => return Ok(None),
         };
         let spool = BufWriter::new(tempfile::tempfile_in(folder)?);
-        Ok(Some(Self { target, signal, spool, waiting: Vec::new(), peak: 0.0 }))
+        Ok(Some(Self { target, signal, spool, waiting: Vec::new(), peak: 0.0, values: 0 }))
     }
 
     /// In all channels.
@@ -72,7 +82,13 @@ impl Leveller {
         (self.signal.sample_rate / BLOCKS_A_SECOND) as usize * usize::from(self.signal.channels)
     }
 
+    /// The samples of each channel that it has.
+    pub fn len(&self) -> u64 {
+        self.values / u64::from(self.signal.channels)
+    }
+
     pub fn push(&mut self, samples: &[f32]) -> Result<()> {
+        self.values += samples.len() as u64;
         self.waiting.extend_from_slice(samples);
         self.store(self.waiting.len() / self.block_len() * self.block_len())
     }
@@ -98,6 +114,7 @@ impl Leveller {
         self.store(self.waiting.len())?;
         self.spool.flush()?;
         let (lufs, ceiling_db, measured) = match &self.target {
+            Target::Same => return self.play(1.0, f32::INFINITY, output).map(|()| None),
             Target::Peak { db } => {
                 let gain = if self.peak > 1e-6 { 10f32.powf(db / 20.0) / self.peak } else { 1.0 };
                 return self.play(gain, f32::INFINITY, output).map(|()| None);

@@ -1,13 +1,15 @@
-//! Audio files: WAV, FLAC, MP3, Opus or AAC, encoded as the samples arrive. It knows no model.
+//! Audio files: WAV, FLAC, MP3, Opus, AAC or M4A, encoded as the samples arrive. It knows no model.
 
 #![forbid(unsafe_code)]
 
 mod aac;
+mod attacks;
 mod export;
 mod flac;
 mod format;
 mod level;
 mod mp3;
+mod mp4;
 mod opus;
 pub mod read;
 pub mod resample;
@@ -37,6 +39,11 @@ trait Encoder {
 
     fn uses_id3(&self) -> bool {
         true
+    }
+
+    /// The samples of each channel that will come. It is called before them if they were held back, as an M4A's are.
+    fn set_length(&mut self, _len: u64) -> Result<()> {
+        Ok(())
     }
 
     fn encode(&mut self, samples: &[f32], bytes: &mut Vec<u8>) -> Result<()>;
@@ -69,7 +76,8 @@ pub struct AudioWriter {
 }
 
 impl AudioWriter {
-    /// A whole file, written into something that is open and empty. If their level is to be set, the samples wait in `folder`.
+    /// A whole file, written into something that is open and empty. For an M4A, or if their level is to be set,
+    /// the samples wait in `folder`.
     pub fn seekable(file: impl Write + Seek + 'static, folder: &Path, format: Format, signal: Signal) -> Result<Self> {
         Self::new(Sink::Seekable(Box::new(file)), format, signal, folder)
     }
@@ -93,7 +101,8 @@ impl AudioWriter {
             Container::Flac => Box::new(flac::Flac::new(samples, stored)?),
             Container::Mp3 => Box::new(mp3::Mp3::new(stored)?),
             Container::Opus => Box::new(opus::Opus::new(stored)?),
-            Container::Aac => Box::new(aac::Aac::new(stored)?),
+            Container::Aac => Box::new(aac::Adts::new(stored)?),
+            Container::M4a => Box::new(mp4::M4a::new(stored)?),
         };
         let resampler = (stored != signal)
             .then(|| Resampler::new(signal.sample_rate, stored.sample_rate, signal.channels.into(), ZERO_CROSSINGS));
@@ -138,8 +147,11 @@ impl AudioWriter {
         }
         let rest = self.resampler.take().map(Resampler::finish);
         self.write(&rest.unwrap_or_default())?;
-        let warning =
-            self.leveller.take().map(|leveller| leveller.finish(|samples| self.write(samples))).transpose()?;
+        let mut warning = None;
+        if let Some(leveller) = self.leveller.take() {
+            self.encoder.set_length(leveller.len())?;
+            warning = leveller.finish(|samples| self.write(samples))?;
+        }
         let mut bytes = Vec::new();
         let header = self.encoder.finish(&mut bytes)?;
         if let Sink::Seekable(mut file) = self.sink {
@@ -147,6 +159,6 @@ impl AudioWriter {
             file.rewind()?;
             file.write_all(&header).and_then(|()| file.flush())?;
         }
-        Ok(Vec::from_iter(warning.flatten()))
+        Ok(Vec::from_iter(warning))
     }
 }

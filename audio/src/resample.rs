@@ -11,14 +11,19 @@ pub struct Resampler {
     /// The two rates, in lowest terms.
     from: usize,
     to: usize,
+    cutoff: f64,
+    crossings: f64,
     /// The taps on each side of an output sample.
     reach: usize,
-    /// `[to, 2 * reach]`: a filter for each place between two input samples that an output can have.
+    /// `[to, 2 * reach]`: a filter for each place between two input samples that an output can have. They are made in
+    /// the order of their use, so that a short file at an odd rate does not ask for a large table.
     filters: Vec<f32>,
     /// The input from the next output's first tap on.
     pending: Vec<f32>,
     /// That output's place after its input sample, in `1 / to` of a sample.
     phase: usize,
+    /// That output's filter.
+    turn: usize,
 }
 
 impl Resampler {
@@ -28,14 +33,15 @@ impl Resampler {
         let (from, to, crossings) = ((from / common) as usize, (to / common) as usize, zero_crossings as f64);
         let cutoff = ROLLOFF * from.min(to) as f64 / from as f64;
         let reach = (crossings / cutoff).ceil() as usize;
-        let tap = |phase: usize, index: usize| {
-            let distance = (index + 1) as f64 - reach as f64 - phase as f64 / to as f64;
-            let angle = PI * (distance * cutoff).clamp(-crossings, crossings);
-            let sinc = if angle == 0.0 { 1.0 } else { angle.sin() / angle };
-            (cutoff * sinc * (angle / crossings / 2.0).cos().powi(2)) as f32
-        };
-        let filters = (0..to).flat_map(|phase| (0..2 * reach).map(move |index| tap(phase, index))).collect();
-        Self { channels, from, to, reach, filters, pending: vec![0.0; (reach - 1) * channels], phase: 0 }
+        let pending = vec![0.0; (reach - 1) * channels];
+        Self { channels, from, to, cutoff, crossings, reach, filters: Vec::new(), pending, phase: 0, turn: 0 }
+    }
+
+    fn tap(&self, index: usize) -> f32 {
+        let distance = (index + 1) as f64 - self.reach as f64 - self.phase as f64 / self.to as f64;
+        let angle = PI * (distance * self.cutoff).clamp(-self.crossings, self.crossings);
+        let sinc = if angle == 0.0 { 1.0 } else { angle.sin() / angle };
+        (self.cutoff * sinc * (angle / self.crossings / 2.0).cos().powi(2)) as f32
     }
 
     /// Takes each channel's sample in turn, and returns the output that they complete.
@@ -46,7 +52,11 @@ impl Resampler {
         self.pending.extend_from_slice(samples);
         let (taps, channels, mut first, mut output) = (2 * self.reach, self.channels, 0, Vec::new());
         while let Some(input) = self.pending.get(first * channels..(first + taps) * channels) {
-            let filter = &self.filters[self.phase * taps..][..taps];
+            if self.filters.len() == self.turn * taps {
+                self.filters.extend(Vec::from_iter((0..taps).map(|index| self.tap(index))));
+            }
+            let filter = &self.filters[self.turn * taps..][..taps];
+            self.turn = (self.turn + 1) % self.to;
             for channel in 0..channels {
                 output.push(input.chunks_exact(channels).zip(filter).map(|(frame, tap)| frame[channel] * tap).sum());
             }

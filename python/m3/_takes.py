@@ -75,7 +75,7 @@ class Take(_Sound):
         return lrc
 
     def save(self, path: StrPath, *, overwrite: bool = False, **options: Unpack[FileOptions]) -> Path:
-        """Writes a .wav, .flac, .mp3, .opus or .aac file, and beside it the recipe and any synced lyrics.
+        """Writes a .wav, .flac, .mp3, .opus, .aac or .m4a file, and beside it the recipe and any synced lyrics.
 
         They are the files that `m3-run --out` writes. Any earlier song of that name moves to `m3-replaced/`, or with
         `overwrite` is discarded. Returns `path`.
@@ -109,7 +109,7 @@ class Speech(_Sound):
         overwrite: bool = False,
         **options: Unpack[FileOptions],
     ) -> Path:
-        """Writes a .wav, .flac, .mp3, .opus or .aac file with its recipe beside it, and any .srt or .vtt `subtitles`.
+        """Writes a .wav, .flac, .mp3, .opus, .aac or .m4a file, its recipe, and any .srt or .vtt `subtitles`.
 
         They are the files that `m3-run speak --out` writes. Any of those names move to `m3-replaced/`, or with
         `overwrite` are discarded. Returns `path`.

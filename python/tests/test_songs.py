@@ -26,7 +26,7 @@ def test_a_take_is_the_command_lines_wav(model, m3_run):
     assert Path("cli.wav").read_bytes().split(b"data", 1)[1][4:] == audio.astype("<f4").tobytes()
 
 
-@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "opus", "aac"])
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "opus", "aac", "m4a"])
 def test_saved_files_are_the_command_lines_even_after_pickling(model, m3_run, kind):
     m3_run(f"{WORDS} --seed 7 --title 雨 --loudness -20 --out cli.{kind}")
     (take,) = pickle.loads(pickle.dumps(model.generate("slow", "la", seed=7, **SHORT)))

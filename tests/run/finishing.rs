@@ -46,7 +46,7 @@ fn opus_and_aac_keep_a_songs_length_and_tags_and_are_known_to_be_lossy() {
         f64::from(wav.duration()) / f64::from(wav.spec().sample_rate)
     };
     // ADTS cannot say what to trim, so up to three frames more come back.
-    for (name, slack) in [("b.opus", 1e-4), ("b.aac", 0.07)] {
+    for (name, slack) in [("b.opus", 1e-4), ("b.aac", 0.07), ("b.m4a", 1e-9)] {
         says(0, folder.bare(&format!("export a.wav --out {name}")));
         assert!(says(0, folder.bare(&format!("export {name} --out c.wav"))).contains("in a lossy format"));
         let tags = Tags::read(folder.path("c.wav")).unwrap();
@@ -79,7 +79,7 @@ fn a_wav_with_no_lengths_or_in_rf64_is_exported_whole() {
 fn a_rate_that_a_lossy_format_cannot_hold_becomes_48_khz() {
     let folder = Folder::new();
     folder.run("--duration 0.2 --sample-rate 96000 --out a.wav");
-    for name in ["b.mp3", "b.opus", "b.aac"] {
+    for name in ["b.mp3", "b.opus", "b.aac", "b.m4a"] {
         says(0, folder.bare(&format!("export a.wav --out {name}")));
         says(0, folder.bare(&format!("export {name} --out c.wav")));
         assert_eq!(hound::WavReader::open(folder.path("c.wav")).unwrap().spec().sample_rate, 48_000, "{name}");

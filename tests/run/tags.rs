@@ -31,9 +31,14 @@ fn every_tag_lasts_through_each_kind_of_file_until_it_is_false() {
     folder.run(&format!("--duration 1 --artist One --out a.flac {given}"));
     folder.run("--replay a.json --out again.flac");
     assert!(folder.read("again.flac") == folder.read("a.flac"));
-    for [from, to] in
-        [["a.flac", "b.mp3"], ["b.mp3", "c.opus"], ["c.opus", "d.wav"], ["d.wav", "e.aac"], ["e.aac", "f.flac"]]
-    {
+    for [from, to] in [
+        ["a.flac", "b.mp3"],
+        ["b.mp3", "c.opus"],
+        ["c.opus", "d.wav"],
+        ["d.wav", "e.aac"],
+        ["e.aac", "f.m4a"],
+        ["f.m4a", "f.flac"],
+    ] {
         assert!(!export(&format!("{from} --out {to}")).contains("tags"));
         assert_eq!(more(&folder, to), PAIRS, "{to}");
     }
@@ -61,6 +66,8 @@ fn every_tag_lasts_through_each_kind_of_file_until_it_is_false() {
     }
     export("bare.flac --out k.mp3 --tag tracknumber=3/12");
     assert_eq!(more(&folder, "k.mp3"), ["TRACKNUMBER=3", "TRACKTOTAL=12"]);
+    folder.run("--replay a.json --out apple.m4a");
+    assert_eq!(more(&folder, "apple.m4a"), PAIRS);
     folder.refuses("--tag genre", 2, "--tag takes KEY=VALUE");
 }
 

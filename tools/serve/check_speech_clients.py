@@ -29,7 +29,7 @@ RATE = 24_000
 FRAME = 960
 OPENAI_JS = "openai@7.79.0"
 SENTENCES = ["Good morning.", "The *harbour* is quiet today!", "Shall I read on?"]
-CODECS = {"wav": "pcm_s16le", "pcm": "pcm_s16le", "flac": "flac", "mp3": "mp3", "opus": "opus", "aac": "aac"}
+CODECS = {"wav": "pcm_s16le", "pcm": "pcm_s16le", "m4a": "aac"} | {it: it for it in ("flac", "mp3", "opus", "aac")}
 
 
 def decode(audio: bytes, kind: str = "wav") -> np.ndarray:

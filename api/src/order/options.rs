@@ -111,7 +111,7 @@ pub struct FileOptions {
     /// The samples of a WAV or FLAC file. By default they are the source's, or s16.
     pub sample_format: Option<SampleFormat>,
     /// Resample to this rate, such as 48000.
-    #[schemars(range(min = RATES[0], max = RATES[8]), extend("x-value" = "HZ"))]
+    #[schemars(range(min = RATES[0], max = RATES[RATES.len() - 1]), extend("x-value" = "HZ"))]
     pub sample_rate: Option<u32>,
     /// The loudness in LUFS, such as -14 for streaming services.
     #[schemars(transform = within(LOUDNESS_LEVELS), extend("x-value" = "LUFS"))]

@@ -22,8 +22,8 @@ pub fn as_text(mut chapters: Vec<Chapter>) -> Vec<(String, String)> {
     (1..).zip(chapters).flat_map(texts).collect()
 }
 
-/// Takes the chapters out of some tags. The last one lasts until `end`.
-pub fn take_frames(texts: &mut Vec<(String, String)>, end: u32) -> Vec<Frame<'static>> {
+/// Takes the chapters out of some tags, with their numbers.
+pub fn take(texts: &mut Vec<(String, String)>) -> BTreeMap<u32, Chapter> {
     let number = |key: &str| key.strip_prefix("CHAPTER")?.parse::<u32>().ok();
     let millis = |time: &str| {
         let seconds = time.split(':').try_fold(0.0, |sum, part| Some(60.0 * sum + part.trim().parse::<f64>().ok()?));
@@ -37,7 +37,12 @@ pub fn take_frames(texts: &mut Vec<(String, String)>, end: u32) -> Vec<Frame<'st
         let chapter = key.strip_suffix("NAME").and_then(number).and_then(|at| chapters.get_mut(&at));
         chapter.map(|chapter| chapter.1 = Some(title.clone())).is_none()
     });
+    chapters
+}
 
+/// The same as ID3's frames. The last chapter lasts until `end`.
+pub fn take_frames(texts: &mut Vec<(String, String)>, end: u32) -> Vec<Frame<'static>> {
+    let chapters = take(texts);
     let ids = Vec::from_iter(chapters.keys().map(|number| Cow::from(format!("ch{number}"))));
     let ends = chapters.values().skip(1).map(|&(start, _)| start).chain([end]);
     let frame = |((id, (start, title)), end): ((&Cow<'static, str>, &Chapter), u32)| {

@@ -25,7 +25,7 @@ impl Cover {
         let refusal = |why: &str| message!(Invalid, why).about(Field::Cover);
         ensure!(bytes.len() <= Self::MAX_BYTES, refusal("a cover may have up to 10 MB; save it smaller, as JPEG"));
         let is_sound = |picture: &Picture| {
-            matches!(picture.mime_type(), Some(MimeType::Jpeg | MimeType::Png))
+            is_jpeg_or_png(picture)
                 && PictureInformation::from_picture(picture).is_ok_and(|it| it.width > 0 && it.height > 0)
         };
         let picture = Picture::from_reader(&mut &*bytes).ok().filter(is_sound);
@@ -56,6 +56,10 @@ impl Cover {
     pub fn sha256(&self) -> String {
         sha256(self.bytes())
     }
+}
+
+pub(super) fn is_jpeg_or_png(picture: &Picture) -> bool {
+    matches!(picture.mime_type(), Some(MimeType::Jpeg | MimeType::Png))
 }
 
 impl From<Cover> for String {

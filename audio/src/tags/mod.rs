@@ -11,6 +11,7 @@ use lofty::picture::Picture;
 use m3_message::{Field, message};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::chapters::Chapter;
 pub use self::cover::Cover;
 use crate::{Container, Signal};
 
@@ -105,8 +106,13 @@ impl Tags {
     /// The names of those that a kind of file cannot be given.
     pub fn lost_in(&self, container: Container) -> Vec<String> {
         let mut lost = self.foreign.unwritable.clone();
-        if matches!(container, Container::Flac | Container::Opus) {
+        if matches!(container, Container::Flac | Container::Opus | Container::M4a) {
             lost.extend(self.foreign.frames.iter().map(|frame| frame.id_str().into()));
+        }
+        if container == Container::M4a && !self.foreign.pictures.iter().all(cover::is_jpeg_or_png) {
+            lost.push("pictures that are not JPEG or PNG".into());
+        }
+        if matches!(container, Container::Flac | Container::Opus) {
             lost.extend(self.more.iter().map(|(key, _)| key.clone()).filter(|key| !is_key(key)));
         }
         lost.sort();

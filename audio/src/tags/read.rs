@@ -17,8 +17,9 @@ use lofty::tag::{Tag, TagItem, TagType};
 use symphonia::core::meta::{self, MetadataContainer};
 
 use super::chapters::{self, Chapter};
-use super::write::id3_holds;
+use super::write::{GAPLESS, id3_holds};
 use super::{Cover, Foreign, Tags};
+use crate::mp4::read::Movie;
 
 impl Tags {
     /// Those of an audio file. If it has several kinds, the others fill in what its main kind lacks.
@@ -28,11 +29,10 @@ impl Tags {
         let others = file.tags().iter().filter(|tag| tag.tag_type() != file.primary_tag_type());
         let mut tags = file.primary_tag().into_iter().chain(others).map(Self::of).fold(Self::default(), Self::or);
         if file.file_type() == FileType::Mp4 {
-            let of_chapters = mp4ameta::ReadConfig { read_meta_items: false, ..Default::default() };
-            let chapter = |it: &mp4ameta::Chapter| (it.start.as_millis() as u32, Some(it.title.clone()));
-            match mp4ameta::Tag::read_with_path(path, &of_chapters) {
-                Ok(found) => tags.add_chapters(found.chapters().iter().map(chapter).collect()),
-                Err(_) => tags.foreign.unwritable.push("any chapters".into()),
+            let mut file = File::open(path)?;
+            match Movie::read(&mut file)?.and_then(|movie| movie.chapters(&mut file)) {
+                Some(chapters) => tags.add_chapters(chapters),
+                None => tags.foreign.unwritable.push("any chapters".into()),
             }
         }
         Ok(tags)
@@ -145,7 +145,7 @@ impl Foreign {
     /// The same for MP4's atoms.
     fn rest_of_mp4(&mut self, tag: Ilst) -> Vec<(String, String)> {
         let mut texts = Vec::new();
-        for atom in Ilst::from(tag.split_tag().0) {
+        for atom in Ilst::from(tag.split_tag().0).into_iter().filter(|atom| *atom.ident() != GAPLESS) {
             let name: String = match atom.ident() {
                 AtomIdent::Freeform { name, .. } => name.to_string(),
                 AtomIdent::Fourcc(bytes) => bytes.iter().map(|&byte| char::from(byte)).collect(),

@@ -1,5 +1,6 @@
-//! From our tags to Vorbis comments and to ID3.
+//! From our tags to Vorbis comments, ID3 and MP4.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::Cursor;
 
@@ -8,6 +9,7 @@ use lofty::TextEncoding;
 use lofty::config::{ParseOptions, WriteOptions};
 use lofty::file::FileType;
 use lofty::id3::v2::{ExtendedTextFrame, Frame, Id3v2Tag};
+use lofty::mp4::{Atom, AtomData, AtomIdent, Ilst};
 use lofty::ogg::OggPictureStorage;
 use lofty::ogg::tag::VorbisComments;
 use lofty::picture::{Picture, PictureInformation};
@@ -15,9 +17,12 @@ use lofty::prelude::{ItemKey, TagExt, TaggedFileExt};
 use lofty::probe::Probe;
 use lofty::tag::{ItemValue, Tag, TagItem, TagType};
 
-use super::{Tags, chapters, is_key};
+use super::cover::is_jpeg_or_png;
+use super::{Chapter, Tags, chapters, is_key};
 
 const ID3_HEADER_BYTES: usize = 10;
+const ITUNES: &str = "com.apple.iTunes";
+pub const GAPLESS: AtomIdent = AtomIdent::Freeform { mean: Cow::Borrowed(ITUNES), name: Cow::Borrowed("iTunSMPB") };
 
 impl Tags {
     /// A zero would end the text.
@@ -58,23 +63,11 @@ impl Tags {
     pub(crate) fn id3(&self) -> Result<Vec<u8>> {
         let mut texts = self.written();
         let chapters = chapters::take_frames(&mut texts, self.foreign.end);
-        // This version of ID3 has one text for each name.
-        let mut joined = BTreeMap::<String, String>::new();
-        for (key, text) in texts {
-            joined.entry(key).and_modify(|all| *all += &format!("/{text}")).or_insert(text);
-        }
-        for (number, total) in [("TRACKNUMBER", "TRACKTOTAL"), ("DISCNUMBER", "DISCTOTAL")] {
-            if let Some((own, all)) = joined.get(number).cloned().as_deref().and_then(|text| text.split_once('/'))
-                && !joined.contains_key(total)
-            {
-                joined.extend([(number.into(), own.into()), (total.into(), all.into())]);
-            }
-        }
         let mut known = Tag::new(TagType::Id3v2);
         let mut frames = self.foreign.frames.clone();
         // The other tags' frames are few and small, and some share one, so they are read back together.
         let mut others = known.clone();
-        for (key, text) in joined {
+        for (key, text) in joined(texts) {
             let is_field = Self::default().fields().iter().any(|(name, _)| *name == key);
             match id3_item(&key, &text) {
                 Some(item) if known.get(item.key()).is_none() && (is_field || add_if_kept(&mut others, &item)) => {
@@ -92,6 +85,34 @@ impl Tags {
         bytes_of(&id3_of(frames.into_iter().chain(chapters)), options())
     }
 
+    /// In the order of their starts.
+    pub(crate) fn chapters(&self) -> Vec<Chapter> {
+        let mut chapters = Vec::from_iter(chapters::take(&mut self.written()).into_values());
+        chapters.sort_by_key(|&(start, _)| start);
+        chapters
+    }
+
+    /// An MP4's list of tags, which has all but the chapters, and iTunes's note on what to trim.
+    pub(crate) fn for_mp4(&self, gapless: String) -> Result<Vec<u8>> {
+        let mut texts = self.written();
+        chapters::take(&mut texts);
+        let mut known = Tag::new(TagType::Mp4Ilst);
+        let mut others = vec![Atom::new(GAPLESS, AtomData::UTF8(gapless))];
+        for (key, text) in joined(texts) {
+            match mp4_item(&key, &text) {
+                Some(item) => known.push_unchecked(item),
+                None => {
+                    let name = AtomIdent::Freeform { mean: ITUNES.into(), name: key.into() };
+                    others.push(Atom::new(name, AtomData::UTF8(text)));
+                }
+            }
+        }
+        self.pictures().filter(is_jpeg_or_png).for_each(|picture| known.push_picture(picture));
+        let mut list = Ilst::from(known);
+        others.into_iter().for_each(|atom| list.insert(atom));
+        bytes_of(&list, options())
+    }
+
     /// What goes after a WAV's samples. RIFF's own list has no cover, lyrics or fixed encoding, and with it there, ffmpeg
     /// would ignore this chunk.
     pub(crate) fn riff_chunks(&self) -> Result<Vec<u8>> {
@@ -102,6 +123,34 @@ impl Tags {
         id3.resize(id3.len().next_multiple_of(2), 0);
         Ok([&b"id3 "[..], &(id3.len() as u32).to_le_bytes(), &id3].concat())
     }
+}
+
+/// One text for each name, which is all that this version of ID3 holds, and all that Apple's players show.
+fn joined(texts: Vec<(String, String)>) -> BTreeMap<String, String> {
+    let mut joined = BTreeMap::<String, String>::new();
+    for (key, text) in texts {
+        joined.entry(key).and_modify(|all| *all += &format!("/{text}")).or_insert(text);
+    }
+    for (number, total) in [("TRACKNUMBER", "TRACKTOTAL"), ("DISCNUMBER", "DISCTOTAL")] {
+        if let Some((own, all)) = joined.get(number).cloned().as_deref().and_then(|text| text.split_once('/'))
+            && !joined.contains_key(total)
+        {
+            joined.extend([(number.into(), own.into()), (total.into(), all.into())]);
+        }
+    }
+    joined
+}
+
+/// A tag as an atom of its own, if MP4 has one for that name which can hold that text.
+fn mp4_item(key: &str, text: &str) -> Option<TagItem> {
+    let mut comment = VorbisComments::new();
+    comment.push(key.into(), text.into());
+    let item = Tag::from(comment).items().next()?.clone();
+    let mut alone = Tag::new(TagType::Mp4Ilst);
+    alone.push(item.clone());
+    let is_same =
+        |(name, back): &(String, String)| name == key && back.trim_start_matches('0') == text.trim_start_matches('0');
+    Tags::of(&Ilst::from(alone).into()).texts().iter().any(is_same).then_some(item)
 }
 
 /// A tag as a frame of its own, if ID3 has one for that name which can hold that text.

@@ -90,7 +90,7 @@ pub struct Model {
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
 pub struct Output {
-    /// A .wav, .flac, .mp3, .opus or .aac file, - to stream WAV, or a replay's .lrc alone [default: song.wav, never replacing a file]
+    /// A .wav, .flac, .mp3, .opus, .aac or .m4a file, - to stream WAV, or a replay's .lrc alone [default: song.wav, never replacing a file]
     #[arg(long, value_name = "FILE", conflicts_with_all = ["out_dir", "format"])]
     pub out: Option<PathBuf>,
     /// A folder for take_01.wav, take_02.wav, ...

@@ -21,7 +21,7 @@ class Save(Node):
         inputs = {
             "take": socket("M3_TAKE", "A song or speech from one of m3's nodes."),
             "filename_prefix": text("The start of the file's path in the output folder.", default="audio/m3"),
-            "format": choice(("flac", "wav", "mp3", "opus", "aac"), "The kind of file."),
+            "format": choice(("flac", "wav", "mp3", "opus", "aac", "m4a"), "The kind of file."),
             "loudness": number(0, -40, 0, 1, "In LUFS, up to -5, such as -14 for streaming. 0 keeps the level."),
             "title": text("For the file's tags."),
             "artist": text("For the file's tags."),

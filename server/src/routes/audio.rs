@@ -23,6 +23,7 @@ pub fn media_type(container: Container) -> String {
     match container {
         Container::Mp3 => "audio/mpeg".into(),
         Container::Opus => "audio/ogg".into(),
+        Container::M4a => "audio/mp4".into(),
         _ => format!("audio/{}", container.extension()),
     }
 }

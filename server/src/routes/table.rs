@@ -6,7 +6,7 @@ use serde_json::json;
 use super::openapi::{Routes, answered, named};
 use super::{about, audio, events, export, jobs, library, prompt, session, speech};
 
-const AUDIO: &[&str] = &["audio/wav", "audio/flac", "audio/mpeg", "audio/ogg", "audio/aac", "audio/pcm"];
+const AUDIO: &[&str] = &["audio/wav", "audio/flac", "audio/mpeg", "audio/ogg", "audio/aac", "audio/mp4", "audio/pcm"];
 const EVENTS: &[&str] = &["text/event-stream"];
 
 /// Those that need the key, if there is one.

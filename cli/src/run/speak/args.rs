@@ -40,7 +40,7 @@ pub struct Args {
     /// A recording of the voice to clone, up to 100 s; you need the speaker's consent
     #[arg(long, value_name = "AUDIO", conflicts_with = "voice", help_heading = "Voice")]
     pub voice_ref: Option<PathBuf>,
-    /// A .wav, .flac, .mp3, .opus or .aac file, which gets a recipe beside it; or - to stream WAV
+    /// A .wav, .flac, .mp3, .opus, .aac or .m4a file, which gets a recipe beside it; or - to stream WAV
     #[arg(long, value_name = "FILE", required_unless_present_any = ["replay", "demo"], help_heading = "Output")]
     pub out: Option<PathBuf>,
     /// Also write subtitles, as .srt or .vtt
