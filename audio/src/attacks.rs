@@ -1,5 +1,5 @@
-//! Finding sudden sounds, such as drum hits. A lossy codec spreads its noise over a whole window, and the part of it that
-//! comes before such a sound is heard as a smear.
+//! Finding sudden sounds, such as drum hits. A lossy codec spreads its noise over a whole window, and the part of it
+//! that comes before such a sound is heard as a smear.
 
 /// The samples of each channel that are judged together.
 pub const STEP: usize = 64;

@@ -13,8 +13,8 @@ use super::{Encoder, SampleFormat, Signal, Tags};
 /// The samples of each channel in a block.
 const BLOCK: usize = 4096;
 
-/// FLAC holds rates of up to a megahertz, but the library takes only 96 kHz. So it is told this one, which it leaves out
-/// of its frames, and the real one is put in afterwards.
+/// FLAC holds rates of up to a megahertz, but the library takes only 96 kHz. So it is told this one, which it leaves
+/// out of its frames, and the real one is put in afterwards.
 const UNSAID_RATE: usize = 65_537;
 /// The first 20 bits of these bytes of the header.
 const RATE_FIELD: Range<usize> = 18..22;

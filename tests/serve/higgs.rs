@@ -185,9 +185,12 @@ fn higgs_serves_voices_by_name_as_speak_does() {
     folder.write("voices/nova.m4a", include_bytes!("../higgs/clips/aac.m4a"));
     assert_eq!((listed().len(), &listed()[1]["id"]), (15, &json!("nova")));
 
-    for (voice, name, format) in
-        [(json!("ann"), "Ann", "opus"), (json!({"id": "nova"}), "nova", "aac"), (json!("Default"), "default", "mp3")]
-    {
+    for (voice, name, format) in [
+        (json!("ann"), "Ann", "opus"),
+        (json!({"id": "nova"}), "nova", "aac"),
+        (json!("Default"), "default", "mp3"),
+        (json!("ann"), "Ann", "m4a"),
+    ] {
         let options = format!("--voices voices --voice {name} --speed 1.25 --seed 0 --out it.{format}");
         ends_with(0, &mut folder.bare(&format!("speak --demo --backend cpu --text Hello. {options}")));
         let body = json!({"input": "Hello.", "voice": voice, "seed": 0, "speed": 1.25, "response_format": format, "instructions": "Be kind."});

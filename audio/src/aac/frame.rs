@@ -38,7 +38,7 @@ pub fn encode(samples: &[f32], signal: Signal, window: Window, bits: usize) -> V
     if let [left, right] = &spectra[..] {
         let mix = |sign: f32| Vec::from_iter(left.iter().zip(right).map(|(left, right)| (left + sign * right) / 2.0));
         let mixed = vec![mix(1.0), mix(-1.0)];
-        // Left and right each get the noise of both of these, which so need steps that are finer by the root of 2.
+        // Left and right each get the noise of both of these, which therefore need steps finer by the root of 2.
         let cost = |spectra: &[Vec<f32>], scale: f32| -> f32 {
             spectra.iter().flatten().map(|line| (line.abs() * scale).sqrt()).sum()
         };
@@ -55,7 +55,7 @@ pub fn encode(samples: &[f32], signal: Signal, window: Window, bits: usize) -> V
 }
 
 fn spectrum(samples: &[f32], channels: usize, window: Window) -> Vec<f32> {
-    // What the library makes of samples that are out of range.
+    // The library takes them so too, and its frames must fit these.
     let sample =
         |at: usize| Some(samples[at * channels]).filter(|it| it.is_finite()).map_or(0.0, |it| it.clamp(-8.0, 8.0));
     let [before, own] = [0, FRAME].map(|start| std::array::from_fn(|at| sample(start + at)));

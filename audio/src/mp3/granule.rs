@@ -155,7 +155,7 @@ fn quantized(
         return None;
     }
     let (mut side, mut bits) = huffman::select(header, &coeffs, window);
-    // The library changes tables at line 36, which is right only from 32 kHz up. With one table, the place is no matter.
+    // The library changes tables at line 36, which is right only from 32 kHz up. So both get the same table.
     if header.version != MpegVersion::V1 {
         let table = side.table_select[usize::from(largest >= 36)];
         side.table_select = [table, table, 0];

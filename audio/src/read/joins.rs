@@ -25,7 +25,7 @@ enum Signature {
     Ogg,
     Mp4,
     Flac,
-    /// Matroska and CAF, which may hold FLAC's signature.
+    /// Matroska and CAF, which may hold the start of a FLAC or an MP3.
     Wrapper,
 }
 
@@ -79,6 +79,16 @@ pub fn id3_len(head: &[u8]) -> Option<u64> {
     Some(size + if flags & 0x10 == 0 { 10 } else { 20 })
 }
 
+/// The bytes of a tag that follows frames: ID3v1, or APE from its header or its footer on.
+fn end_tag_len(head: &[u8]) -> Option<u64> {
+    const IS_HEADER: u8 = 0x20;
+    if head.starts_with(b"TAG") {
+        return Some(128);
+    }
+    let &[_, size, _, flags, ..] = head.strip_prefix(b"APETAGEX")?.as_chunks().0 else { return None };
+    Some(32 + if flags[3] & IS_HEADER == 0 { 0 } else { u64::from(u32::from_le_bytes(size)) })
+}
+
 struct Scanner<'a, F> {
     file: &'a mut F,
     len: u64,
@@ -99,10 +109,10 @@ impl<F: Read + Seek> Scanner<'_, F> {
     }
 
     fn begins_a_run(&mut self, mut at: u64, first: Frame) -> io::Result<bool> {
-        for count in 0..CONVINCING_FRAMES {
+        for _ in 0..CONVINCING_FRAMES {
             match Frame::of(self.head(at)?) {
                 Some(frame) if frame.kind == first.kind => at += frame.len,
-                _ => return Ok(count > 1 && at == self.len),
+                _ => return Ok(false),
             }
         }
         Ok(true)
@@ -169,14 +179,17 @@ pub fn parts(file: &mut (impl Read + Seek)) -> Result<Vec<Range<u64>>> {
     let mut frames = None;
     let mut frames_end = 0;
     let mut known_end = 0;
+    let mut is_after_end_tag = false;
     let mut at = 0;
     while at < len {
-        // Among a container's own bytes, a frame or a tag is no join.
-        let is_outside = signature.is_none() || at == known_end;
+        // Among the bytes of a container, or of a tag that is longer than it says, a frame is no join.
+        let is_outside = signature.is_none() && !is_after_end_tag || at == known_end;
         let head = scanner.head(at)?;
-        let found = Signature::of(head).filter(|&it| !(it == Signature::Flac && signature == Some(Signature::Wrapper)));
-        let tag = id3_len(head).filter(|_| is_outside);
-        let frame = match Frame::of(head).filter(|frame| is_outside || frame.is_first) {
+        let is_wrapped = signature == Some(Signature::Wrapper);
+        let found = Signature::of(head).filter(|&it| !(is_wrapped && it == Signature::Flac));
+        let end_tag = end_tag_len(head).filter(|_| at == known_end && frames.is_some());
+        let tag = id3_len(head).filter(|_| is_outside).or(end_tag);
+        let frame = match Frame::of(head).filter(|frame| is_outside || frame.is_first && !is_wrapped) {
             Some(frame) if frames == Some(frame.kind) || scanner.begins_a_run(at, frame)? => Some(frame),
             _ => None,
         };
@@ -189,6 +202,7 @@ pub fn parts(file: &mut (impl Read + Seek)) -> Result<Vec<Range<u64>>> {
             parts.push(start..len);
             (signature, frames) = (found, frame.map(|frame| frame.kind));
         }
+        is_after_end_tag = frame.is_none() && (is_after_end_tag || end_tag.is_some());
         known_end = match (found, frame, tag) {
             (Some(signature), ..) => scanner.end_of(signature, at)?,
             (_, Some(frame), _) => {

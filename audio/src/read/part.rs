@@ -36,8 +36,8 @@ pub struct Part {
     format: Box<dyn FormatReader>,
     codec: Codec,
     track: u32,
-    /// The samples of each channel that are still to come before the audio, those of it that have come, and its length by
-    /// an MP4's edit.
+    /// The samples of each channel that are still to come before the audio, those of it that have come, and its
+    /// length by an MP4's edit.
     to_skip: u64,
     position: u64,
     end: u64,

@@ -1,4 +1,4 @@
-//! Checks Vorbis's codebooks before Symphonia builds them. Twenty bytes of one can ask for 16 MB, and it panics on some.
+//! Checks Vorbis's tables before Symphonia builds them. Twenty bytes of one can ask for 16 MB, and it panics on some.
 
 use std::io::{Read, Seek};
 
@@ -32,14 +32,36 @@ pub fn check(headers: &[u8]) -> Result<()> {
         [(start, _)] => values(&headers[start + SETUP.len()..]).is_some_and(|values| values <= MOST_VALUES),
         _ => false,
     };
-    ensure!(is_sound, "it is damaged: its codebooks are broken, or claim over 16 MB; save it again");
+    ensure!(is_sound, "it is damaged: its tables are broken, or claim over 16 MB; save it again");
     Ok(())
 }
 
+/// Of all codebooks. None if the header is broken.
 fn values(setup: &[u8]) -> Option<u64> {
     let mut bits = BitReaderRtl::new(setup);
     let mut read = |len: u32| bits.read_bits_leq32(len).ok().map(u64::from);
-    (0..=read(8)?).map(|_| codebook_values(&mut read)).sum()
+    let values = (0..=read(8)?).map(|_| codebook_values(&mut read)).sum();
+    // Placeholders come between the codebooks and the floors.
+    (0..=read(6)?).try_for_each(|_| read(16).map(drop))?;
+    (0..=read(6)?).try_for_each(|_| floor(&mut read)).and(values)
+}
+
+/// Reads past one floor, as sections 6.2.1 and 7.2.2 lay it out. None if it has its first point twice.
+fn floor(read: &mut impl FnMut(u32) -> Option<u64>) -> Option<()> {
+    if read(16)? == 0 {
+        [8, 16, 16, 6, 8].into_iter().try_for_each(|len| read(len).map(drop))?;
+        return (0..=read(4)?).try_for_each(|_| read(8).map(drop));
+    }
+    let classes = (0..read(5)?).map(|_| read(4)).collect::<Option<Vec<_>>>()?;
+    let mut points = Vec::new();
+    for _ in 0..classes.iter().max().map_or(0, |last| last + 1) {
+        points.push(read(3)? + 1);
+        let subclass_bits = read(2)?;
+        (0..u64::from(subclass_bits > 0) + (1 << subclass_bits)).try_for_each(|_| read(8).map(drop))?;
+    }
+    let width = read(2).and(read(4))? as u32;
+    let count: u64 = classes.iter().map(|&class| points[class as usize]).sum();
+    (0..count).try_for_each(|_| read(width).filter(|&place| place > 0).map(drop))
 }
 
 /// Reads past one codebook, as section 3.2.1 of the Vorbis I specification lays it out. None if it is broken.

@@ -40,7 +40,7 @@ fn a_packet_too_large_to_be_true_is_refused_by_the_files_name() {
 }
 
 #[test]
-fn vorbis_codebooks_that_are_too_large_or_broken_are_refused() {
+fn vorbis_tables_that_are_too_large_or_broken_are_refused() {
     // So many codes of one length, for vectors that are made of `stored` values of one bit.
     let book = |dimensions: u64, entries: u64, len: u64, stored: usize| {
         let codes =
@@ -48,8 +48,16 @@ fn vorbis_codebooks_that_are_too_large_or_broken_are_refused() {
         [&codes[..], &[(1, 4), (0, 64), (0, 5)], &vec![(0, 1); stored]].concat()
     };
     let too_long = [(0x56_4342, 24), (1, 16), (2, 24), (1, 1), (31, 5), (0, 2), (0, 2), (2, 2), (0, 4)];
-    for (count, book) in [(100, book(18, 1 << 17, 17, 1)), (1, book(32, 4, 2, 1)), (1, too_long.into())] {
-        let fields = [vec![(count as u64 - 1, 8)], book.repeat(count)].concat();
+    // One placeholder, and one floor with one point of its own.
+    let floor = |point: u64| [(0, 22), (0, 6), (1, 16), (1, 5), (0, 4), (0, 13), (0, 2), (4, 4), (point, 4)];
+    let cases = [
+        (100, book(18, 1 << 17, 17, 1), 1),
+        (1, book(32, 4, 2, 1), 1),
+        (1, too_long.into(), 1),
+        (1, book(2, 4, 2, 2), 0),
+    ];
+    for (count, book, point) in cases {
+        let fields = [vec![(count as u64 - 1, 8)], book.repeat(count), floor(point).into()].concat();
         let bits =
             Vec::from_iter(fields.iter().flat_map(|&(value, len)| (0..len).map(move |bit| (value >> bit) as u8 & 1)));
         let books = Vec::from_iter(bits.chunks(8).map(|byte| byte.iter().rfold(0, |sum, bit| sum << 1 | bit)));
@@ -59,7 +67,7 @@ fn vorbis_codebooks_that_are_too_large_or_broken_are_refused() {
         file[start..][..books.len()].copy_from_slice(&books);
         mend_ogg(&mut file);
         let refusal = refusal(decode(&file));
-        assert!(refusal.contains("its codebooks are broken, or claim over 16 MB"), "{refusal}");
+        assert!(refusal.contains("its tables are broken, or claim over 16 MB"), "{refusal}");
     }
 }
 

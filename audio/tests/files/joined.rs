@@ -65,7 +65,9 @@ fn mp3s_with_no_headers_are_told_apart_by_their_frames_past_any_tag() {
     // A picture can hold anything, and this one holds frames.
     let picture = headless(2000.0, signal(32_000, 1))[..4000].to_vec();
     let tag = [&b"ID3\x03\0\0\0\0\x1f\x20"[..], &picture].concat();
-    let file = [headless(300.0, signal(44_100, 1)), tag, headless(1000.0, signal(44_100, 2))].concat();
+    let ape = |flags: u8| [&b"APETAGEX\xd0\x07\0\0\xc0\x0f\0\0\x01\0\0\0\0\0\0"[..], &[flags], &[0; 8]].concat();
+    let end_tags = [ape(0xa0), picture, ape(0x80), b"TAG".into(), vec![0; 125]].concat();
+    let file = [headless(300.0, signal(44_100, 1)), end_tags, tag, headless(1000.0, signal(44_100, 2))].concat();
     let (found, samples) = decode(&file).unwrap();
     assert_eq!(found, signal(44_100, 2));
     assert!((1.0..1.1).contains(&seconds(&samples, found)));
