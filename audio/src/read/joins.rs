@@ -108,6 +108,12 @@ impl<F: Read + Seek> Scanner<'_, F> {
         Ok(&self.buffer[(at - self.start) as usize..])
     }
 
+    /// Skips bytes with which no signature, frame or tag begins.
+    fn next_candidate(&mut self, at: u64) -> io::Result<u64> {
+        let is_other = |byte: &&u8| !matches!(byte, 0 | 0x1a | 0xff | b'F' | b'I' | b'O' | b'R' | b'c' | b'f');
+        Ok(at + self.head(at)?.iter().take_while(is_other).count() as u64)
+    }
+
     fn begins_a_run(&mut self, mut at: u64, first: Frame) -> io::Result<bool> {
         for _ in 0..CONVINCING_FRAMES {
             match Frame::of(self.head(at)?) {
@@ -212,7 +218,7 @@ pub fn parts(file: &mut (impl Read + Seek)) -> Result<Vec<Range<u64>>> {
             (.., Some(tag)) => at + tag,
             _ => known_end,
         };
-        at = known_end.max(at + 1);
+        at = if known_end > at { known_end } else { scanner.next_candidate(at + 1)? };
     }
     if parts.is_empty() {
         parts.push(0..len);

@@ -52,8 +52,9 @@ fn other_programs_files_are_read_as_they_are_alone() {
         let (signal, once) = decode(&clip(name)).unwrap();
         assert!(decode(&clip(name).repeat(3)).unwrap() == (signal, once.repeat(3)), "{name}");
     }
-    let caf = caf(b"lpcm", [2, 1, 1, 16]);
-    assert_eq!(decode(&caf.repeat(2)).unwrap().1.len(), 2 * 680);
+    for file in [caf(b"lpcm", [2, 1, 1, 16]), rifx(1, 16, b"", &[0x10; 1360])] {
+        assert_eq!(decode(&file.repeat(2)).unwrap().1.len(), 2 * 680);
+    }
 }
 
 #[test]

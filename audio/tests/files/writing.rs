@@ -34,7 +34,7 @@ fn little_noise_comes_before_an_attack_wherever_it_falls() {
             let (_, heard) = decode(&encode(container, signal, &samples, &Tags::default())).unwrap();
             assert_eq!(heard.len(), samples.len());
             for start in starts {
-                // 15 ms at 44.1 kHz. Long windows leave about -45 dB there.
+                // It is 15 ms at 44.1 kHz.
                 let before = start - 660 * usize::from(signal.channels)..start;
                 let noise = noise_db(&samples[before.clone()], &heard[before]);
                 assert!(noise < -60.0, "{container:?}, {signal:?}, at {start}: {noise} dB");
