@@ -38,15 +38,16 @@ fn files() -> Vec<(&'static str, Vec<u8>)> {
 
 fn mutated(clean: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
     let mut bytes = clean.to_vec();
+    let is_name = |&at: &usize| clean[at..at + 4].iter().all(u8::is_ascii_alphabetic);
+    let names = Vec::from_iter((0..clean.len() - 4).filter(is_name));
     for _ in 0..random.usize(1..4) {
         // Headers are at either end, and after a name of four letters.
         let near = random.usize(..bytes.len()) >> random.u8(..6);
-        let anywhere = random.usize(..bytes.len());
-        let name = bytes[anywhere..].windows(4).position(|name| name.iter().all(u8::is_ascii_alphabetic));
+        let name = random.choice(&names).map_or(0, |name| name + random.usize(..24));
         let at = match random.u8(..4) {
             0 => near,
             1 => bytes.len() - 1 - near,
-            _ => (anywhere + name.unwrap_or(0) + random.usize(..32)).saturating_sub(4).min(bytes.len() - 1),
+            _ => name.saturating_sub(4).min(bytes.len() - 1),
         };
         let span = at..bytes.len().min(at + (1 << random.u8(..4)));
         match random.u8(..10) {
@@ -77,6 +78,10 @@ fn damaged_files_are_read_or_refused() {
         // Threads' stacks count, and the encoders have started one for each core.
         let most = (256 + 4 * rayon::current_num_threads() as u64) << 20;
         rlimit::Resource::DATA.set(most, most).unwrap();
+        assert!(
+            std::hint::black_box(&mut Vec::<u8>::new()).try_reserve(most as usize).is_err(),
+            "the cap does not hold"
+        );
     }
     // The reader turns a library's panic into an error, which must not hide it here.
     let report = std::panic::take_hook();
