@@ -4,11 +4,15 @@
 
 use std::io::{self, Read, Seek, SeekFrom};
 
+use anyhow::{Result, ensure};
+
 use crate::tags::Chapter;
 
 /// More chapters than this, or more bytes of titles, are a sign of damage.
 const MOST_CHAPTERS: usize = 100_000;
 const MOST_TITLE_BYTES: usize = 1 << 24;
+/// No file is so long.
+const NO_PLACE: u64 = 1 << 60;
 
 /// An atom's header, at the start of these bytes: its name, its own length, and that of the whole atom.
 pub fn header(bytes: &[u8]) -> Option<([u8; 4], u64, u64)> {
@@ -79,18 +83,29 @@ pub struct Edit {
 pub struct Movie(Vec<u8>);
 
 impl Movie {
-    /// None if it is not an MP4.
-    pub fn read(file: &mut (impl Read + Seek)) -> io::Result<Option<Self>> {
+    /// None if it is not an MP4. One that points to a place that no file has is an error, as Symphonia panics on that.
+    pub fn read(file: &mut (impl Read + Seek)) -> Result<Option<Self>> {
+        if read_at(file, 4, 4)? != b"ftyp" {
+            return Ok(None);
+        }
         let end = file.seek(SeekFrom::End(0))?;
+        let mut movie = None;
         let mut at = 0;
         while let Some((name, own, whole)) = header(&read_at(file, at, 16)?) {
-            match &name {
-                b"moov" => return Ok(Some(Self(read_at(file, at + own, whole - own)?))),
-                _ if at == 0 && &name != b"ftyp" => break,
-                _ => at = end.min(at.saturating_add(whole)),
-            }
+            let is_sound = match &name {
+                b"moov" => movie.insert(Self(read_at(file, at + own, whole - own)?)).has_real_places(),
+                b"moof" => fragment_has_real_places(Atom(&read_at(file, at + own, whole - own)?), at),
+                _ => true,
+            };
+            ensure!(is_sound && (own == 8 || whole < NO_PLACE), "it is damaged: its index is broken; save it again");
+            at = end.min(at.saturating_add(whole));
         }
-        Ok(None)
+        Ok(movie)
+    }
+
+    fn has_real_places(&self) -> bool {
+        let tables = Atom(&self.0).all("trak").flat_map(|track| track.at("mdia/minf/stbl/co64"));
+        tables.flat_map(|table| table.rows(8)).all(|row| number(row, 0, 8) < Some(NO_PLACE))
     }
 
     fn track(&self, id: u64) -> Option<Atom<'_>> {
@@ -148,6 +163,17 @@ impl Movie {
         };
         sample_offsets(table)?.into_iter().map(chapter).collect()
     }
+}
+
+/// Runs of samples are placed from their track's base, or else from the fragment's `start`.
+fn fragment_has_real_places(fragment: Atom, start: u64) -> bool {
+    // The lowest flag says that a place follows the first field.
+    let place = |atom: Atom, len| number(atom.0, 8, len).filter(|_| atom.0[3] & 1 == 1);
+    fragment.all("traf").all(|track| {
+        let base = track.at("tfhd").and_then(|header| place(header, 8)).unwrap_or(start);
+        let mut offsets = track.all("trun").flat_map(|run| place(run, 4));
+        base < NO_PLACE && offsets.all(|offset| base.checked_add_signed((offset as i32).into()).is_some())
+    })
 }
 
 /// Where each of a track's samples is in the file.

@@ -77,3 +77,11 @@ fn an_m4a_is_trimmed_by_its_edit() {
     assert_eq!(samples.len() as u32, signal.sample_rate * 4 / 10);
     assert!(samples[..200].iter().any(|sample| sample.abs() > 0.1));
 }
+
+#[test]
+fn an_mp4_that_points_before_its_start_is_refused() {
+    let mut file = clip("fragments.mp4");
+    let offset = position(&file, b"trun") + 12;
+    file[offset] = 0x80;
+    assert!(refusal(decode(&file)).contains("its index is broken"));
+}
