@@ -7,16 +7,16 @@ use m3_api::audio::{Cover, Tags};
 use m3_api::order::json::{self, Fault, Object};
 use m3_api::order::{self, Content, Edit, FileOptions, Order, Work};
 use m3_api::speech::{self, Voice};
-use m3_api::{Destination, Recipe};
+use m3_api::{Destination, Recipe, message};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::catalogue::{Catalogue, MANUAL, Prompter};
-use crate::error::Refusal;
+use crate::error::{Refusal, in_job};
 use crate::job::{Job, take_file};
 use crate::queue::Queue;
-use crate::record::{Admitted, CLIP_FILE, COVER_FILE, SOURCE_FILE};
+use crate::record::{Admitted, CLIP_FILE, COVER_FILE, NOTES_FILE, SOURCE_FILE};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Sources {
@@ -128,7 +128,8 @@ impl Catalogue {
                     let lrc = job.and_then(|job| m3_files::read_text(&job.file(take, "lrc")).ok());
                     song.source = Some(order::Source { edit, recipe, path: None, lrc });
                     // The job keeps the whole lyrics and the times, as its source may be deleted before it runs.
-                    song.place()?;
+                    let notes = String::from_iter(song.place()?.iter().map(|notice| notice.worded(in_job) + "\n"));
+                    attachments.extend((!notes.is_empty()).then(|| (NOTES_FILE, notes.into())));
                 }
                 song.offered_adapters = Some(self.adapters());
                 stored = json::object(sources);
@@ -208,6 +209,9 @@ impl Catalogue {
             }
         }
         let mut resolved = self.package.resolve(order)?;
+        if let Some(notes) = resolved.source.as_ref().map(|_| job.attachment(NOTES_FILE)).transpose()?.flatten() {
+            resolved.notices.extend(String::from_utf8(notes)?.lines().map(|note| message!(Text, note)));
+        }
         if let Work::Speech(request) = &mut resolved.work {
             request.live = job.call.as_ref().is_some_and(|call| call.is_streamed);
             // In the job's folder, they go when the job does. The recipe that a client gets has only their hashes.

@@ -16,6 +16,8 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// The files in a job's folder of what came with it: a song's recipe, a voice's clip, and a cover.
 pub const SOURCE_FILE: &str = "source.json";
+/// A notice on each line, of what was decided for an edit that its fields no longer show.
+pub const NOTES_FILE: &str = "notes.txt";
 pub const CLIP_FILE: &str = "voice_ref";
 pub const COVER_FILE: &str = "cover";
 

@@ -130,6 +130,7 @@ fn a_setting_that_is_not_known_to_be_harmless_is_refused_by_name() {
         (r#"{"future_scale": 0}"#, "it sets future_scale"),
         (r#"{"peft_type": "VERA"}"#, "\"VERA\""),
         (r#"{"init_lora_weights": "loftq"}"#, "\"loftq\""),
+        (r#"{"use_rslora": "true"}"#, "must be true or false"),
         (r#"{"lora_alpha": "many"}"#, "lora_alpha is no number"),
         (r#"{"alpha_pattern": {"(": 2}}"#, "alpha_pattern"),
         ("[1]", "adapter_config.json is not a JSON object"),

@@ -153,11 +153,13 @@ fn a_training_runs_song_keeps_its_step_and_is_told_of_the_trigger() {
         folder.write(&(file + ".json"), r#"{"trigger": "TinRoof"}"#);
     };
     save(50, 0.3);
-    let said = folder.run("--lora run:0.5 --duration 0.4 --out a.wav");
+    let said = folder.run("--lora run:0.5 --caption tinroofs --duration 0.4 --out a.wav");
     assert!(said.contains("taking the adapter ckpt-50") && said.contains("trigger \"TinRoof\""), "{said}");
     save(100, 0.4);
     folder.run("--replay a.json --out b.wav");
     assert!(folder.read("a.wav") == folder.read("b.wav"));
+    folder.write("run/ckpt-50/adapter_config.json", r#"{"lora_alpha": 64}"#);
+    folder.refuses("--replay a.json --out b.wav", 1, "is not the adapter that the recipe was made with");
     let said = folder.run("--lora run --caption tinroof --duration 0.4 --out c.wav");
     assert!(said.contains("ckpt-100") && !said.contains("trigger"), "{said}");
 }

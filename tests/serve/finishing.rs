@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use m3::audio::Tags;
-use m3_test_support::common::{Folder, PACKAGE, convert};
+use m3_test_support::common::{Folder, PACKAGE, contains, convert};
 use m3_test_support::server::*;
 use m3_test_support::{adapters, editing};
 use serde_json::{Value, json};
@@ -161,5 +161,7 @@ fn a_job_keeps_the_whole_lyrics_of_a_part_and_a_caption_comes_from_fields() {
     let edit = json!({"replace": {"job": id(&first)}, "from": 0.2, "to": 0.4, "lyrics": "d", "candidates": 1});
     server.post("/v1/jobs", &edit).refuses(400, "verse:2");
     let edited = server.submit(&with(edit, json!({"section": "verse:2"})));
-    assert_eq!(server.wait(&edited, "done")["request"]["lyrics"], "[verse]\na\n[chorus]\nb\n[verse]\nd");
+    let edited = server.wait(&edited, "done");
+    contains(&edited["notices"].to_string(), "take the place of verse:2");
+    assert_eq!(edited["request"]["lyrics"], "[verse]\na\n[chorus]\nb\n[verse]\nd");
 }

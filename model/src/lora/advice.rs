@@ -54,7 +54,7 @@ impl Advice {
     /// Unless the `caption` has it.
     pub fn trigger(&self, name: &str, caption: Option<&str>) -> Option<String> {
         let (word, place) = self.trigger.as_ref()?;
-        let is_there = caption.is_some_and(|caption| caption.to_lowercase().contains(&word.to_lowercase()));
+        let is_there = caption.is_some_and(|caption| words(caption).contains(&words(word)));
         (!is_there).then(|| {
             format!("the adapter {name} was trained with the trigger \"{word}\"; put that {place} the caption")
         })
@@ -66,4 +66,14 @@ impl Advice {
             "the adapter {name} is meant for a strength of {strengths}; m3 has one strength for a whole network"
         ))
     }
+}
+
+/// With a space around each, so that `pop` is not found in `popular`. Scripts that have no spaces are cut at each letter.
+fn words(text: &str) -> String {
+    let spaced = |it: char| match it {
+        _ if !it.is_alphanumeric() => " ".into(),
+        '\u{2e80}'.. => format!(" {it} "),
+        _ => it.to_lowercase().to_string(),
+    };
+    format!(" {} ", Vec::from_iter(String::from_iter(text.chars().map(spaced)).split_whitespace()).join(" "))
 }

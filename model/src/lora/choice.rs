@@ -1,5 +1,6 @@
 //! An adapter as the user names it: a file, a trainer's folder, or a repository on the hub.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -113,11 +114,14 @@ fn names_in(folder: &Path) -> Vec<String> {
 
 /// The adapter that a folder or a repository with these files stands for: its only one, or a training run's last.
 pub fn choose<'a>(names: &'a [String], cure: &str) -> Result<&'a str> {
-    let mut names = Vec::from_iter(names.iter().map(String::as_str));
-    let preferences: [fn(&str) -> bool; 4] = [
+    let folder_of = |name: &'a String| name.rsplit_once('/').map_or("", |(folder, _)| folder);
+    let is_usual = |name: &&String| USUAL_NAMES.iter().any(|usual| name.ends_with(usual));
+    // Beside a file with a usual name, others are the model's or the optimiser's.
+    let taken = BTreeSet::from_iter(names.iter().filter(is_usual).map(folder_of));
+    let names = names.iter().filter(|name| is_usual(name) || !taken.contains(folder_of(name)));
+    let mut names = Vec::from_iter(names.map(String::as_str));
+    let preferences: [fn(&str) -> bool; 3] = [
         |name| USUAL_NAMES.contains(&name),
-        // Beside those, others are the model's or the optimiser's.
-        |name| USUAL_NAMES.iter().any(|usual| name.ends_with(usual)),
         // An averaged copy, and one with ComfyUI's keys.
         |name| !name.split('/').any(|part| part == "ema"),
         |name| !name.contains("comfyui"),
@@ -167,6 +171,10 @@ mod tests {
             }),
             ("comfyui/pop_step20_comfyui weights/pop_step20", "weights/pop_step20"),
             ("dubstep_step2 dubstep_step10", "dubstep_step10"),
+            (
+                "jazz old/adapter_model",
+                "there are 2 adapters; name one: jazz.safetensors, old/adapter_model.safetensors",
+            ),
             ("v1 v2", "there are 2 adapters; name one: v1.safetensors, v2.safetensors"),
             ("pop_step1 rock_step2", "there are 2 adapters; name one: pop_step1.safetensors, rock_step2.safetensors"),
             ("", "there is no adapter as a .safetensors file"),

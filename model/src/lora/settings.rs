@@ -178,11 +178,17 @@ impl Settings {
 
     /// The first `free_layers` are metadata, where a trainer may note anything.
     fn ensure_known(&self, free_layers: usize) -> Result<()> {
+        for switch in ["use_dora", "use_rslora", "swiglu_gate_first"] {
+            if let Some(value) = self.values(switch).find(|&value| !(value.is_boolean() || *value == 0 || *value == 1))
+            {
+                bail!("its {switch} is {value}, and must be true or false");
+            }
+        }
         let is_listed = |name| [OBEYED, HARMLESS].iter().flat_map(|list| list.split(' ')).any(|known| known == name);
         let is_hidden = !matches!(self.kind, Some(Kind::Hira | Kind::PissaDelta)) && self.start.is_none();
         for (index, layer) in self.layers.iter().enumerate() {
             for (key, setting) in layer.iter().filter(|(key, setting)| !is_listed(name_of(key)) && !setting.is_off()) {
-                let claims_a_kind = key == hot::DELTA_NOTE
+                let claims_a_kind = [hot::DELTA_NOTE, "alora_invocation_tokens"].contains(&name_of(key))
                     || (key.split(['_', '.']).any(|word| HIDDEN_KINDS.contains(&word))
                         && matches!(setting, Setting::Other(value) if is_true(value)));
                 ensure!(

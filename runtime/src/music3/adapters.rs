@@ -1,6 +1,5 @@
 //! The adapters that a request names, and the cache that keeps them bound between requests.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
@@ -35,7 +34,7 @@ pub struct Adapter {
     pub dit_strength: f32,
     /// A recipe has it, and then a file with any other content is refused.
     pub sha256: Option<String>,
-    /// The same for any `adapter_config.json` beside it, which scales it.
+    /// The same for any `adapter_config.json` beside it, which scales it. It is empty if there was none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config_sha256: Option<String>,
 }
@@ -92,11 +91,11 @@ impl Adapter {
     /// Of all that decides what it does: its file, and any config beside that.
     pub fn fingerprint(&self) -> Result<[String; 2]> {
         let file = self.file()?;
-        Ok([m3_files::sha256_of_file(&file)?, config_of(&file).unwrap_or_default()])
+        Ok([m3_files::sha256_of_file(&file)?, config_of(&file)])
     }
 
     /// As a recipe has it. Recipes get shared, and a path that leaves the current folder may hold the user's name.
-    fn record(&self, sha256: &str, config_sha256: Option<String>) -> Self {
+    fn record(&self, sha256: &str, config_sha256: String) -> Self {
         let is_inside =
             self.path.components().all(|part| matches!(part, path::Component::Normal(_) | path::Component::CurDir));
         // JSON holds only Unicode.
@@ -105,7 +104,7 @@ impl Adapter {
             text if is_inside => text.into_owned(),
             _ => Lora::at(&self.path).name(),
         };
-        Self { path: path.into(), sha256: Some(sha256.into()), config_sha256, ..self.clone() }
+        Self { path: path.into(), sha256: Some(sha256.into()), config_sha256: Some(config_sha256), ..self.clone() }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -116,11 +115,10 @@ impl Adapter {
     }
 }
 
-/// The hash of what the config beside an adapter's file says, however that is laid out.
-fn config_of(file: &Path) -> Option<String> {
-    let text = m3_files::read_text(&file.with_file_name(lora::CONFIG_FILE)).ok()?;
-    let config: BTreeMap<String, serde_json::Value> = serde_json::from_str(&text).ok()?;
-    serde_json::to_vec(&config).ok().map(m3_files::sha256)
+/// The hash of what the config beside an adapter's file says, however that is laid out. Empty if there is none.
+fn config_of(file: &Path) -> String {
+    let config = m3_files::read_json(&file.with_file_name(lora::CONFIG_FILE));
+    config.map(|config| m3_files::sha256(config.to_string())).unwrap_or_default()
 }
 
 /// The private file that says where an adapter with this hash was last used.
@@ -178,7 +176,7 @@ pub struct Overlays {
 
 struct Bound {
     /// The file, its length, its date and its config.
-    key: (PathBuf, u64, Option<SystemTime>, Option<String>),
+    key: (PathBuf, u64, Option<SystemTime>, String),
     sha256: String,
     adapter: Arc<lora::Deltas>,
 }
@@ -222,7 +220,7 @@ impl AdapterCache {
                 "{} is not the adapter that the recipe was made with; to use it, give it with ",
                 wanted.path.display()
             );
-            let has_its_config = wanted.config_sha256.is_none() || wanted.config_sha256 == config;
+            let has_its_config = wanted.config_sha256.as_ref().is_none_or(|hash| *hash == config);
             ensure!(
                 wanted.sha256.as_ref().is_none_or(|hash| hash == sha256) && has_its_config,
                 message!(Invalid, changed, anew)

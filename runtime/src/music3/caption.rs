@@ -72,7 +72,7 @@ fn sentence(text: &str) -> String {
 fn singer(text: &str) -> String {
     let lower = text.to_lowercase();
     let names = |names: &[&str]| lower.split(|it: char| !it.is_alphabetic()).any(|word| names.contains(&word));
-    let is_plain = !names(&["singer", "no", "not", "without", "duet", "choir"]);
+    let is_plain = !lower.starts_with("singer a") && !names(&["no", "not", "without", "duet", "choir"]);
     match [names(&["female", "woman"]), names(&["male", "man"])] {
         [true, false] if is_plain => format!("Singer A (Female). {}", sentence(text)),
         [false, true] if is_plain => format!("Singer A (Male). {}", sentence(text)),
@@ -101,11 +101,11 @@ mod tests {
         caption.mood = Some(String::new());
         assert_eq!(caption.text().unwrap(), "Global Metadata\nBasic Attributes: Indie folk.");
         let [key, mood, vocal, instruments] =
-            ["g", "hushed,\r\nthen wide open!", "warm female voice", "12-string guitar."].map(|it| Some(it.into()));
+            ["g", "hushed,\r\nthen wide open!", "warm female singer", "12-string guitar."].map(|it| Some(it.into()));
         let text = Caption { bpm: Some(84), key, mood, vocal, instruments, ..caption }.text().unwrap();
         let expected = "Global Metadata\nBasic Attributes: bpm is 84. key is G, and scale is major. Indie folk.\n\
                         Global Emotional Progression: Hushed, then wide open!\n\
-                        Vocal Details\nVocal Gender & Timbre: Singer A (Female). Warm female voice.\n\
+                        Vocal Details\nVocal Gender & Timbre: Singer A (Female). Warm female singer.\n\
                         Arrangement\nPrimary: 12-string guitar.";
         assert_eq!([&text, &super::super::text::caption(&text).unwrap()], [expected; 2]);
         assert_eq!(["male and female duet", "no male voice"].map(singer), ["Male and female duet.", "No male voice."]);

@@ -25,6 +25,7 @@ mod render_queue;
 mod request;
 pub mod schedule;
 mod sections;
+mod sheet;
 pub mod solver;
 pub mod text;
 mod timed_text;

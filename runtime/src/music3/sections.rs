@@ -1,4 +1,4 @@
-//! A song's lyrics as sections, so that new words for one part go into their place and do not become the whole song's.
+//! New words for one part of a song go into their place, and do not become the whole song's.
 
 use std::ops::Range;
 
@@ -8,137 +8,9 @@ use m3_message::{Field, Message, message};
 use super::lrc::SyncedLyrics;
 use super::options::Overrides;
 use super::overrides::Start;
-use super::{pasted, text};
+use super::sheet::{ALL, Label, MOST_LISTED, Section, Sheet};
+use super::text;
 use crate::time::Clock;
-
-/// The `section` that says that the new lyrics are the whole song's, however short.
-const ALL: &str = "all";
-const SECTION: Field = Field::Section;
-/// Of the places that a refusal lists.
-const MOST_LISTED: usize = 24;
-
-#[derive(Clone, Default)]
-struct Section {
-    /// None for what stands before the first tag.
-    tag: Option<String>,
-    lines: Vec<String>,
-}
-
-impl Section {
-    fn sung(&self) -> impl Iterator<Item = &str> {
-        self.lines.iter().map(|line| line.trim()).filter(|line| text::is_sung(line))
-    }
-
-    fn label(&self) -> Label {
-        Label::of(self.tag.as_deref().unwrap_or_default())
-    }
-}
-
-/// What a tag or a user calls a section: `[Verse 2: softly]`, `verse 2` and `verse:2` are the same.
-struct Label {
-    name: String,
-    number: Option<usize>,
-}
-
-impl Label {
-    fn of(text: &str) -> Self {
-        let text = text.trim().trim_matches(['[', ']']).to_lowercase().replace(" - ", ":");
-        let (name, rest) =
-            text.split_at(text.find(|it: char| it.is_numeric() || ":(,".contains(it)).unwrap_or(text.len()));
-        let digits = rest.trim_start_matches([':', ' ']).split(|it: char| !it.is_ascii_digit()).next();
-        Self { name: name.trim().replace(['_', ' '], "-"), number: digits.and_then(|digits| digits.parse().ok()) }
-    }
-
-    fn is_like(&self, other: &Self) -> bool {
-        self.name.replace('-', "") == other.name.replace('-', "")
-    }
-}
-
-/// Cleaned lyrics.
-struct Sheet(Vec<Section>);
-
-impl Sheet {
-    fn parse(lyrics: &str, is_literal: bool) -> Result<(Self, Vec<Message>)> {
-        let (cleaned, notices) = text::lyrics(lyrics, is_literal)?;
-        let mut sections = vec![Section::default()];
-        for line in cleaned[text::START.len()..].split('\n') {
-            let last = sections.last_mut().expect("there is always one");
-            // A tag right under another, such as `[female vocal]`, is a direction within its section.
-            let follows_a_tag = last.tag.is_some() && last.lines.is_empty();
-            match text::is_tag(line.trim()) && (!follows_a_tag || pasted::names_a_section(&Label::of(line).name)?) {
-                true => sections.push(Section { tag: Some(line.trim().into()), lines: Vec::new() }),
-                false => last.lines.push(line.into()),
-            }
-        }
-        sections.retain(|section| section.tag.is_some() || section.sung().next().is_some());
-        Ok((Self(sections), notices))
-    }
-
-    fn text(&self) -> String {
-        Vec::from_iter(self.0.iter().flat_map(|it| it.tag.iter().chain(&it.lines)).map(String::as_str)).join("\n")
-    }
-
-    fn sung(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().flat_map(Section::sung)
-    }
-
-    /// Whether it is plainly less than lyrics for the whole of a `song`: at most half of its sections that have words,
-    /// or with no tags, of its lines.
-    fn is_part_of(&self, song: &Self) -> bool {
-        let worded = |sheet: &Self| sheet.0.iter().filter(|section| section.sung().next().is_some()).count();
-        let has_tags = |sheet: &Self| sheet.0.iter().any(|section| section.tag.is_some());
-        if has_tags(self) && has_tags(song) {
-            return self.0.len() < song.0.len() && worded(song) > 0 && 2 * worded(self) <= worded(song);
-        }
-        2 * self.sung().count() <= song.sung().count()
-    }
-
-    /// Which of those of its name a section is, from 1.
-    fn turn(&self, index: usize) -> usize {
-        let label = self.0[index].label();
-        self.0[..=index].iter().filter(|section| section.label().is_like(&label)).count()
-    }
-
-    fn answers_to(&self, index: usize, wanted: &Label) -> bool {
-        self.0[index].label().is_like(wanted) && wanted.number.is_none_or(|number| number == self.turn(index))
-    }
-
-    fn name(&self, index: usize) -> String {
-        format!("{}:{}", self.0[index].label().name, self.turn(index))
-    }
-
-    /// Some places, each with its first words.
-    fn list(&self, places: impl IntoIterator<Item = usize>) -> String {
-        let place = |index: usize| match self.0[index].sung().next() {
-            Some(line) => format!("{} (\"{}\")", self.name(index), String::from_iter(line.chars().take(32))),
-            None => self.name(index),
-        };
-        let tagged = places.into_iter().filter(|&index| self.0[index].tag.is_some());
-        Vec::from_iter(tagged.take(MOST_LISTED).map(place)).join(", ")
-    }
-
-    /// From the first line of some sections to the next line after them, or to the song's `end`. None if they have no
-    /// line that the `synced` lyrics reach, or those are of other words.
-    fn times(&self, sections: Range<usize>, synced: &SyncedLyrics, end: f64) -> Option<Range<f64>> {
-        let letters = |line: &str| String::from_iter(line.chars().filter(|it| it.is_alphanumeric()));
-        let agree = self.sung().zip(&synced.lines).all(|(own, (_, line))| letters(own) == letters(line));
-        let before = |index: usize| self.0[..index].iter().flat_map(Section::sung).count();
-        let (first, next) = (before(sections.start), before(sections.end));
-        let start = synced.lines.get(first).filter(|_| agree && first < next)?.0;
-        Some(start..synced.lines.get(next).map_or(end, |line| line.0))
-    }
-
-    fn replace(&mut self, place: Range<usize>, mut part: Self) {
-        let (old, new) = (&self.0[place.clone()], &mut part.0);
-        new[0].tag = new[0].tag.take().or(old[0].tag.clone());
-        // The blank lines between sections are the song's own.
-        let is_blank = |line: &&String| line.trim().is_empty();
-        let last = new.last_mut().expect("lyrics are never empty");
-        last.lines.truncate(last.lines.len() - last.lines.iter().rev().take_while(is_blank).count());
-        last.lines.extend(old[old.len() - 1].lines.iter().rev().take_while(is_blank).cloned());
-        self.0.splice(place, part.0);
-    }
-}
 
 /// An edit, and what is known of where in the song it is.
 struct Placing<'a> {
@@ -171,9 +43,16 @@ impl Placing<'_> {
             all if all.is_empty() => "its lyrics have no tags".into(),
             all => format!("it has {all}"),
         };
-        ensure!(!places.is_empty(), message!(Invalid, SECTION, format!(" is {name}, which the song lacks; {has}")));
+        ensure!(
+            !places.is_empty(),
+            message!(Invalid, Field::Section, format!(" is {name}, which the song lacks; {has}"))
+        );
         let several = format!(" is {name}, and the song has several; name one of {}", song.list(places.clone()));
-        Ok(only(places.iter().copied()).or(self.by_time(&places, 1)).ok_or(message!(Invalid, SECTION, several))?)
+        Ok(only(places.iter().copied()).or(self.by_time(&places, 1)).ok_or(message!(
+            Invalid,
+            Field::Section,
+            several
+        ))?)
     }
 
     /// By its tags, or else by the edit's times, or else by the lines that it keeps.
@@ -197,9 +76,9 @@ impl Placing<'_> {
         let unplaced = "the new lyrics are only a part of the song's, and do not say which; give the whole lyrics";
         let refusal = match listed.is_empty() {
             true => message!(Invalid, unplaced),
-            false => message!(Invalid, unplaced, ", or with ", SECTION, format!(" one of {listed}")),
+            false => message!(Invalid, unplaced, ", or with ", Field::Section, format!(" one of {listed}")),
         };
-        bail!(refusal.then("; to make them the whole song's, give ").then((SECTION, ALL)).about(SECTION))
+        bail!(refusal.then("; to make them the whole song's, give ").then((Field::Section, ALL)).about(Field::Section))
     }
 }
 
@@ -212,59 +91,60 @@ impl Overrides {
     /// `section` from the song's `synced` lyrics. Gives what the user should know. Doing it again changes nothing.
     pub fn place(&mut self, start: Start, synced: Option<&SyncedLyrics>) -> Result<Vec<Message>> {
         let (Start::Replay(recipe) | Start::Continue(recipe) | Start::Replace(recipe)) = start else {
-            ensure!(self.section.is_none(), message!(Invalid, SECTION, " needs a recipe to ", Field::Replace));
+            ensure!(self.section.is_none(), message!(Invalid, Field::Section, " needs a recipe to ", Field::Replace));
             return Ok(Vec::new());
         };
         let name = self.section.clone();
-        if name.as_ref().map_or(self.lyrics.is_none(), |name| name.eq_ignore_ascii_case(ALL)) {
+        let new = self.lyrics.as_ref().filter(|new| !new.lines().eq(recipe.lyrics.lines()));
+        if name.as_ref().map_or(new.is_none(), |name| name.eq_ignore_ascii_case(ALL)) {
             return Ok(Vec::new());
         }
         let (song, _) = Sheet::parse(&recipe.lyrics, recipe.literal_lyrics)?;
-        let new = self.lyrics.as_ref().filter(|new| !new.lines().eq(recipe.lyrics.lines()));
-        let new = new.map(|new| Sheet::parse(new, self.literal_lyrics)).transpose()?;
-        let part =
-            new.filter(|(new, _)| !new.0.is_empty() && (new.is_part_of(&song) || (name.is_some() && new.0.len() == 1)));
+        let (new, mut notices) = new.map(|new| Sheet::parse(new, self.literal_lyrics)).transpose()?.unwrap_or_default();
+        let is_part = !new.0.is_empty() && if name.is_some() { !new.spans(&song) } else { new.is_part_of(&song) };
+        let loose = "the new lyrics have words before their first tag; put those under a tag, or take them out";
+        ensure!(!is_part || !new.has_tags() || new.0[0].tag.is_some(), message!(Invalid, loose).about(Field::Lyrics));
+        if !is_part {
+            // The prompt will say how they were cleaned.
+            let short =
+                message!(Text, "the new lyrics have fewer sections than the song's, and replace them all; give ");
+            let short = short.then(Field::Section).then(" if they are a part").about(Field::Lyrics);
+            notices = Vec::from_iter((1..song.worded()).contains(&new.worded()).then_some(short));
+        }
         let lacks_times = match start {
             Start::Replace(_) => self.from.is_none() || self.to.is_none(),
             Start::Continue(_) => self.from.is_none() && self.prefix_frames.is_none(),
             _ => false,
         };
-        if part.is_none() && !(name.is_some() && lacks_times) {
-            return Ok(Vec::new());
-        }
 
         let placing = Placing { song, asked: self, synced, seconds: recipe.seconds() };
-        let place = match (&name, &part) {
-            (Some(name), _) => placing.named(name).map(|index| index..index + 1)?,
+        let end = placing.song.0.len();
+        let place = match &name {
+            Some(name) if is_part => placing.song.around(placing.named(name)?, &new),
+            Some(name) => placing.named(name).map(|index| index..index + 1)?,
+            None if !is_part => return Ok(notices),
             // What follows the whole of a song is added to it.
-            (None, _) if matches!(start, Start::Continue(_)) && lacks_times => {
-                placing.song.0.len()..placing.song.0.len()
-            }
-            (None, Some((part, _))) => placing.of_part(part).map(|first| first..first + part.0.len())?,
-            (None, None) => unreachable!("there is nothing to place"),
+            None if matches!(start, Start::Continue(_)) && lacks_times => end..end,
+            None => placing.of_part(&new).map(|first| first..first + new.0.len())?,
         };
         let (times, Placing { mut song, .. }) = (placing.times(place.clone()), placing);
-        let mut notices = Vec::new();
+        let names = Vec::from_iter(place.clone().map(|index| song.name(index))).join(" and ");
         if name.is_some() && lacks_times {
-            notices.push(self.take_times(&song.name(place.start), times, matches!(start, Start::Replace(_)))?);
+            notices.push(self.take_times(&names, times, matches!(start, Start::Replace(_)))?);
         }
-        if let Some((part, changes)) = part {
-            let went = match Vec::from_iter(place.clone().map(|index| song.name(index))).join(" and ") {
-                names if names.is_empty() => "follow the song's own".into(),
-                names => format!("take the place of {names}, and the rest stay"),
+        if is_part {
+            let inner = song.0[place.clone()].iter().flat_map(|section| &section.lines).filter(|it| text::is_tag(it));
+            let inner = String::from_iter(inner.take(MOST_LISTED).map(|tag| format!(", with its {tag}")));
+            let went = match place.is_empty() {
+                true => "follow the song's own".into(),
+                false => format!("take the place of {names}{inner}, and the rest stay"),
             };
-            notices.extend(
-                changes.into_iter().chain([message!(Text, format!("the new lyrics {went}")).about(Field::Lyrics)]),
-            );
-            if place.is_empty() {
-                song.0.extend(part.0)
-            } else {
-                song.replace(place, part)
-            }
+            notices.push(message!(Text, format!("the new lyrics {went}")).about(Field::Lyrics));
+            song.replace(place, new);
             self.lyrics = Some(song.text());
             self.literal_lyrics |= recipe.literal_lyrics;
-            self.section = Some(ALL.into());
         }
+        self.section = Some(ALL.into());
         Ok(notices)
     }
 
@@ -278,7 +158,7 @@ impl Overrides {
         self.to = self.to.or(has_end.then_some(times.end));
         let [from, to] = [times.start, times.end].map(Clock);
         let told = format!("by the synced lyrics, whose timing is unverified, {name} runs from {from:.1} to {to:.1}");
-        Ok(message!(Text, told).about(SECTION))
+        Ok(message!(Text, told).about(Field::Section))
     }
 }
 
@@ -332,12 +212,28 @@ mod tests {
             ("", "bridge", None, LRC, "boats boots sun shine kettle maps sun shine wait 9-10"),
             ("[chorus]\nrain", "all", span, "", "rain 7-9"),
             ("[verse]\na\n[chorus]\nb\n[verse]\nc", "", span, "", "a b c 7-9"),
-            ("[verse]\na\n[chorus]\nb\n[verse]\nc", "verse:1", None, LRC, "a b c 1-3"),
+            ("[verse]\na\n[chorus]\nb\n[verse]\nc", "verse:1", None, LRC, "a b c sun shine wait 1-7"),
+            ("[verse]\na\n[chorus]\nb\n[bridge]\nc", "chorus:2", span, "", "boats boots sun shine a b c 7-9"),
+            (
+                "[chorus]\nrain\n[softly]\nrun",
+                "chorus:1",
+                span,
+                "",
+                "boats boots rain run kettle maps sun shine wait 7-9",
+            ),
+            (&SONG.replace("maps", "tea"), "verse:2", None, LRC, "boats boots sun shine kettle tea sun shine wait 5-7"),
         ] {
             assert_eq!(replaced(SONG, lyrics, section, span, lrc), expected, "{lyrics:?} at {section:?}");
         }
         for song in ["[verse]\nold\nwords", text::INSTRUMENTAL, "one line"] {
             assert_eq!(replaced(song, "[verse]\nnew", "", span, ""), "new 7-9");
+        }
+        for (song, lyrics, expected) in [
+            ("[verse]\na\n[chorus]\nb\n[softly]\nc\n\n[build-up]\nd", "[chorus]\nx", "a x d 7-9"),
+            ("[verse 1]\na\n[verse 3]\nb\n[verse 2]\nc", "[verse 2]\nx", "a b x 7-9"),
+            ("[part a]\na\n[part b]\nb", "[part b]\nx", "a x 7-9"),
+        ] {
+            assert_eq!(replaced(song, lyrics, "", span, ""), expected);
         }
     }
 
@@ -353,6 +249,9 @@ mod tests {
             (SONG, "rain", "bridge", None, "", "when bridge:1 is sung; give"),
             (SONG, "rain", "bridge", None, &other_words, "when bridge:1 is sung; give"),
             (SONG, "rain", "intro", None, LRC, "when intro:1 is sung; give"),
+            (SONG, SONG, "nonsense", span, "", "which the song lacks"),
+            (SONG, "My chorus\n[chorus]\nrain", "chorus:1", span, "", "words before their first tag"),
+            (SONG, "a\nb\nc\nd\ne\nf", "", span, "", "one of verse:1"),
             ("a\nb\nc\nd", "e", "", span, "", "give the whole lyrics; to make"),
         ] {
             let said = replaced(song, lyrics, section, span, lrc);

@@ -13,7 +13,7 @@ use super::{OfJob, OfTake, Server, blocking, body, jobs};
 use crate::error::{Refusal, Reply, in_job};
 use crate::job::View;
 use crate::orders::file_options;
-use crate::record::{Admitted, CLIP_FILE, COVER_FILE, SOURCE_FILE, Status};
+use crate::record::{Admitted, CLIP_FILE, COVER_FILE, NOTES_FILE, SOURCE_FILE, Status};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -60,7 +60,7 @@ pub async fn retry(State(server): Server, OfJob(job): OfJob) -> Reply {
     blocking(move || {
         let record = job.look(|state| state.record.clone());
         let mut attachments = Vec::new();
-        for name in [SOURCE_FILE, CLIP_FILE, COVER_FILE] {
+        for name in [SOURCE_FILE, NOTES_FILE, CLIP_FILE, COVER_FILE] {
             attachments.extend(job.attachment(name).map_err(Refusal::internal)?.map(|bytes| (name, bytes)));
         }
         let seeds = record.takes.iter().map(|take| take.seed).collect();
