@@ -17,9 +17,11 @@ fn lines(matter: &str) -> impl Iterator<Item = &str> {
 fn is_yaml(matter: &str) -> bool {
     let entry = pattern!(r#"^["']?\w[\w ./-]*["']?:"#);
     let telling = pattern!(
-        r#"(?x) ^["']? (?: \p{Ll}[\w./-]* | (?i:
+        r#"(?x) ^["']? (?: \p{Ll}+ [_-] [\w-]+ | (?i:
             (?:sub)?title | authors? | creator | date | created | updated | modified | lang | language | tags | keywords
             | categor(?:y|ies) | description | publisher | rights | isbn | series | genre | aliases | status | draft
+            | layout | template | slug | permalink | url | id | type | published | summary | abstract | cover | image
+            | toc | weight | order | css(?:class(?:es)?)? | bibliography | documentclass | geometry | output | format
         )) ["']? :"#
     );
     lines(matter).next().is_some_and(|line| entry.is_match(line))

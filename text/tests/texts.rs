@@ -95,6 +95,10 @@ fn front_matter_is_silent_and_a_story_after_a_rule_is_not() {
         ("---\ntitle: A\n---", ""),
         ("---\nShe left: alone.\n\n---\nThen", "BREAK/She left: alone./BREAK/Then"),
         ("---\nAnn: Go.\nTom: No.\n\n---\nThen", "BREAK/Ann: Go.\nTom: No./BREAK/Then"),
+        ("---\nAnn: Hello\nbob: hi there\n\n---", "BREAK/Ann: Hello\nbob: hi there/BREAK"),
+        ("---\nann: Hello\nbob: hi there\n---", "BREAK/H ann: Hello\nbob: hi there"),
+        ("---\nlayout: post\nmood: calm\n---\nb", "b"),
+        ("---\nsidebar_position: 2\n---\nb", "b"),
         ("+++\nShe left.\n+++", "+++\nShe left.\n+++"),
     ];
     check(said, &cases);
