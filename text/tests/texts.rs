@@ -72,6 +72,8 @@ fn a_bare_bracket_loses_no_words() {
         "So x <p then y=2 but z> 4.",
         "While a <s and b isn't > c.",
         "Then n <b if k = \"two\" and m> 1.",
+        "Keep n <a max=2 and m> 1 holds.",
+        "So x <p min=2 or y> 4.",
         "1 < 2, x<y, and I <3 it",
         "Write to <ann at home> or <sighs> wait.",
         "An arrow <!-- points here, and <? asks, and </ ends.",
@@ -82,6 +84,12 @@ fn a_bare_bracket_loses_no_words() {
     check_unchanged(as_page, &anywhere);
     check_unchanged(said, &["Dear <title>, of <address>, take a Vec<U>.", "<style>\nis how it begins."]);
     check(said, &[("Open <style>, and close with `</style>` soon.", "Open <style>, and close with </style> soon.")]);
+    check_unchanged(said, &["Keep n <a max=2> 1.", "Keep n <a key=\"two\" and m> 1."]);
+    let cases = [
+        ("Keep n <a max=2 and m> 1, as [it](#b) says.", "Keep n <a max=2 and m> 1, as it says."),
+        ("<b foo=1 bar=2>One</b> <font face=Times New Roman>two <img alt=a lamp>", "One two"),
+    ];
+    check(said, &cases);
     check(as_page, &[("<p>If x <y and so on</p><p class='b'>then</p>", "If x <y and so on/then")]);
 }
 

@@ -40,8 +40,11 @@ fn is_tag(name: &str, found: &Captures, is_closed: bool, dialect: Dialect) -> bo
     let role = Role::of(name);
     let is_evident = is_closed || !rest.is_empty() || found.name("end").is_some();
     let may_stay_open = is_void(name) || ends_before(name, name);
+    let is_expected = dialect == Dialect::Document || is_closed || is_void(name) || rest.ends_with('/');
     let has_quoted_value = || pattern!(r#"=\s*["']"#).is_match(rest);
-    (are_attributes(rest) || (is_closed || is_void(name)) && has_quoted_value())
+    (begins_with_known_attribute(rest)
+        || is_expected && are_assignments(rest)
+        || (is_closed || is_void(name)) && has_quoted_value())
         && match (role, dialect) {
             (Some(Role::Raw), _) => is_closed || rest.ends_with('/'),
             (Some(_), Dialect::Document) => true,
@@ -53,14 +56,20 @@ fn is_tag(name: &str, found: &Captures, is_closed: bool, dialect: Dialect) -> bo
         }
 }
 
-/// Words begin neither with `name=value`, nor with one of the attributes that need no value.
-fn are_attributes(text: &str) -> bool {
+/// Or has none at all.
+fn begins_with_known_attribute(text: &str) -> bool {
     pattern!(
         r#"(?ix)
           ^ (?: \s+ (?: allowfullscreen | amp | async | autoplay | checked | compact | controls | crossorigin | defer
                       | disabled | download | hidden | itemscope | loop | muted | nomodule | noshade | nowrap | open
                       | readonly | required | reversed | selected | alt | border | (?:data|aria|ng|v)-[\w-]+ ) )*
-            (?: \s*/?$ | \s+[\w:-]{2,}=\S | \s+[\w:-]+\s*=\s*["'] | \s+(?:align|class|color|href|id|name|size|src|width)\s*= )"#
+            (?: \s*/?$ | \b\s*= | \s+ (?: v?align | (?:bg)?color | cell(?:padding|spacing) | class | (?:col|row)span | content
+                                      | face | height | href | id | lang | name | size | src | style | title | width ) \s*= )"#
     )
     .is_match(text)
+}
+
+/// Whether it begins with a quoted value, or has nothing but `name=value`. Not so `max=2 and m`.
+fn are_assignments(text: &str) -> bool {
+    pattern!(r#"^(?:\s+[\w:-]+=[^\s"']+)*(?:\s*/?$|\s+[\w:-]+\s*=\s*["'])"#).is_match(text)
 }
