@@ -248,6 +248,17 @@ fn what_only_resembles_a_mark_is_said() {
 }
 
 #[test]
+fn a_silent_element_that_is_never_closed_hides_nothing() {
+    let cases = [
+        ("<nav><a href=a>Home</a><h1>One</h1><p>Two", "Home/H One/Two"),
+        ("<div><nav><p>One</p><nav>Home</nav><p>Two</div>", "One/Two"),
+        ("<template><p>One<div hidden><p>Two<span hidden>no</span>", "One/Two"),
+        ("<p><ruby>雨<rt>あめ</ruby>です<p hidden>no", "雨です"),
+    ];
+    check(as_page, &cases);
+}
+
+#[test]
 fn a_project_gutenberg_text_gives_only_the_book() {
     for (start, end) in [
         (

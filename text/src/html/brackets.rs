@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use regex::Captures;
 
-use super::elements::{Role, ends_before, is_void};
+use super::elements::{Role, is_void, may_stay_open};
 use super::{Dialect, escape};
 use crate::pattern;
 
@@ -39,7 +39,6 @@ fn is_tag(name: &str, found: &Captures, is_closed: bool, dialect: Dialect) -> bo
     let rest = found["rest"].trim_end();
     let role = Role::of(name);
     let is_evident = is_closed || !rest.is_empty() || found.name("end").is_some();
-    let may_stay_open = is_void(name) || ends_before(name, name);
     let is_expected = dialect == Dialect::Document || is_closed || is_void(name) || rest.ends_with('/');
     let has_quoted_value = || pattern!(r#"=\s*["']"#).is_match(rest);
     (begins_with_known_attribute(rest)
@@ -49,9 +48,9 @@ fn is_tag(name: &str, found: &Captures, is_closed: bool, dialect: Dialect) -> bo
             (Some(Role::Raw), _) => is_closed || rest.ends_with('/'),
             (Some(_), Dialect::Document) => true,
             (None, Dialect::Document) => is_evident,
-            (Some(Role::Silent), Dialect::Prose) => is_closed || may_stay_open,
+            (Some(Role::Silent), Dialect::Prose) => is_closed || may_stay_open(name),
             // Not in `Vec<U>`, or in `Dear <address>`.
-            (Some(_), Dialect::Prose) => is_evident || may_stay_open,
+            (Some(_), Dialect::Prose) => is_evident || may_stay_open(name),
             (None, Dialect::Prose) => false,
         }
 }

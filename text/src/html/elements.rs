@@ -61,6 +61,11 @@ pub fn is_void(name: &str) -> bool {
         .contains(&name)
 }
 
+/// Whether it needs no end tag.
+pub fn may_stay_open(name: &str) -> bool {
+    is_void(name) || ends_before(name, name)
+}
+
 /// Whether an `open` element, whose end tag may be left out, ends where `next` starts.
 pub fn ends_before(open: &str, next: &str) -> bool {
     match open {

@@ -3,12 +3,12 @@
 mod brackets;
 mod elements;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use html5gum::{State, Token, Tokenizer};
 
 pub use self::elements::Tag;
-use self::elements::{Role, ends_before};
+use self::elements::{Role, ends_before, may_stay_open};
 use crate::marks::{self, Setting};
 use crate::{Block, pattern};
 
@@ -31,9 +31,17 @@ pub fn is_document(text: &str) -> bool {
 
 pub fn blocks(html: &str, dialect: Dialect) -> Vec<Block> {
     let html = brackets::settle(html, dialect);
-    let mut reader = Reader::default();
-    reader.root.keeps_lines = dialect == Dialect::Prose;
-    let mut tokens = Tokenizer::new(&html);
+    let root = Style { keeps_lines: dialect == Dialect::Prose, ..Style::default() };
+    let first = read(&html, Reader { root, ..Reader::default() });
+    // A silent element that lacks its end tag would take the rest of the page with it, and only the end shows which do.
+    match first.unclosed.is_empty() {
+        true => first.blocks,
+        false => read(&html, Reader { root, unsilenced: first.unclosed, ..Reader::default() }).blocks,
+    }
+}
+
+fn read(html: &str, mut reader: Reader) -> Reader {
+    let mut tokens = Tokenizer::new(html);
     while let Some(Ok(token)) = tokens.next() {
         match token {
             Token::StartTag(tag) => {
@@ -50,7 +58,7 @@ pub fn blocks(html: &str, dialect: Dialect) -> Vec<Block> {
     }
     reader.close_to(0);
     reader.end_block();
-    reader.blocks
+    reader
 }
 
 /// The least HTML that has these blocks. Control tags, which begin with `<|`, stay as they are typed.
@@ -88,6 +96,8 @@ struct Candidate {
 }
 
 struct Element {
+    /// Its place among the page's start tags.
+    index: usize,
     name: String,
     role: Role,
     style: Style,
@@ -108,6 +118,11 @@ struct Reader {
     /// What a heading's picture shows, in case it has no words.
     picture: String,
     follows_mark: bool,
+    start_tags: usize,
+    /// The silent elements that still need an end tag.
+    unclosed: HashSet<usize>,
+    /// Those that an earlier reading left unclosed.
+    unsilenced: HashSet<usize>,
 }
 
 impl Reader {
@@ -120,9 +135,16 @@ impl Reader {
             self.close_to(self.open.len() - 1);
         }
         let role = Role::of(&tag.name).unwrap_or(Role::Inline);
+        let index = self.start_tags;
+        self.start_tags += 1;
+        let is_silent =
+            role == Role::Raw || (role == Role::Silent || tag.is_hidden()) && !self.unsilenced.contains(&index);
+        if is_silent && !tag.is_empty() && !may_stay_open(&tag.name) {
+            self.unclosed.insert(index);
+        }
         let outer = self.style();
         let style = Style {
-            is_silent: outer.is_silent || matches!(role, Role::Silent | Role::Raw) || tag.is_hidden(),
+            is_silent: outer.is_silent || is_silent,
             is_heading: outer.is_heading || role == Role::Heading,
             is_code: outer.is_code || role == Role::Code,
             is_note: outer.is_note || tag.is_of_notes(),
@@ -137,6 +159,7 @@ impl Reader {
             }
             let first_number = tag.get("start").and_then(|number| number.parse().ok()).unwrap_or(1);
             self.open.push_back(Element {
+                index,
                 name: tag.name.clone(),
                 role,
                 style,
@@ -195,7 +218,10 @@ impl Reader {
         let role = Role::of(name);
         let is_ended = |open: &Element| open.name == name || role == Some(Role::Heading) && open.role == Role::Heading;
         match self.open.iter().rposition(is_ended) {
-            Some(depth) => self.close_to(depth),
+            Some(depth) => {
+                self.unclosed.remove(&self.open[depth].index);
+                self.close_to(depth);
+            }
             None if role.is_some_and(Role::is_block) && !self.style().is_silent => self.divide(),
             None => {}
         }
