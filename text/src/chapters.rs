@@ -1,5 +1,7 @@
 //! Finds the headings that nothing marks as such: lines like `CHAPTER IV.` or `第三章 磨坊`.
 
+use std::collections::HashMap;
+
 use crate::{Block, pattern};
 
 /// In characters.
@@ -24,10 +26,23 @@ pub fn find(blocks: &[Block]) -> Vec<Block> {
         Block::Paragraph(words) => words.lines().next().filter(|line| line.len() == words.len() || is_wrapped(line)),
         _ => None,
     };
+    let kind = |words: &str| kind_of(words.lines().next()?, true);
+    let mut counts = HashMap::<_, usize>::new();
+    for kind in blocks.iter().filter_map(|block| kind(block.words())) {
+        *counts.entry(kind).or_default() += 1;
+    }
+    // "Chapter 11. That was all they had left." is a heading only in a book that has other chapters.
+    let is_stray = |words: &str| {
+        pattern!(r"^\S+ [0-9]+\. .*\.$").is_match(words)
+            && kind_of(words, false).is_none()
+            && kind(words).is_some_and(|kind| counts[&kind] == 1)
+    };
     let mut found = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
         match block {
-            Block::Paragraph(words) => divide(words, [index.checked_sub(1), Some(index + 1)].map(entry), &mut found),
+            Block::Paragraph(words) if !is_stray(words) => {
+                divide(words, [index.checked_sub(1), Some(index + 1)].map(entry), &mut found)
+            }
             _ => found.push(block.clone()),
         }
     }
@@ -75,7 +90,7 @@ fn kind_of(line: &str, is_alone: bool) -> Option<String> {
             (?<kind>(?i:{DIVISIONS})) \s+
             (?: \d+(?:\.\d+)* | [IVXLC]+ | [ivxlc]+ | [A-Z]
               | (?i: (?:the\ )? (?:{NUMBER_WORDS}) (?:[-\ ](?:{NUMBER_WORDS}))* ) )
-            (?: \s*[.:–—-]+\s* | \s+ | $ )
+            (?: (?<divider> \s*[.:][–—-]*\s+ | \.[–—-]+ | \s+[–—-]+\s+ ) | \s*[.:–—-]+\s* | \s+ | $ )
           | (?<alone>(?i:{UNNUMBERED})) (?: \.?$ | \s*[:–—]\s* )
         ) (?<title>.*)$"
     ));
@@ -86,11 +101,12 @@ fn kind_of(line: &str, is_alone: bool) -> Option<String> {
     let parts = [western, eastern].into_iter().find(|pattern| pattern.is_match(line))?.captures(line)?;
     let kind = parts.name("kind").or(parts.name("alone"))?.as_str();
     let title = parts.name("title").map_or("", |title| title.as_str());
-    // As in "Chapter 3 was the hardest", and in "Chapter 11. That was all they had left."
+    // As in "Chapter 3 was the hardest". A title may read so too, if it is set off from its number and from the text.
+    let is_set_off = is_alone && parts.name("divider").is_some();
+    let is_unfinished = title.ends_with([',', ';']) && has_lowercase(kind);
     let is_sentence = title.starts_with(char::is_lowercase)
-        || title.ends_with([',', ';']) && has_lowercase(kind)
         || title.ends_with('.') && has_lowercase(kind) && title.split_whitespace().count() > MOST_WORDS_WITH_STOP;
-    (!is_sentence).then(|| kind.to_lowercase())
+    (!is_unfinished && (is_set_off || !is_sentence)).then(|| kind.to_lowercase())
 }
 
 fn is_numbered_one(line: &str) -> bool {
