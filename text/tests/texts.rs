@@ -156,7 +156,12 @@ fn html_gives_its_headings_paragraphs_and_lists() {
 fn no_footnote_mark_is_said_or_joins_a_number() {
     let anywhere = [
         "[3]",
-        " [12]",
+        "[12]",
+        "[Pg 12]",
+        " [Pg xii]",
+        "ᵃ",
+        "①",
+        "❷❸",
         "[1][2]",
         "[4, 5]",
         "[A]",
@@ -213,6 +218,12 @@ fn no_footnote_mark_is_said_or_joins_a_number() {
         ("[1] Or later.\n[2]: Or never.\n\n[Footnote 3: Or so.]", "Or later.\nOr never./Or so."),
         ("In 1902<span class=c5>1</span>, <b>19</b><b>03</b><small>2</small>, 1910<i>s</i>", "In 1902, 1903, 1910s"),
         ("Lit^[Or so.] then", "Lit (Or so.) then"),
+        ("It was lit. [12] It shone. [13]", "It was lit. It shone."),
+        ("[Footnote 1: a note with [brackets] in it]", "a note with [brackets] in it"),
+        ("Lit [Footnote 1: Or[2] so [he [Tom] says], of `a]`.] then", "Lit (Or so [he [Tom] says], of a].) then"),
+        ("Lit^[Or so", "Lit (Or so)"),
+        ("<a href='#fnref1'>1</a>. Or so <a href='#fnref1'>↩</a>", "Or so"),
+        ("Of 523<sup>2</sup> men, 16<sup>1</sup> came", "Of 523 men, 16 came"),
         ("<ol class='footnotes'><li>Or so. <a href='#r'>↩︎</a></li></ol>", "Or so."),
     ];
     check(said, &cases);
@@ -234,6 +245,12 @@ fn what_only_resembles_a_mark_is_said() {
             "The old tower, in part 2, 第3章",
         ),
         ("In 1902<span>, 10<sup>6</sup> of <a href='#x'>the 2<sup>e</sup></a></span>", "In 1902, 10⁶ of the 2e"),
+        ("16<sup>2</sup> is 256, 25<sup>3</sup> more, 256<sup>2</sup> is 65536", "16² is 256, 25³ more, 256² is 65536"),
+        (
+            "Go to page <a href='#note5'>5</a>. See <a href='#fn1'>note 3</a> for it, or ([b](#fn2)), or p. [6](#fn6).",
+            "Go to page 5. See note 3 for it, or (b), or p. 6.",
+        ),
+        ("[Note 3](#fn3) has it, as has <a href='#b'>[a]</a>.", "Note 3 has it, as has [a]."),
         ("Call `items[1]` on `char* p`", "Call items[1] on char* p"),
     ];
     check(said, &cases);
@@ -241,6 +258,11 @@ fn what_only_resembles_a_mark_is_said() {
     let texts = [
         "12² = 144, Ca²⁺, ¹⁴C and ¹/₂, for $19⁹⁹",
         "In [1902], \"[t]he lamp[s]\" held a[1] of [1, 2].",
+        "See items [1] and [2]. Use arr[1]",
+        "[3] shows it, as do\n[4], {5} and ([6]). [7] does not, so see [note 2].",
+        "Set my_list[1] to m[1][2], and total[3] = 4.",
+        "The 19ᵗʰ, the 2ᵉ, Mᵐᵉ, xⁿ and tʰin",
+        "① Trim it. Take:② oil, and ③ a wick.",
         "Section 5(1) has (2) and 2^8.",
         "C* and 100*(a+b), by Bach († 1750)",
     ];

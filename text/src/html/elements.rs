@@ -121,9 +121,10 @@ impl Tag {
         let target = self.get("href").filter(|_| self.name == "a");
         let leads_to_note = target.is_some_and(|target| pattern!(r"(?i)#.*(?:f[ot]?n|edn|note)").is_match(target));
         match () {
-            _ if leads_to_note || self.kinds().any(|kind| apparatus.is_match(kind)) => Some(Setting::Apparatus),
+            _ if self.kinds().any(|kind| apparatus.is_match(kind)) => Some(Setting::Apparatus),
             _ if is_raised && target.is_some() => Some(Setting::Apparatus),
             _ if is_raised => Some(Setting::Raised),
+            _ if leads_to_note => Some(Setting::NoteLink),
             _ => target.map(|_| Setting::Link),
         }
     }
