@@ -9,7 +9,7 @@ use m3_files::{decode_text, read_up_to, size};
 use percent_encoding::percent_decode_str;
 use zip::ZipArchive;
 
-use crate::html::{self, Dialect, Tag};
+use crate::html::{self, Dialect, Tag, css};
 use crate::{Block, MOST_TEXT_BYTES};
 
 /// Nearly all of a large one is pictures, which are never unpacked.
@@ -30,6 +30,7 @@ pub fn blocks(file: impl Read) -> Result<Vec<Block>> {
     let spine = archive.spine()?;
     archive.ensure_unlocked(&spine)?;
     archive.reserve(&spine)?;
+    let raised = archive.raised_classes()?;
 
     let mut blocks = Vec::new();
     for name in &spine {
@@ -37,7 +38,7 @@ pub fn blocks(file: impl Read) -> Result<Vec<Block>> {
             Err(_) if LICENCES.iter().any(|licence| archive.has(licence)) => bail!(LOCKED),
             text => text.with_context(|| format!("in {name}"))?,
         };
-        let more = html::blocks(&text, Dialect::Document);
+        let more = html::styled_blocks(&text, Dialect::Document, &raised);
         // Each document begins a page, and need not begin with a heading.
         if !blocks.is_empty() && matches!(more.first(), Some(Block::Paragraph(_))) {
             blocks.push(Block::Break);
@@ -94,6 +95,17 @@ impl Archive {
             ensure!(!spine.iter().any(|name| locked.contains(name)), LOCKED);
         }
         Ok(())
+    }
+
+    /// By any of its style sheets, since pages nearly always share them.
+    fn raised_classes(&mut self) -> Result<HashSet<String>> {
+        let sheets = Vec::from_iter(self.zip.file_names().filter(|name| name.ends_with(".css")).map(String::from));
+        self.reserve(&sheets)?;
+        let mut classes = HashSet::new();
+        for name in &sheets {
+            classes.extend(css::raised_classes(&String::from_utf8_lossy(&self.unpack(name)?)));
+        }
+        Ok(classes)
     }
 
     fn xml(&mut self, name: &str) -> Result<String> {

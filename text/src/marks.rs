@@ -155,6 +155,8 @@ fn is_notation(before: &str, digits: &str, after: &str) -> bool {
 /// How an element sets its text off.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Setting {
+    /// In no way that is known, but it follows a number.
+    Plain,
     Link,
     /// Only its address says that it leads to a note, so it may be a reference in a sentence.
     NoteLink,
@@ -177,6 +179,11 @@ pub fn said<'a>(before: &str, text: &'a str, setting: Setting) -> Cow<'a, str> {
     let is_free = stands_free(before) || !before.is_empty() && text.starts_with(' ');
     let is_mark = match setting {
         Setting::Apparatus => is_label,
+        Setting::Plain => {
+            let digits = text.bytes().take_while(u8::is_ascii_digit).count();
+            let is_outweighed = |number: &str| number.len() > digits.max(LONGEST_BASE);
+            is_numbered && digits > 0 && last_number(before).is_some_and(is_outweighed)
+        }
         Setting::Link | Setting::NoteLink if is_free => is_symbol,
         // "Note 3" may begin a sentence.
         Setting::NoteLink => is_label && !(before.is_empty() && label.contains(' ')),
@@ -191,9 +198,14 @@ pub fn said<'a>(before: &str, text: &'a str, setting: Setting) -> Cow<'a, str> {
         Setting::Raised if is_lettered && label.len() == 1 => !takes_ending(base),
         Setting::Raised => is_label || label == ",",
     };
+    let stays_apart = match setting {
+        // A lone digit before it is a drop cap.
+        Setting::Plain => is_numbered && before.len() > 1,
+        _ => before.ends_with(char::is_numeric),
+    };
     match is_mark {
         true => text[text.trim_end().len()..].into(),
-        false if before.ends_with(char::is_numeric) && text.starts_with(char::is_numeric) => format!(" {text}").into(),
+        false if stays_apart && text.starts_with(char::is_numeric) => format!(" {text}").into(),
         false => text.into(),
     }
 }
@@ -227,7 +239,14 @@ fn is_number(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-pub fn ends_in_year(text: &str) -> bool {
+/// The number that a text ends in, but for a stop and a quotation mark.
+pub fn last_number(text: &str) -> Option<&str> {
+    let bare = (0..2).fold(text, |text, _| text.strip_suffix(|c| PUNCTUATION.contains(c)).unwrap_or(text));
+    let word = last_word(bare);
+    Some(&word[word.trim_end_matches(|c: char| c.is_ascii_digit()).len()..]).filter(|digits| !digits.is_empty())
+}
+
+fn ends_in_year(text: &str) -> bool {
     let word = last_word(text);
     word.len() == 4 && is_number(word) && ("1000".."2100").contains(&word)
 }

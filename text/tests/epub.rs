@@ -26,6 +26,13 @@ fn books_that_pandoc_wrote_are_read() {
 }
 
 #[test]
+fn a_style_sheet_raises_marks() {
+    let mut files = epub_files("The mill.<span class='calibre7'>1</span>", "B<span class='calibre8'>2</span>");
+    files.push(("Book/style.css", ".calibre7 {\n  vertical-align: super\n}\n.calibre8 { color: red }".into()));
+    assert_eq!(said_of_file(&zip(&files)).unwrap(), "The mill./BREAK/B2");
+}
+
+#[test]
 fn drm_is_refused_but_hidden_fonts_are_not() {
     let with = |name, contents: &[u8]| [epub_files("One.", "Two."), vec![(name, contents.into())]].concat();
     let encrypting = |uri: &str| {

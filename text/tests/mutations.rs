@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 const ROUNDS: usize = 3000;
 
-const SPLINTERS: [&str; 44] = [
+const SPLINTERS: [&str; 48] = [
     "<",
     ">",
     "</",
@@ -34,6 +34,10 @@ const SPLINTERS: [&str; 44] = [
     "<li>",
     "<ol start=9223372036854775807>",
     "<script>",
+    "<nav>",
+    "<style>.a{",
+    "1.<b>",
+    " [1]",
     "<pre>",
     "<code>",
     "\n",

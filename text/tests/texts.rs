@@ -281,6 +281,25 @@ fn a_silent_element_that_is_never_closed_hides_nothing() {
 }
 
 #[test]
+fn a_short_number_in_any_element_joins_no_other() {
+    let cases = [
+        ("523<span class='calibre7'>1</span> men, in 1874.<span class='calibre7'>2</span>", "523 men, in 1874."),
+        ("52<span class='fn'>1</span> men, at the mill.<span class='fn'>2</span>", "52 men, at the mill."),
+        ("“In 2150.”<b><i>112</i></b> Or 523<b>1</b><b>40 more</b>", "“In 2150.” Or 523 40 more"),
+        ("Of 52<span>1</span> and 120<span>500</span>", "Of 52 1 and 120 500"),
+        ("<p><span>1</span>874 came</p><p><span>1</span><span>875</span> went</p>", "1874 came/1875 went"),
+        ("In 19<span>14 it was</span> 10<span><sup>6</sup></span>", "In 1914 it was 10⁶"),
+        (
+            "<style>.a { top: 0 } @media all { span.b, .c { vertical-align: super } }</style>\n\
+            <p>The mill<span class='x b'>1</span> of 5 m<i class=c>2</i>, B<span class=a>2</span></p>",
+            "The mill of 5 m², B2",
+        ),
+    ];
+    check(said, &cases);
+    check(as_page, &cases);
+}
+
+#[test]
 fn a_project_gutenberg_text_gives_only_the_book() {
     for (start, end) in [
         (

@@ -2,6 +2,7 @@
 
 use html5gum::StartTag;
 
+use super::css;
 use crate::marks::Setting;
 use crate::pattern;
 
@@ -112,12 +113,13 @@ impl Tag {
     }
 
     /// How it sets its text off, if that may be as a mark.
-    pub fn setting(&self) -> Option<Setting> {
+    pub fn setting(&self, is_raised_class: impl Fn(&str) -> bool) -> Option<Setting> {
         let apparatus =
-            pattern!(r"(?i)noteref|(?:foot|end)-?note|backlink|fn-?(?:anchor|ref)|page-?(?:break|num|no\b)");
+            pattern!(r"(?i)noteref|(?:foot|end)-?note|backlink|\bfn\b|fn-?(?:anchor|ref)|page-?(?:break|num|no\b)");
         let is_raised = self.name == "sup"
             || self.kinds().any(|kind| pattern!(r"(?i)\bsup(?:er|erscript)?\b").is_match(kind))
-            || self.get("style").is_some_and(|style| pattern!(r"(?i)vertical-align\s*:\s*super").is_match(style));
+            || self.get("style").is_some_and(css::raises)
+            || self.get("class").is_some_and(|classes| classes.split_whitespace().any(is_raised_class));
         let target = self.get("href").filter(|_| self.name == "a");
         let leads_to_note = target.is_some_and(|target| pattern!(r"(?i)#.*(?:f[ot]?n|edn|note)").is_match(target));
         match () {

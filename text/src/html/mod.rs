@@ -1,6 +1,7 @@
 //! The blocks of HTML or XHTML, however badly it is formed. It builds no tree, so nesting costs neither stack nor time.
 
 mod brackets;
+pub mod css;
 mod elements;
 
 use std::collections::{HashSet, VecDeque};
@@ -30,17 +31,24 @@ pub fn is_document(text: &str) -> bool {
 }
 
 pub fn blocks(html: &str, dialect: Dialect) -> Vec<Block> {
+    styled_blocks(html, dialect, &HashSet::new())
+}
+
+/// `raised` has the classes that style sheets outside the page raise.
+pub fn styled_blocks(html: &str, dialect: Dialect, raised: &HashSet<String>) -> Vec<Block> {
     let html = brackets::settle(html, dialect);
+    let raised = [raised, &css::raised_classes_of_page(&html)];
+    let is_raised = |class: &str| raised.iter().any(|classes| classes.contains(class));
     let root = Style { keeps_lines: dialect == Dialect::Prose, ..Style::default() };
-    let first = read(&html, Reader { root, ..Reader::default() });
+    let first = read(&html, is_raised, Reader { root, ..Reader::default() });
     // A silent element that lacks its end tag would take the rest of the page with it, and only the end shows which do.
     match first.unclosed.is_empty() {
         true => first.blocks,
-        false => read(&html, Reader { root, unsilenced: first.unclosed, ..Reader::default() }).blocks,
+        false => read(&html, is_raised, Reader { root, unsilenced: first.unclosed, ..Reader::default() }).blocks,
     }
 }
 
-fn read(html: &str, mut reader: Reader) -> Reader {
+fn read(html: &str, is_raised: impl Fn(&str) -> bool, mut reader: Reader) -> Reader {
     let mut tokens = Tokenizer::new(html);
     while let Some(Ok(token)) = tokens.next() {
         match token {
@@ -49,7 +57,7 @@ fn read(html: &str, mut reader: Reader) -> Reader {
                 if Role::of(&tag.name) == Some(Role::Raw) && !tag.is_empty() {
                     tokens.set_state(State::RawText);
                 }
-                reader.start(&tag);
+                reader.start(&tag, tag.setting(&is_raised));
             }
             Token::EndTag(tag) => reader.end(&String::from_utf8_lossy(&tag.name)),
             Token::String(text) => reader.text(&String::from_utf8_lossy(&text)),
@@ -130,7 +138,7 @@ impl Reader {
         self.open.back().map_or(self.root, |element| element.style)
     }
 
-    fn start(&mut self, tag: &Tag) {
+    fn start(&mut self, tag: &Tag, setting: Option<Setting>) {
         while self.open.back().is_some_and(|open| ends_before(&open.name, &tag.name)) {
             self.close_to(self.open.len() - 1);
         }
@@ -163,22 +171,27 @@ impl Reader {
                 name: tag.name.clone(),
                 role,
                 style,
-                candidate: self.candidate(tag).filter(|_| role == Role::Inline),
+                candidate: self.candidate(setting).filter(|_| role == Role::Inline),
                 next_number: (tag.name == "ol" && !style.is_note).then_some(first_number),
             });
         }
     }
 
-    fn candidate(&self, tag: &Tag) -> Option<Candidate> {
+    fn candidate(&self, own: Option<Setting>) -> Option<Candidate> {
         let at = self.words.len();
-        let outer = self.open.back().and_then(|open| open.candidate).filter(|outer| outer.at == at);
-        let setting = match (outer.map(|outer| outer.setting), tag.setting()) {
+        let setting = match (self.setting_here(), own) {
             (Some(outer), Some(own)) if outer != own => Setting::Apparatus,
-            // A style sheet may raise any element, and digits that follow a year are no part of it.
-            (None, None) if marks::ends_in_year(&self.words) => Setting::Link,
+            // A style sheet may raise any element, in more ways than are read here.
+            (None, None) if marks::last_number(&self.words).is_some() => Setting::Plain,
             (_, own) => own?,
         };
         Some(Candidate { setting, block: self.blocks.len(), at })
+    }
+
+    /// How the innermost element sets off its text, if it does and has none yet.
+    fn setting_here(&self) -> Option<Setting> {
+        let Candidate { setting, at, .. } = self.open.back()?.candidate?;
+        (at == self.words.len() && setting != Setting::Plain).then_some(setting)
     }
 
     /// Does what a start tag calls for.
@@ -261,8 +274,7 @@ impl Reader {
         if style.is_silent {
             return;
         }
-        let may_be_mark =
-            text.starts_with(char::is_numeric) && self.open.back().is_some_and(|it| it.candidate.is_some());
+        let may_be_mark = text.starts_with(char::is_numeric) && self.setting_here().is_some();
         if std::mem::take(&mut self.follows_mark) && !may_be_mark {
             if self.words.is_empty() {
                 // The rest of a note's label, as in "1. ".
