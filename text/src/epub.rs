@@ -34,7 +34,7 @@ pub fn blocks(file: impl Read) -> Result<Vec<Block>> {
 
     let mut blocks = Vec::new();
     for name in &spine {
-        let text = match decode_text(&archive.unpack(name)?) {
+        let text = match html::decode(&archive.unpack(name)?) {
             Err(_) if LICENCES.iter().any(|licence| archive.has(licence)) => bail!(LOCKED),
             text => text.with_context(|| format!("in {name}"))?,
         };

@@ -22,7 +22,7 @@ use std::borrow::Cow;
 use std::io::Read;
 
 use anyhow::Result;
-use m3_files::{decode_text, read_up_to};
+use m3_files::read_up_to;
 
 use self::html::Dialect;
 
@@ -104,5 +104,5 @@ pub fn read_file(mut file: impl Read) -> Result<String> {
         #[cfg(not(feature = "epub"))]
         anyhow::bail!("it is an archive; to read EPUB, build m3 with its `epub` feature");
     }
-    Ok(condensed(&decode_text(&read_up_to(whole, MOST_TEXT_BYTES)?)?).into())
+    Ok(condensed(&html::decode(&read_up_to(whole, MOST_TEXT_BYTES)?)?).into())
 }

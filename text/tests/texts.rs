@@ -300,6 +300,21 @@ fn a_short_number_in_any_element_joins_no_other() {
 }
 
 #[test]
+fn a_page_is_read_in_the_charset_that_it_declares() {
+    for (file, right) in [
+        (&b"<html><meta charset=windows-1252><p>\x93Caf\xe9\x94"[..], "“Café”"),
+        (b"<?xml version='1.0' encoding='ISO-8859-1'?><html><p>Caf\xe9", "Café"),
+        (b"<html><meta http-equiv=Content-Type content='text/html; charset=gb2312'><p>\xb5\xc6", "灯"),
+        ("\u{feff}<html><meta charset=windows-1252><p>Café".as_bytes(), "Café"),
+        ("Café: `<meta charset=latin1>`".as_bytes(), "Café: <meta charset=latin1>"),
+    ] {
+        assert_eq!(said_of_file(file).unwrap(), right);
+    }
+    let refusal = said_of_file(b"<html><meta charset=shift_jis><p>\x81").unwrap_err();
+    assert!(refusal.to_string().contains("not in Shift_JIS"), "{refusal}");
+}
+
+#[test]
 fn a_project_gutenberg_text_gives_only_the_book() {
     for (start, end) in [
         (

@@ -6,6 +6,8 @@ mod elements;
 
 use std::collections::{HashSet, VecDeque};
 
+use anyhow::{Result, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use html5gum::{State, Token, Tokenizer};
 
 pub use self::elements::Tag;
@@ -28,6 +30,22 @@ pub enum Dialect {
 /// Whether it is a whole page, and not Markdown that begins with an element.
 pub fn is_document(text: &str) -> bool {
     pattern!(r"(?is)\A(?:[\s\x{feff}]|<\?xml[^>]*>|<!--.*?-->)*<(?:!doctype\s+html|html|head|body)[\s>]").is_match(text)
+}
+
+/// The text of a file, in the charset that it declares if it is a page. As in a browser, a byte order mark overrules that.
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    let head = String::from_utf8_lossy(&bytes[..bytes.len().min(1024)]);
+    let declaration = pattern!(r#"(?i)<(?:\?xml[^>]*encoding|meta[^>]*charset)\s*=\s*["']?([\w-]+)"#);
+    let declared = declaration.captures(&head).and_then(|it| Encoding::for_label(it[1].as_bytes()));
+    // A page whose declaration could be read as ASCII is not in UTF-16, whatever it says.
+    match declared.map(Encoding::output_encoding).filter(|&charset| charset != UTF_8 && is_document(&head)) {
+        Some(charset) => {
+            let (text, charset, is_malformed) = charset.decode(bytes);
+            ensure!(!is_malformed, "it is damaged, or not in {} as it declares", charset.name());
+            Ok(text.into())
+        }
+        None => m3_files::decode_text(bytes),
+    }
 }
 
 pub fn blocks(html: &str, dialect: Dialect) -> Vec<Block> {
