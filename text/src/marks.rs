@@ -199,8 +199,8 @@ pub fn said<'a>(before: &str, text: &'a str, setting: Setting) -> Cow<'a, str> {
         Setting::Raised => is_label || label == ",",
     };
     let stays_apart = match setting {
-        // A lone digit before it is a drop cap.
-        Setting::Plain => is_numbered && before.len() > 1,
+        // Not the rest of a year that begins with a drop cap.
+        Setting::Plain => is_numbered && !(before.len() == 1 && label.len() == 3),
         _ => before.ends_with(char::is_numeric),
     };
     match is_mark {

@@ -286,7 +286,7 @@ fn a_short_number_in_any_element_joins_no_other() {
         ("523<span class='calibre7'>1</span> men, in 1874.<span class='calibre7'>2</span>", "523 men, in 1874."),
         ("52<span class='fn'>1</span> men, at the mill.<span class='fn'>2</span>", "52 men, at the mill."),
         ("“In 2150.”<b><i>112</i></b> Or 523<b>1</b><b>40 more</b>", "“In 2150.” Or 523 40 more"),
-        ("Of 52<span>1</span> and 120<span>500</span>", "Of 52 1 and 120 500"),
+        ("5<span>2</span>, 52<span>1</span> and 120<span>500</span>", "5 2, 52 1 and 120 500"),
         ("<p><span>1</span>874 came</p><p><span>1</span><span>875</span> went</p>", "1874 came/1875 went"),
         ("In 19<span>14 it was</span> 10<span><sup>6</sup></span>", "In 1914 it was 10⁶"),
         (
