@@ -72,6 +72,8 @@ fn a_bare_bracket_loses_no_words() {
         "So x <p then y=2 but z> 4.",
         "While a <s and b isn't > c.",
         "Then n <b if k = \"two\" and m> 1.",
+        "Keep n <a max=2 and m> 1 holds.",
+        "So x <p min=2 or y> 4.",
         "1 < 2, x<y, and I <3 it",
         "Write to <ann at home> or <sighs> wait.",
         "An arrow <!-- points here, and <? asks, and </ ends.",
@@ -82,6 +84,12 @@ fn a_bare_bracket_loses_no_words() {
     check_unchanged(as_page, &anywhere);
     check_unchanged(said, &["Dear <title>, of <address>, take a Vec<U>.", "<style>\nis how it begins."]);
     check(said, &[("Open <style>, and close with `</style>` soon.", "Open <style>, and close with </style> soon.")]);
+    check_unchanged(said, &["Keep n <a max=2> 1.", "Keep n <a key=\"two\" and m> 1."]);
+    let cases = [
+        ("Keep n <a max=2 and m> 1, as [it](#b) says.", "Keep n <a max=2 and m> 1, as it says."),
+        ("<b foo=1 bar=2>One</b> <font face=Times New Roman>two <img alt=a lamp>", "One two"),
+    ];
+    check(said, &cases);
     check(as_page, &[("<p>If x <y and so on</p><p class='b'>then</p>", "If x <y and so on/then")]);
 }
 
@@ -95,6 +103,10 @@ fn front_matter_is_silent_and_a_story_after_a_rule_is_not() {
         ("---\ntitle: A\n---", ""),
         ("---\nShe left: alone.\n\n---\nThen", "BREAK/She left: alone./BREAK/Then"),
         ("---\nAnn: Go.\nTom: No.\n\n---\nThen", "BREAK/Ann: Go.\nTom: No./BREAK/Then"),
+        ("---\nAnn: Hello\nbob: hi there\n\n---", "BREAK/Ann: Hello\nbob: hi there/BREAK"),
+        ("---\nann: Hello\nbob: hi there\n---", "BREAK/H ann: Hello\nbob: hi there"),
+        ("---\nlayout: post\nmood: calm\n---\nb", "b"),
+        ("---\nsidebar_position: 2\n---\nb", "b"),
         ("+++\nShe left.\n+++", "+++\nShe left.\n+++"),
     ];
     check(said, &cases);
@@ -144,7 +156,12 @@ fn html_gives_its_headings_paragraphs_and_lists() {
 fn no_footnote_mark_is_said_or_joins_a_number() {
     let anywhere = [
         "[3]",
-        " [12]",
+        "[12]",
+        "[Pg 12]",
+        " [Pg xii]",
+        "ᵃ",
+        "①",
+        "❷❸",
         "[1][2]",
         "[4, 5]",
         "[A]",
@@ -201,6 +218,12 @@ fn no_footnote_mark_is_said_or_joins_a_number() {
         ("[1] Or later.\n[2]: Or never.\n\n[Footnote 3: Or so.]", "Or later.\nOr never./Or so."),
         ("In 1902<span class=c5>1</span>, <b>19</b><b>03</b><small>2</small>, 1910<i>s</i>", "In 1902, 1903, 1910s"),
         ("Lit^[Or so.] then", "Lit (Or so.) then"),
+        ("It was lit. [12] It shone. [13]", "It was lit. It shone."),
+        ("[Footnote 1: a note with [brackets] in it]", "a note with [brackets] in it"),
+        ("Lit [Footnote 1: Or[2] so [he [Tom] says], of `a]`.] then", "Lit (Or so [he [Tom] says], of a].) then"),
+        ("Lit^[Or so", "Lit (Or so)"),
+        ("<a href='#fnref1'>1</a>. Or so <a href='#fnref1'>↩</a>", "Or so"),
+        ("Of 523<sup>2</sup> men, 16<sup>1</sup> came", "Of 523 men, 16 came"),
         ("<ol class='footnotes'><li>Or so. <a href='#r'>↩︎</a></li></ol>", "Or so."),
     ];
     check(said, &cases);
@@ -222,6 +245,12 @@ fn what_only_resembles_a_mark_is_said() {
             "The old tower, in part 2, 第3章",
         ),
         ("In 1902<span>, 10<sup>6</sup> of <a href='#x'>the 2<sup>e</sup></a></span>", "In 1902, 10⁶ of the 2e"),
+        ("16<sup>2</sup> is 256, 25<sup>3</sup> more, 256<sup>2</sup> is 65536", "16² is 256, 25³ more, 256² is 65536"),
+        (
+            "Go to page <a href='#note5'>5</a>. See <a href='#fn1'>note 3</a> for it, or ([b](#fn2)), or p. [6](#fn6).",
+            "Go to page 5. See note 3 for it, or (b), or p. 6.",
+        ),
+        ("[Note 3](#fn3) has it, as has <a href='#b'>[a]</a>.", "Note 3 has it, as has [a]."),
         ("Call `items[1]` on `char* p`", "Call items[1] on char* p"),
     ];
     check(said, &cases);
@@ -229,10 +258,60 @@ fn what_only_resembles_a_mark_is_said() {
     let texts = [
         "12² = 144, Ca²⁺, ¹⁴C and ¹/₂, for $19⁹⁹",
         "In [1902], \"[t]he lamp[s]\" held a[1] of [1, 2].",
+        "See items [1] and [2]. Use arr[1]",
+        "[3] shows it, as do\n[4], {5} and ([6]). [7] does not, so see [note 2].",
+        "Set my_list[1] to m[1][2], and total[3] = 4.",
+        "The 19ᵗʰ, the 2ᵉ, Mᵐᵉ, xⁿ and tʰin",
+        "① Trim it. Take:② oil, and ③ a wick.",
         "Section 5(1) has (2) and 2^8.",
         "C* and 100*(a+b), by Bach († 1750)",
     ];
     check_unchanged(said, &texts);
+}
+
+#[test]
+fn a_silent_element_that_is_never_closed_hides_nothing() {
+    let cases = [
+        ("<nav><a href=a>Home</a><h1>One</h1><p>Two", "Home/H One/Two"),
+        ("<div><nav><p>One</p><nav>Home</nav><p>Two</div>", "One/Two"),
+        ("<template><p>One<div hidden><p>Two<span hidden>no</span>", "One/Two"),
+        ("<p><ruby>雨<rt>あめ</ruby>です<p hidden>no", "雨です"),
+    ];
+    check(as_page, &cases);
+}
+
+#[test]
+fn a_short_number_in_any_element_joins_no_other() {
+    let cases = [
+        ("523<span class='calibre7'>1</span> men, in 1874.<span class='calibre7'>2</span>", "523 men, in 1874."),
+        ("52<span class='fn'>1</span> men, at the mill.<span class='fn'>2</span>", "52 men, at the mill."),
+        ("“In 2150.”<b><i>112</i></b> Or 523<b>1</b><b>40 more</b>", "“In 2150.” Or 523 40 more"),
+        ("5<span>2</span>, 52<span>1</span> and 120<span>500</span>", "5 2, 52 1 and 120 500"),
+        ("<p><span>1</span>874 came</p><p><span>1</span><span>875</span> went</p>", "1874 came/1875 went"),
+        ("In 19<span>14 it was</span> 10<span><sup>6</sup></span>", "In 1914 it was 10⁶"),
+        (
+            "<style>.a { top: 0 } @media all { span.b, .c { vertical-align: super } }</style>\n\
+            <p>The mill<span class='x b'>1</span> of 5 m<i class=c>2</i>, B<span class=a>2</span></p>",
+            "The mill of 5 m², B2",
+        ),
+    ];
+    check(said, &cases);
+    check(as_page, &cases);
+}
+
+#[test]
+fn a_page_is_read_in_the_charset_that_it_declares() {
+    for (file, right) in [
+        (&b"<html><meta charset=windows-1252><p>\x93Caf\xe9\x94"[..], "“Café”"),
+        (b"<?xml version='1.0' encoding='ISO-8859-1'?><html><p>Caf\xe9", "Café"),
+        (b"<html><meta http-equiv=Content-Type content='text/html; charset=gb2312'><p>\xb5\xc6", "灯"),
+        ("\u{feff}<html><meta charset=windows-1252><p>Café".as_bytes(), "Café"),
+        ("Café: `<meta charset=latin1>`".as_bytes(), "Café: <meta charset=latin1>"),
+    ] {
+        assert_eq!(said_of_file(file).unwrap(), right);
+    }
+    let refusal = said_of_file(b"<html><meta charset=shift_jis><p>\x81").unwrap_err();
+    assert!(refusal.to_string().contains("not in Shift_JIS"), "{refusal}");
 }
 
 #[test]
@@ -270,6 +349,9 @@ fn chapter_lines_are_headings() {
         "CHAPTER 1. Dusk.",
         "Chapter IV — Who Lit It?",
         "CHAPTER II.\nThe Lamp",
+        "Chapter III. In which the miller comes back.",
+        "Chapter Four: in which we go",
+        "Part 2 — how the lamp was lit again.",
         "PART TWO",
         "Book I",
         "Prologue",
@@ -291,6 +373,10 @@ fn chapter_lines_are_headings() {
         ),
         ("Chapter 1\n\nChapter 2\n\nChapter 1\n\nOne.", "Chapter 1/Chapter 2/H Chapter 1/One."),
         ("Chapter 1\n\nOne.\n\nChapter 2\nTwo.\n\nChapter 3", "H Chapter 1/One./H Chapter 2/Two./H Chapter 3"),
+        (
+            "Chapter 1. He goes up to the lamp.\n\nOne.\n\nChapter 2. He comes down from it again.\n\nTwo.",
+            "H Chapter 1. He goes up to the lamp./One./H Chapter 2. He comes down from it again./Two.",
+        ),
         ("PART I\n\n**Chapter 1**\n\nOne.", "H PART I/H Chapter 1/One."),
         (
             "Chapter 1 Dusk\nChapter 2 Dawn\n\nChapter 1 Dusk\n\nOne.",
@@ -304,6 +390,8 @@ fn chapter_lines_are_headings() {
         "Chapter 11. That was all they had left.",
         "It is told in\nChapter 3.\nRead it.",
         "Part One Of It Was\nlost at sea.",
+        "Chapter 3—the hardest—came next.",
+        "He read on.\nChapter Four: in which we go\nHe shut it.",
         "Book a table",
         "Book I Love, she called it, and smiled.",
         "Introduction of the lamp took years",

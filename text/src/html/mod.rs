@@ -1,14 +1,17 @@
 //! The blocks of HTML or XHTML, however badly it is formed. It builds no tree, so nesting costs neither stack nor time.
 
 mod brackets;
+pub mod css;
 mod elements;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
+use anyhow::{Result, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use html5gum::{State, Token, Tokenizer};
 
 pub use self::elements::Tag;
-use self::elements::{Role, ends_before};
+use self::elements::{Role, ends_before, may_stay_open};
 use crate::marks::{self, Setting};
 use crate::{Block, pattern};
 
@@ -29,11 +32,42 @@ pub fn is_document(text: &str) -> bool {
     pattern!(r"(?is)\A(?:[\s\x{feff}]|<\?xml[^>]*>|<!--.*?-->)*<(?:!doctype\s+html|html|head|body)[\s>]").is_match(text)
 }
 
+/// The text of a file, in the charset that it declares if it is a page. As in a browser, a byte order mark overrules that.
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    let head = String::from_utf8_lossy(&bytes[..bytes.len().min(1024)]);
+    let declaration = pattern!(r#"(?i)<(?:\?xml[^>]*encoding|meta[^>]*charset)\s*=\s*["']?([\w-]+)"#);
+    let declared = declaration.captures(&head).and_then(|it| Encoding::for_label(it[1].as_bytes()));
+    // A page whose declaration could be read as ASCII is not in UTF-16, whatever it says.
+    match declared.map(Encoding::output_encoding).filter(|&charset| charset != UTF_8 && is_document(&head)) {
+        Some(charset) => {
+            let (text, charset, is_malformed) = charset.decode(bytes);
+            ensure!(!is_malformed, "it is damaged, or not in {} as it declares", charset.name());
+            Ok(text.into())
+        }
+        None => m3_files::decode_text(bytes),
+    }
+}
+
 pub fn blocks(html: &str, dialect: Dialect) -> Vec<Block> {
+    styled_blocks(html, dialect, &HashSet::new())
+}
+
+/// `raised` has the classes that style sheets outside the page raise.
+pub fn styled_blocks(html: &str, dialect: Dialect, raised: &HashSet<String>) -> Vec<Block> {
     let html = brackets::settle(html, dialect);
-    let mut reader = Reader::default();
-    reader.root.keeps_lines = dialect == Dialect::Prose;
-    let mut tokens = Tokenizer::new(&html);
+    let raised = [raised, &css::raised_classes_of_page(&html)];
+    let is_raised = |class: &str| raised.iter().any(|classes| classes.contains(class));
+    let root = Style { keeps_lines: dialect == Dialect::Prose, ..Style::default() };
+    let first = read(&html, is_raised, Reader { root, ..Reader::default() });
+    // A silent element that lacks its end tag would take the rest of the page with it, and only the end shows which do.
+    match first.unclosed.is_empty() {
+        true => first.blocks,
+        false => read(&html, is_raised, Reader { root, unsilenced: first.unclosed, ..Reader::default() }).blocks,
+    }
+}
+
+fn read(html: &str, is_raised: impl Fn(&str) -> bool, mut reader: Reader) -> Reader {
+    let mut tokens = Tokenizer::new(html);
     while let Some(Ok(token)) = tokens.next() {
         match token {
             Token::StartTag(tag) => {
@@ -41,7 +75,7 @@ pub fn blocks(html: &str, dialect: Dialect) -> Vec<Block> {
                 if Role::of(&tag.name) == Some(Role::Raw) && !tag.is_empty() {
                     tokens.set_state(State::RawText);
                 }
-                reader.start(&tag);
+                reader.start(&tag, tag.setting(&is_raised));
             }
             Token::EndTag(tag) => reader.end(&String::from_utf8_lossy(&tag.name)),
             Token::String(text) => reader.text(&String::from_utf8_lossy(&text)),
@@ -50,7 +84,7 @@ pub fn blocks(html: &str, dialect: Dialect) -> Vec<Block> {
     }
     reader.close_to(0);
     reader.end_block();
-    reader.blocks
+    reader
 }
 
 /// The least HTML that has these blocks. Control tags, which begin with `<|`, stay as they are typed.
@@ -88,6 +122,8 @@ struct Candidate {
 }
 
 struct Element {
+    /// Its place among the page's start tags.
+    index: usize,
     name: String,
     role: Role,
     style: Style,
@@ -108,6 +144,11 @@ struct Reader {
     /// What a heading's picture shows, in case it has no words.
     picture: String,
     follows_mark: bool,
+    start_tags: usize,
+    /// The silent elements that still need an end tag.
+    unclosed: HashSet<usize>,
+    /// Those that an earlier reading left unclosed.
+    unsilenced: HashSet<usize>,
 }
 
 impl Reader {
@@ -115,14 +156,21 @@ impl Reader {
         self.open.back().map_or(self.root, |element| element.style)
     }
 
-    fn start(&mut self, tag: &Tag) {
+    fn start(&mut self, tag: &Tag, setting: Option<Setting>) {
         while self.open.back().is_some_and(|open| ends_before(&open.name, &tag.name)) {
             self.close_to(self.open.len() - 1);
         }
         let role = Role::of(&tag.name).unwrap_or(Role::Inline);
+        let index = self.start_tags;
+        self.start_tags += 1;
+        let is_silent =
+            role == Role::Raw || (role == Role::Silent || tag.is_hidden()) && !self.unsilenced.contains(&index);
+        if is_silent && !tag.is_empty() && !may_stay_open(&tag.name) {
+            self.unclosed.insert(index);
+        }
         let outer = self.style();
         let style = Style {
-            is_silent: outer.is_silent || matches!(role, Role::Silent | Role::Raw) || tag.is_hidden(),
+            is_silent: outer.is_silent || is_silent,
             is_heading: outer.is_heading || role == Role::Heading,
             is_code: outer.is_code || role == Role::Code,
             is_note: outer.is_note || tag.is_of_notes(),
@@ -137,25 +185,31 @@ impl Reader {
             }
             let first_number = tag.get("start").and_then(|number| number.parse().ok()).unwrap_or(1);
             self.open.push_back(Element {
+                index,
                 name: tag.name.clone(),
                 role,
                 style,
-                candidate: self.candidate(tag).filter(|_| role == Role::Inline),
+                candidate: self.candidate(setting).filter(|_| role == Role::Inline),
                 next_number: (tag.name == "ol" && !style.is_note).then_some(first_number),
             });
         }
     }
 
-    fn candidate(&self, tag: &Tag) -> Option<Candidate> {
+    fn candidate(&self, own: Option<Setting>) -> Option<Candidate> {
         let at = self.words.len();
-        let outer = self.open.back().and_then(|open| open.candidate).filter(|outer| outer.at == at);
-        let setting = match (outer.map(|outer| outer.setting), tag.setting()) {
+        let setting = match (self.setting_here(), own) {
             (Some(outer), Some(own)) if outer != own => Setting::Apparatus,
-            // A style sheet may raise any element, and digits that follow a year are no part of it.
-            (None, None) if marks::ends_in_year(&self.words) => Setting::Link,
+            // A style sheet may raise any element, in more ways than are read here.
+            (None, None) if marks::last_number(&self.words).is_some() => Setting::Plain,
             (_, own) => own?,
         };
         Some(Candidate { setting, block: self.blocks.len(), at })
+    }
+
+    /// How the innermost element sets off its text, if it does and has none yet.
+    fn setting_here(&self) -> Option<Setting> {
+        let Candidate { setting, at, .. } = self.open.back()?.candidate?;
+        (at == self.words.len() && setting != Setting::Plain).then_some(setting)
     }
 
     /// Does what a start tag calls for.
@@ -195,7 +249,10 @@ impl Reader {
         let role = Role::of(name);
         let is_ended = |open: &Element| open.name == name || role == Some(Role::Heading) && open.role == Role::Heading;
         match self.open.iter().rposition(is_ended) {
-            Some(depth) => self.close_to(depth),
+            Some(depth) => {
+                self.unclosed.remove(&self.open[depth].index);
+                self.close_to(depth);
+            }
             None if role.is_some_and(Role::is_block) && !self.style().is_silent => self.divide(),
             None => {}
         }
@@ -235,8 +292,7 @@ impl Reader {
         if style.is_silent {
             return;
         }
-        let may_be_mark =
-            text.starts_with(char::is_numeric) && self.open.back().is_some_and(|it| it.candidate.is_some());
+        let may_be_mark = text.starts_with(char::is_numeric) && self.setting_here().is_some();
         if std::mem::take(&mut self.follows_mark) && !may_be_mark {
             if self.words.is_empty() {
                 // The rest of a note's label, as in "1. ".
