@@ -306,6 +306,7 @@ fn a_page_is_read_in_the_charset_that_it_declares() {
         (b"<?xml version='1.0' encoding='ISO-8859-1'?><html><p>Caf\xe9", "Café"),
         (b"<html><meta http-equiv=Content-Type content='text/html; charset=gb2312'><p>\xb5\xc6", "灯"),
         ("\u{feff}<html><meta charset=windows-1252><p>Café".as_bytes(), "Café"),
+        ("<html><meta charset=windows-1252><p>Café".as_bytes(), "Café"),
         ("Café: `<meta charset=latin1>`".as_bytes(), "Café: <meta charset=latin1>"),
     ] {
         assert_eq!(said_of_file(file).unwrap(), right);

@@ -32,13 +32,15 @@ pub fn is_document(text: &str) -> bool {
     pattern!(r"(?is)\A(?:[\s\x{feff}]|<\?xml[^>]*>|<!--.*?-->)*<(?:!doctype\s+html|html|head|body)[\s>]").is_match(text)
 }
 
-/// The text of a file, in the charset that it declares if it is a page. As in a browser, a byte order mark overrules that.
+/// The text of a file, in the charset that it declares if it is a page. Editors save UTF-8 and leave the declaration as
+/// it was, so that overrules it.
 pub fn decode(bytes: &[u8]) -> Result<String> {
     let head = String::from_utf8_lossy(&bytes[..bytes.len().min(1024)]);
     let declaration = pattern!(r#"(?i)<(?:\?xml[^>]*encoding|meta[^>]*charset)\s*=\s*["']?([\w-]+)"#);
     let declared = declaration.captures(&head).and_then(|it| Encoding::for_label(it[1].as_bytes()));
     // A page whose declaration could be read as ASCII is not in UTF-16, whatever it says.
-    match declared.map(Encoding::output_encoding).filter(|&charset| charset != UTF_8 && is_document(&head)) {
+    let legacy = declared.map(Encoding::output_encoding).filter(|&charset| charset != UTF_8);
+    match legacy.filter(|_| is_document(&head) && str::from_utf8(bytes).is_err()) {
         Some(charset) => {
             let (text, charset, is_malformed) = charset.decode(bytes);
             ensure!(!is_malformed, "it is damaged, or not in {} as it declares", charset.name());
