@@ -29,6 +29,13 @@ GOLDEN = Path(__file__).resolve().parents[2] / "tests" / "golden"
 WEIGHT_SEED = 1
 STOP, FIRST_CODE, CODES = 151670, 151675, 16384
 VALUES_KEPT = 2500
+CLASSES: dict[str, Callable[..., Any]] = {
+    "language_model": lambda **config: Qwen3ForCausalLM(Qwen3Config(**config)),
+    "rvq_depth_decoder": diffusers.MiniMaxMusic3RVQDepthDecoder,
+    "condition_encoder": diffusers.MiniMaxMusic3ConditionEncoder,
+    "transformer": diffusers.MiniMaxMusic3Transformer1DModel,
+    "vocoder": diffusers.MiniMaxMusic3Vocoder,
+}
 
 
 @dataclass(frozen=True)
@@ -47,14 +54,7 @@ class Case:
 
 def load_pipeline() -> Any:
     configs = json.loads((GOLDEN / "model.json").read_text())
-    classes: dict[str, Callable[..., Any]] = {
-        "language_model": lambda **config: Qwen3ForCausalLM(Qwen3Config(**config)),
-        "rvq_depth_decoder": diffusers.MiniMaxMusic3RVQDepthDecoder,
-        "condition_encoder": diffusers.MiniMaxMusic3ConditionEncoder,
-        "transformer": diffusers.MiniMaxMusic3Transformer1DModel,
-        "vocoder": diffusers.MiniMaxMusic3Vocoder,
-    }
-    modules = {name: build(**configs[name]).eval() for name, build in classes.items()}
+    modules = {name: build(**configs[name]).eval() for name, build in CLASSES.items()}
     for component, module in modules.items():
         stored = torch.bfloat16 if component in ("language_model", "rvq_depth_decoder") else torch.float32
         for name, tensor in module.state_dict().items():
@@ -62,7 +62,10 @@ def load_pipeline() -> Any:
             if name == "lm_head.weight":
                 values[STOP] *= 0.1
             tensor.copy_(values.to(stored))
+    return pipeline_of(modules)
 
+
+def pipeline_of(modules: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer.json").write_bytes(lzma.decompress((GOLDEN / "tokenizer.json.xz").read_bytes()))
         tokenizer = Qwen2Tokenizer.from_pretrained(folder)
@@ -84,14 +87,14 @@ class Chance:
         step, codebook = divmod(len(self.codes), 8)
         rows = [*range(FIRST_CODE, FIRST_CODE + CODES), STOP] if codebook == 0 else list(range(chances.shape[1]))
         noise = torch.from_numpy(seeded.gumbel(self.seed, step, codebook, len(rows)))
-        self.codes.append(int((chances[0, rows].double().log() + noise).argmax()))
-        return torch.tensor([[rows[self.codes[-1]]]])
+        self.codes.append(int((chances[0, rows].cpu().double().log() + noise).argmax()))
+        return torch.tensor([[rows[self.codes[-1]]]], device=chances.device)
 
-    def randn_tensor(self, shape: tuple[int, int, int], **_: Any) -> torch.Tensor:
+    def randn_tensor(self, shape: tuple[int, int, int], device: torch.device, **_: Any) -> torch.Tensor:
         _batch, channels, latents = shape
         values = seeded.normal(self.seed, len(self.noise), latents * channels)
         self.noise.append(torch.from_numpy(values).view(latents, channels).T)
-        return self.noise[-1][None].clone()
+        return self.noise[-1][None].to(device, copy=True)
 
 
 def run(pipeline: Any, case: Case) -> dict[str, torch.Tensor]:
