@@ -4,18 +4,28 @@
 
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use rusty_mp3::header::FrameHeader;
 
+use super::caf;
 use crate::{Signal, mp4};
 
 const MOST_PARTS: usize = 10_000;
 /// Other bytes can pass for a frame, but not for so many of a kind in a row.
 const CONVINCING_FRAMES: usize = 3;
+/// It takes more where no part is known to end, as quiet samples often look like a header.
+const FRAMES_AMONG_SAMPLES: usize = 12;
 /// The longest header that is looked at, which is an Ogg page's.
 const HEAD_BYTES: usize = 27 + 255;
 const BUFFER_BYTES: u64 = 1 << 16;
+
+/// Whether a signature, a frame or a tag can begin with each pair of bytes.
+static CAN_BEGIN: LazyLock<Vec<bool>> = LazyLock::new(|| {
+    let names = [b"RI", b"RF", b"FO", b"Og", b"\0\0", b"fL", b"ca", b"\x1a\x45", b"ID", b"TA", b"AP"];
+    (0..=u16::MAX).map(|pair| pair >= 0xffe0 || names.contains(&&pair.to_be_bytes())).collect()
+});
 
 /// The kinds of file that begin with a signature.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,8 +35,8 @@ enum Signature {
     Ogg,
     Mp4,
     Flac,
-    /// Matroska and CAF, which may hold the start of a FLAC or an MP3.
-    Wrapper,
+    Caf,
+    Matroska,
 }
 
 impl Signature {
@@ -39,8 +49,8 @@ impl Signature {
             b"OggS" if has(4, b"\0\x02\0\0\0\0") => Some(Self::Ogg),
             [0, 0, 0, _] if has(4, b"ftyp") && !is_picture() => Some(Self::Mp4),
             b"fLaC" if has(5, b"\0\0\x22") => Some(Self::Flac),
-            b"caff" if has(4, b"\0\x01\0\0desc") => Some(Self::Wrapper),
-            b"\x1a\x45\xdf\xa3" if (5..48).any(|at| has(at, b"webm") || has(at, b"matroska")) => Some(Self::Wrapper),
+            b"caff" if has(4, b"\0\x01\0\0desc") => Some(Self::Caf),
+            b"\x1a\x45\xdf\xa3" if (5..48).any(|at| has(at, b"webm") || has(at, b"matroska")) => Some(Self::Matroska),
             _ => None,
         }
     }
@@ -65,7 +75,7 @@ impl Frame {
             let is_first = matches!(name, Some(b"Xing" | b"Info"));
             return Some(Self { kind: (true, signal), len: mp3.frame_size() as u64, is_first });
         }
-        let aac = rusty_aac::parse_adts(head).ok()?;
+        let aac = rusty_aac::parse_adts(head).ok().filter(|aac| aac.frame_length > aac.header_len)?;
         let signal = Signal { sample_rate: aac.sample_rate, channels: aac.channels };
         Some(Self { kind: (false, signal), len: aac.frame_length as u64, is_first: false })
     }
@@ -79,14 +89,39 @@ pub fn id3_len(head: &[u8]) -> Option<u64> {
     Some(size + if flags & 0x10 == 0 { 10 } else { 20 })
 }
 
-/// The bytes of a tag that follows frames: ID3v1, or APE from its header or its footer on.
-fn end_tag_len(head: &[u8]) -> Option<u64> {
+/// The bytes of the tag that begins here: ID3, or APE from its header or its footer on.
+fn tag_len(head: &[u8]) -> Option<u64> {
     const IS_HEADER: u8 = 0x20;
     if head.starts_with(b"TAG") {
         return Some(128);
     }
-    let &[_, size, _, flags, ..] = head.strip_prefix(b"APETAGEX")?.as_chunks().0 else { return None };
+    let Some(ape) = head.strip_prefix(b"APETAGEX") else { return id3_len(head) };
+    let &[_, size, _, flags, ..] = ape.as_chunks().0 else { return None };
     Some(32 + if flags[3] & IS_HEADER == 0 { 0 } else { u64::from(u32::from_le_bytes(size)) })
+}
+
+/// The bytes from this Matroska element to the next, if it is of the top three levels, down to a cluster's blocks.
+fn element_len(head: &[u8]) -> Option<u64> {
+    let width = |at: usize| Some(head.get(at)?.leading_zeros() as usize + 1).filter(|&width| width <= 8);
+    let (name, own) = (width(0)?, width(0)? + width(width(0)?)?);
+    let size = head.get(name..own)?.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte)) ^ 1 << (7 * (own - name));
+    match head[..name] {
+        // A segment and a cluster are entered, since a live recording gives them no size.
+        [0x18, 0x53, 0x80, 0x67] | [0x1f, 0x43, 0xb6, 0x75] => Some(own as u64),
+        [0x10, 0x43, ..]
+        | [0x11, 0x4d, ..]
+        | [0x12 | 0x16, 0x54, ..]
+        | [0x15, 0x49, ..]
+        | [0x19, 0x41, ..]
+        | [0x1a, 0x45, ..]
+        | [0x1c, 0x53, ..]
+        | [0xa0 | 0xa3 | 0xa7 | 0xab | 0xbf | 0xe7 | 0xec] => Some(own as u64 + size),
+        _ => None,
+    }
+}
+
+fn atom_len(head: &[u8]) -> Option<u64> {
+    mp4::read::header(head).filter(|(name, ..)| name.iter().all(u8::is_ascii_graphic)).map(|(.., len)| len)
 }
 
 struct Scanner<'a, F> {
@@ -95,6 +130,8 @@ struct Scanner<'a, F> {
     /// The file's bytes from `start` on.
     buffer: Vec<u8>,
     start: u64,
+    /// A steady tone looked like frames up to here, and need not be followed again from each of its cycles.
+    tone_end: u64,
 }
 
 impl<F: Read + Seek> Scanner<'_, F> {
@@ -110,35 +147,82 @@ impl<F: Read + Seek> Scanner<'_, F> {
 
     /// Skips bytes with which no signature, frame or tag begins.
     fn next_candidate(&mut self, at: u64) -> io::Result<u64> {
-        let is_other = |byte: &&u8| !matches!(byte, 0 | 0x1a | 0xff | b'F' | b'I' | b'O' | b'R' | b'c' | b'f');
-        Ok(at + self.head(at)?.iter().take_while(is_other).count() as u64)
+        let can_begin = &CAN_BEGIN[..=u16::MAX.into()];
+        let is_other = |pair: &&[u8]| !can_begin[usize::from(u16::from_be_bytes([pair[0], pair[1]]))];
+        Ok(at + self.head(at)?.windows(2).take_while(is_other).count() as u64)
     }
 
-    fn begins_a_run(&mut self, mut at: u64, first: Frame) -> io::Result<bool> {
-        for _ in 0..CONVINCING_FRAMES {
-            match Frame::of(self.head(at)?) {
-                Some(frame) if frame.kind == first.kind => at += frame.len,
-                _ => return Ok(false),
-            }
+    /// Whether the file ends here, or something begins that may follow a part.
+    fn is_boundary(&mut self, at: u64) -> io::Result<bool> {
+        let is_end = at == self.len;
+        let head = self.head(at)?;
+        Ok(is_end || Signature::of(head).is_some() || Frame::of(head).is_some() || tag_len(head).is_some())
+    }
+
+    /// Whether enough frames of one kind follow each other from here.
+    fn begins_a_run(&mut self, start: u64, first: Frame, is_expected: bool) -> io::Result<bool> {
+        if !is_expected && start < self.tone_end {
+            return Ok(false);
         }
-        Ok(true)
+        let enough = if is_expected { CONVINCING_FRAMES } else { FRAMES_AMONG_SAMPLES };
+        // FLAC's own frames begin as one rare form of AAC's does.
+        let may_be_flac = self.head(start)?[1] == 0xf8;
+        let (mut at, mut count, mut repeats, mut last) = (start, 0, 0, Vec::new());
+        while count < enough
+            && let head = self.head(at)?
+            && let Some(frame) = Frame::of(head).filter(|frame| frame.kind == first.kind)
+        {
+            // The samples of a steady tone repeat, so whatever in them looks like a frame does too.
+            let bytes = &head[..head.len().min(HEAD_BYTES).min(frame.len as usize)];
+            *(if is_expected || bytes != last { &mut count } else { &mut repeats }) += 1;
+            last = bytes.to_vec();
+            at += frame.len;
+        }
+        if repeats >= CONVINCING_FRAMES && count < CONVINCING_FRAMES {
+            self.tone_end = at;
+        }
+        Ok(count == enough || count >= CONVINCING_FRAMES && !may_be_flac && self.is_boundary(at)?)
     }
 
     /// As far as the headers of the file that begins here vouch for its bytes, which is its end if all is well.
     fn end_of(&mut self, signature: Signature, start: u64) -> io::Result<u64> {
         let size = self.head(start)?.get(4..).and_then(<[u8]>::first_chunk).copied().unwrap_or_default();
-        let size = match signature {
-            Signature::Riff => u32::from_le_bytes(size),
-            Signature::BigEndianRiff => u32::from_be_bytes(size),
+        let last = match signature {
+            Signature::Riff => start..start + 8 + u64::from(u32::from_le_bytes(size)),
+            Signature::BigEndianRiff => start..start + 8 + u64::from(u32::from_be_bytes(size)),
+            Signature::Caf => self.last_pieces(start + caf::FIRST_CHUNK, caf::chunk_len)?,
+            Signature::Matroska => self.last_pieces(start, element_len)?,
             Signature::Ogg => return self.end_of_pages(start),
-            Signature::Mp4 => return self.end_of_atoms(start),
-            Signature::Flac | Signature::Wrapper => return Ok(start + 4),
+            Signature::Mp4 => self.last_pieces(start, atom_len)?,
+            Signature::Flac => return self.end_of_metadata(start),
         };
         // The size is wrong in a file that was piped or cut short.
-        let end = start + 8 + u64::from(size);
-        let next = self.head(end)?;
-        let is_followed = Signature::of(next).is_some() || Frame::of(next).is_some() || id3_len(next).is_some();
-        Ok(if is_followed || end == self.len { end } else { start + 4 })
+        Ok(if self.is_boundary(last.end)? { last.end } else { last.start + 4 })
+    }
+
+    /// The last two of those that follow each other from here, each of which gives its own length. If the file was cut
+    /// short in the first of these, the second is bytes of the next file.
+    fn last_pieces(&mut self, start: u64, len_of: fn(&[u8]) -> Option<u64>) -> io::Result<Range<u64>> {
+        let (mut before, mut last, mut end) = (start, start, start);
+        while let Some(len) = len_of(self.head(end)?)
+            && (end == start || !self.is_boundary(end)?)
+        {
+            (before, last, end) = (last, end, end.saturating_add(len));
+        }
+        Ok(before..end)
+    }
+
+    /// A FLAC does not say where its frames end, but its pictures come before them, and can hold anything.
+    fn end_of_metadata(&mut self, start: u64) -> io::Result<u64> {
+        const LAST: u8 = 0x80;
+        let mut at = start + 4;
+        while let Some(&[kind, a, b, c]) = self.head(at)?.first_chunk() {
+            at += 4 + u64::from(u32::from_be_bytes([0, a, b, c]));
+            if kind & LAST != 0 {
+                break;
+            }
+        }
+        Ok(at)
     }
 
     fn end_of_pages(&mut self, start: u64) -> io::Result<u64> {
@@ -162,66 +246,71 @@ impl<F: Read + Seek> Scanner<'_, F> {
         }
         Ok(page.end)
     }
-
-    fn end_of_atoms(&mut self, start: u64) -> io::Result<u64> {
-        let mut at = start;
-        while let Some((name, _, len)) = mp4::read::header(self.head(at)?)
-            && name.iter().all(u8::is_ascii_graphic)
-            && (at == start || &name != b"ftyp")
-        {
-            at = self.len.min(at.saturating_add(len));
-        }
-        Ok(at)
-    }
 }
 
-/// The bytes of each part. There is at least one.
+/// What a part begins with.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Container(Signature),
+    Frames((bool, Signal)),
+}
+
+/// The bytes of each part, without the tags that follow it. There is at least one.
 pub fn parts(file: &mut (impl Read + Seek)) -> Result<Vec<Range<u64>>> {
     let len = file.seek(SeekFrom::End(0))?;
-    let mut scanner = Scanner { file, len, buffer: Vec::new(), start: 0 };
+    let mut scanner = Scanner { file, len, buffer: Vec::new(), start: 0, tone_end: 0 };
     let mut parts: Vec<Range<u64>> = Vec::new();
-    // What the last part began with, and where its last frame or tag ends.
-    let mut signature = None;
-    let mut frames = None;
-    let mut frames_end = 0;
+    let mut kind = None;
+    // The end of the last part's last frame, the last tags in a row, and the end of whichever thing came last.
+    let mut frames_end = None;
+    let mut tags = 0..0;
     let mut known_end = 0;
-    let mut is_after_end_tag = false;
     let mut at = 0;
     while at < len {
-        // Among the bytes of a container, or of a tag that is longer than it says, a frame is no join.
-        let is_outside = signature.is_none() && !is_after_end_tag || at == known_end;
+        // What is known of a FLAC ends where its own frames begin.
+        let is_in_flac = kind == Some(Kind::Container(Signature::Flac)) && at != tags.end;
+        let is_expected = kind.is_none() || at == known_end && !is_in_flac;
         let head = scanner.head(at)?;
-        let is_wrapped = signature == Some(Signature::Wrapper);
-        let found = Signature::of(head).filter(|&it| !(is_wrapped && it == Signature::Flac));
-        let end_tag = end_tag_len(head).filter(|_| at == known_end && frames.is_some());
-        let tag = id3_len(head).filter(|_| is_outside).or(end_tag);
-        let frame = match Frame::of(head).filter(|frame| is_outside || frame.is_first && !is_wrapped) {
-            Some(frame) if frames == Some(frame.kind) || scanner.begins_a_run(at, frame)? => Some(frame),
-            _ => None,
-        };
-        if found.is_some() || frame.is_some_and(|frame| frame.is_first || frames != Some(frame.kind)) {
-            ensure!(parts.len() < MOST_PARTS, "it is over 10,000 files joined; save it as one");
-            let start = if parts.is_empty() { 0 } else { at };
-            if let Some(last) = parts.last_mut() {
-                last.end = if frames.is_some() { frames_end } else { at };
+        let (signature, frame, tag) = (Signature::of(head), Frame::of(head), tag_len(head));
+        let goes_on = |frame: Frame| kind == Some(Kind::Frames(frame.kind));
+        let mut next = None;
+        if let Some(signature) = signature {
+            known_end = scanner.end_of(signature, at)?;
+            next = Some(Kind::Container(signature));
+        } else if let Some(frame) = frame
+            && (is_expected && goes_on(frame) || scanner.begins_a_run(at, frame, is_expected || frame.is_first)?)
+        {
+            known_end = len.min(at + frame.len);
+            if frame.is_first || !goes_on(frame) {
+                next = Some(Kind::Frames(frame.kind));
+            } else {
+                frames_end = Some(known_end);
             }
-            parts.push(start..len);
-            (signature, frames) = (found, frame.map(|frame| frame.kind));
+        } else if let Some(tag) = tag
+            && (at == known_end || scanner.is_boundary(at + tag)?)
+        {
+            known_end = at + tag;
+            tags = if at == tags.end { tags.start } else { at }..known_end;
         }
-        is_after_end_tag = frame.is_none() && (is_after_end_tag || end_tag.is_some());
-        known_end = match (found, frame, tag) {
-            (Some(signature), ..) => scanner.end_of(signature, at)?,
-            (_, Some(frame), _) => {
-                frames_end = len.min(at + frame.len);
-                frames_end
+        if next.is_some() {
+            ensure!(parts.len() < MOST_PARTS, "it is over 10,000 files joined; save it as one");
+            if let Some(last) = parts.last_mut() {
+                last.end = frames_end.unwrap_or(end_before(&tags, at));
             }
-            (.., Some(tag)) => at + tag,
-            _ => known_end,
-        };
+            parts.push(if parts.is_empty() { 0 } else { at }..len);
+            kind = next;
+            frames_end = signature.is_none().then_some(known_end);
+        }
         at = if known_end > at { known_end } else { scanner.next_candidate(at + 1)? };
     }
-    if parts.is_empty() {
-        parts.push(0..len);
+    match parts.last_mut() {
+        Some(last) => last.end = end_before(&tags, len),
+        None => parts.push(0..len),
     }
     Ok(parts)
+}
+
+/// Where a part ends, given where the next begins. A decoder would take tags between them for audio.
+fn end_before(tags: &Range<u64>, next: u64) -> u64 {
+    if tags.end == next { tags.start } else { next }
 }

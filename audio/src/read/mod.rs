@@ -1,5 +1,6 @@
 //! Audio in: what phones, browsers and editors save, told apart by its content.
 
+mod caf;
 mod codec;
 mod joins;
 mod part;

@@ -5,12 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use symphonia::core::codecs::audio::well_known::{
-    CODEC_ID_AAC, CODEC_ID_MP3, CODEC_ID_OPUS, CODEC_ID_PCM_F32BE, CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64BE,
-    CODEC_ID_PCM_F64LE, CODEC_ID_VORBIS,
+    CODEC_ID_AAC, CODEC_ID_ALAC, CODEC_ID_MP3, CODEC_ID_OPUS, CODEC_ID_PCM_F32BE, CODEC_ID_PCM_F32LE,
+    CODEC_ID_PCM_F64BE, CODEC_ID_PCM_F64LE, CODEC_ID_VORBIS,
 };
 use symphonia::core::errors::Error::IoError;
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_ISOMP4, FORMAT_ID_MKV, FORMAT_ID_OGG};
+use symphonia::core::formats::well_known::{
+    FORMAT_ID_ADTS, FORMAT_ID_CAF, FORMAT_ID_ISOMP4, FORMAT_ID_MKV, FORMAT_ID_OGG,
+};
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::meta::{ChapterGroup, ChapterGroupItem, MetadataContainer, StandardTag};
@@ -18,7 +20,7 @@ use symphonia::default::get_probe;
 
 use super::codec::{Codec, MAX_OPUS_PACKET};
 use super::view::View;
-use super::{Clip, Summary, UNKNOWN, riff, vorbis};
+use super::{Clip, Summary, UNKNOWN, caf, riff, vorbis};
 use crate::SampleFormat;
 use crate::mp4::read::Movie;
 use crate::tags::Chapter;
@@ -57,6 +59,7 @@ impl Part {
     fn open(mut file: View) -> Result<Self> {
         vorbis::check_ogg(&mut file)?;
         let is_big_endian = riff::mend(&mut file)?;
+        caf::mend(&mut file)?;
         let movie = Movie::read(&mut file)?;
         file.rewind()?;
         let stream = MediaSourceStream::new(Box::new(file), Default::default());
@@ -91,6 +94,10 @@ impl Part {
         let is_ogg = format.format_info().format == FORMAT_ID_OGG;
         let uncounted = track.start_ts.get().max(0) as u64 + MAX_OPUS_PACKET as u64;
         let counted_ogg = frames.filter(|_| is_ogg).map(|frames| frames.saturating_sub(uncounted));
+        // In a CAF, ffmpeg counts ALAC's last packet as a whole one.
+        let is_rounded = format.format_info().format == FORMAT_ID_CAF && parameters.codec == CODEC_ID_ALAC;
+        let rounding = parameters.max_frames_per_packet.filter(|_| is_rounded).map_or(0, |it| it.saturating_sub(1));
+        let counted_lossless = frames.filter(|_| !is_lossy).map(|frames| frames.saturating_sub(rounding));
         let of_all_tracks = || {
             let media = format.media_info();
             Some(media.time_base?.calc_duration(media.duration?)?.as_secs_f64()).filter(|_| is_lossy && !is_guessed)
@@ -113,7 +120,7 @@ impl Part {
             position: 0,
             codec,
             track: track.id,
-            owed: counted_ogg.or(frames.filter(|_| !is_lossy)).or(counted_mp3).unwrap_or(0),
+            owed: counted_ogg.or(counted_lossless).or(counted_mp3).unwrap_or(0),
             format,
             held: None,
             good: 0,

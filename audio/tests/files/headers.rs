@@ -85,3 +85,14 @@ fn an_mp4_that_points_before_its_start_is_refused() {
     file[offset] = 0x80;
     assert!(refusal(decode(&file)).contains("its index is broken"));
 }
+
+#[test]
+fn a_caf_whose_count_ffmpeg_rounded_up_is_whole_unless_it_was_cut() {
+    let file = include_bytes!("../samples/alac.caf");
+    assert_eq!(decode(file).unwrap().1.len(), 4800);
+    // With its table of packets first, as Apple's programs write it.
+    let (data, table) = (position(file, b"data"), position(file, b"pakt"));
+    let turned = [&file[..data], &file[table..], &file[data..table]].concat();
+    assert_eq!(decode(&turned).unwrap().1.len(), 4800);
+    assert!(refusal(decode(&turned[..turned.len() - 10])).contains("end of file"));
+}

@@ -23,13 +23,34 @@ fn seconds(samples: &[f32], signal: Signal) -> f32 {
     samples.len() as f32 / (signal.sample_rate * u32::from(signal.channels)) as f32
 }
 
+/// An MP3 with no frame that describes it.
+fn headless(hertz: f32, signal: Signal) -> Vec<u8> {
+    let file = tone_file(Mp3, hertz, 0.5, signal);
+    file[1 + position(&file[1..], &file[..2])..].to_vec()
+}
+
+fn piped_wav(samples: &[u8]) -> Vec<u8> {
+    [
+        &b"RIFF\xff\xff\xff\xffWAVEfmt \x10\0\0\0\x01\0\x01\0\x80\xbb\0\0\0\x77\x01\0\x02\0\x10\0data\xff\xff\xff\xff"
+            [..],
+        samples,
+    ]
+    .concat()
+}
+
+fn piped_caf() -> Vec<u8> {
+    let mut file = caf(b"lpcm", [2, 1, 1, 16]);
+    let size = position(&file, b"data") + 4;
+    file[size..size + 8].fill(0xff);
+    file
+}
+
 #[test]
 fn each_part_is_read_at_its_own_pitch() {
     let kinds = [Wav, Flac, Mp3, Opus, Aac, M4a];
     let changes = [[(24_000, 1), (24_000, 1)], [(16_000, 1), (48_000, 2)], [(48_000, 2), (24_000, 2)]];
     for (first, second) in kinds.into_iter().flat_map(|first| kinds.map(|second| (first, second))) {
-        // Bare AAC has no signature to be told by from the frames of FLAC.
-        for change in changes.into_iter().filter(|_| (first, second) != (Flac, Aac)) {
+        for change in changes {
             let [low, high] = change.map(|(rate, channels)| signal(rate, channels));
             let file = [tone_file(first, 300.0, 0.5, low), tone_file(second, 1000.0, 0.5, high)].concat();
             let case = format!("{first:?} and {second:?}, {change:?}");
@@ -59,10 +80,6 @@ fn other_programs_files_are_read_as_they_are_alone() {
 
 #[test]
 fn mp3s_with_no_headers_are_told_apart_by_their_frames_past_any_tag() {
-    let headless = |hertz, signal| {
-        let file = tone_file(Mp3, hertz, 0.5, signal);
-        file[1 + position(&file[1..], &file[..2])..].to_vec()
-    };
     // A picture can hold anything, and this one holds frames.
     let picture = headless(2000.0, signal(32_000, 1))[..4000].to_vec();
     let tag = [&b"ID3\x03\0\0\0\0\x1f\x20"[..], &picture].concat();
@@ -73,6 +90,63 @@ fn mp3s_with_no_headers_are_told_apart_by_their_frames_past_any_tag() {
     assert_eq!(found, signal(44_100, 2));
     assert!((1.0..1.1).contains(&seconds(&samples, found)));
     assert!(level(&samples, found, 300.0, 0.2) > 0.45 && level(&samples, found, 1000.0, 0.8) > 0.45);
+}
+
+#[test]
+fn frames_are_read_after_any_container_and_its_tags() {
+    let mono = signal(48_000, 1);
+    let firsts = [
+        ("CAF", caf(b"lpcm", [2, 1, 1, 16])),
+        ("piped CAF", piped_caf()),
+        ("piped WAV", piped_wav(&[0x10; 2000])),
+        ("WebM", clip("live.webm")),
+        ("M4A", clip("aac.m4a")),
+        ("FLAC", tone_file(Flac, 300.0, 0.5, mono)),
+        ("silent FLAC", encode(Flac, mono, &[0.0; 200_000], &Tags::default())),
+    ];
+    let tags = [&b"TAG"[..], &[b'a'; 125], b"ID3\x03\0\0\0\0\0\x20", &[0; 32]].concat();
+    let seconds_of = |file: &[u8]| decode(file).map(|(signal, samples)| seconds(&samples, signal));
+    let short_aac = tone_file(Aac, 1000.0, 0.1, mono);
+    for second in
+        [tone_file(Mp3, 1000.0, 0.5, mono), headless(1000.0, mono), tone_file(Aac, 1000.0, 0.5, mono), short_aac]
+    {
+        for ((name, first), tags) in firsts.iter().flat_map(|first| [(first, &[][..]), (first, &tags)]) {
+            let case = format!("{name}, {} bytes of tags, and {:x?}", tags.len(), &second[..4]);
+            let apart = seconds_of(first).unwrap() + seconds_of(&second).unwrap();
+            let together = seconds_of(&[first, tags, &second].concat()).expect(&case);
+            assert!((together - apart).abs() < 1e-3, "{case}: {together} s for {apart}");
+        }
+    }
+}
+
+#[test]
+fn a_recording_that_was_cut_short_hides_no_later_one() {
+    let whole = clip("live.webm");
+    let (_, once) = decode(&whole).unwrap();
+    // A cut in a block's header is refused.
+    let cuts = whole.len() - 300..whole.len();
+    let read = Vec::from_iter(cuts.filter_map(|len| decode(&[&whole[..len], &whole].concat()).ok()));
+    assert!(read.len() > 250, "{} were read", read.len());
+    assert!(read.iter().all(|(_, samples)| samples.len() > once.len() && samples.ends_with(&once)));
+}
+
+#[test]
+fn a_file_that_holds_what_looks_like_another_is_one() {
+    let mono = signal(48_000, 1);
+    let flac = tone_file(Flac, 300.0, 0.5, mono);
+    let webm = clip("live.webm");
+    for inner in [Wav, Flac, Mp3, Opus, Aac, M4a].map(|container| tone_file(container, 1000.0, 0.5, mono)) {
+        let size = (inner.len() as u32).to_be_bytes();
+        // As an application's block, after the one that describes the stream.
+        let holder = [&flac[..4], &[0], &flac[5..42], &[flac[4] | 2], &size[1..], &inner, &flac[42..]].concat();
+        assert!(decode(&holder).unwrap() == decode(&flac).unwrap());
+        // As an element that is to be skipped.
+        let holder = [&webm[..], b"\xec\x08", &size, &inner].concat();
+        assert!(decode(&holder).unwrap() == decode(&webm).unwrap());
+    }
+    // A tone, each of whose cycles begins as an MP3's frame of 96 bytes does.
+    let cycle = [&b"\xff\xfb\x14\xc0"[..], &[0x10; 92]].concat();
+    assert_eq!(decode(&piped_wav(&cycle.repeat(50_000))).unwrap().1.len(), 48 * 50_000);
 }
 
 #[test]
