@@ -5,6 +5,9 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,7 @@ MOST_EXTRA_NOISE_DB = 6
 # The rate, the channels, and the kbit/s that m3 gives MP3 and AAC.
 SIGNALS = [(44100, 2, 256, 256), (44100, 1, 128, 128), (24000, 1, 128, 96)]
 ADTS_DELAY = 1024
+BUTTERWORTH_QS = [0.518, 0.707, 1.932]
 
 
 def run(*words: str | Path, given: bytes = b"") -> bytes:
@@ -56,6 +60,29 @@ def drums(rate: int, channels: int) -> tuple[Samples, list[int]]:
     return song.astype(np.float32), starts
 
 
+def clicks(rate: int, channels: int, gaps: tuple[float, float], decay: float) -> tuple[Samples, list[int]]:
+    """Bursts of noise out of digital silence, at irregular times, and where each begins."""
+    random = np.random.default_rng(2)
+    song = np.zeros((4 * rate, channels))
+    fade = 0.25 * np.exp(-np.arange(rate // 5)[:, None] / rate / decay)
+    times = 0.2 + np.cumsum(random.uniform(*gaps, 200))
+    starts = [int(rate * time) for time in times[times < 3.8]]
+    for start in starts:
+        song[start : start + len(fade)] += fade * random.standard_normal((len(fade), channels))
+    # LAME's own lowpass would ring before a brighter hit, and so excuse as much noise of ours. This one rings only after.
+    lowpass = ",".join(f"lowpass={min(10000, 0.3 * rate)}:w={q}" for q in BUTTERWORTH_QS)
+    raw = ["-f", "f64le", "-ar", str(rate), "-ac", str(channels)]
+    heard = ffmpeg(*raw, "-i", "-", "-af", lowpass, "-f", "f32le", "-", given=song.tobytes())
+    return np.frombuffer(heard, np.float32).reshape(-1, channels), starts
+
+
+HITS: dict[str, Callable[[int, int], tuple[Samples, list[int]]]] = {
+    "drums": drums,
+    "castanets": partial(clicks, gaps=(0.1, 0.4), decay=0.002),
+    "a roll": partial(clicks, gaps=(0.022, 0.04), decay=0.001),
+}
+
+
 def noise_before(path: Path, song: Samples, starts: list[int], rate: int) -> float:
     """In dBFS."""
     heard = decode(path, song.shape[1])[: len(song)]
@@ -66,15 +93,15 @@ def noise_before(path: Path, song: Samples, starts: list[int], rate: int) -> flo
 
 
 def check_attacks(m3_run: Path, folder: Path) -> None:
-    for rate, channels, mp3_kbps, aac_kbps in SIGNALS:
-        song, starts = drums(rate, channels)
-        save(song, rate, folder / "drums.wav")
+    for name, (rate, channels, mp3_kbps, aac_kbps) in product(HITS, SIGNALS):
+        song, starts = HITS[name](rate, channels)
+        save(song, rate, folder / "hits.wav")
         for kind, codec, kbps in [("mp3", "libmp3lame", mp3_kbps), ("aac", "aac", aac_kbps), ("m4a", "aac", aac_kbps)]:
             ours, theirs = folder / f"ours.{kind}", folder / f"theirs.{kind}"
-            run(m3_run, "export", folder / "drums.wav", "--overwrite", "--out", ours)
-            ffmpeg("-i", folder / "drums.wav", "-c:a", codec, "-b:a", f"{kbps}k", theirs)
+            run(m3_run, "export", folder / "hits.wav", "--overwrite", "--out", ours)
+            ffmpeg("-i", folder / "hits.wav", "-c:a", codec, "-b:a", f"{kbps}k", theirs)
             own, other = (noise_before(path, song, starts, rate) for path in (ours, theirs))
-            print(f"{kind}, {channels} x {rate} Hz: {own:.1f} dB before an attack, where {codec} has {other:.1f}")
+            print(f"{name}, {kind}, {channels} x {rate} Hz: {own:.1f} dB before a hit, where {codec} has {other:.1f}")
             assert own <= other + MOST_EXTRA_NOISE_DB
             assert 8 * ours.stat().st_size / 1000 <= 1.02 * kbps * len(song) / rate
 

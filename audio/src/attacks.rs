@@ -8,6 +8,8 @@ pub const STEP: usize = 64;
 const RISE: f32 = 4.0;
 /// What a step keeps of the last one's envelope. It bridges the gaps between a low note's cycles.
 const DECAY: f32 = 0.9;
+/// But the envelope is at most this many times the last step's energy, so that a click does not hide the next.
+const MOST_LAG: f32 = 300.0;
 /// The energy of a step at -70 dBFS, under which nothing counts.
 const FLOOR: f32 = STEP as f32 * 1e-7;
 
@@ -45,7 +47,7 @@ struct Envelope {
 impl Envelope {
     fn jumps_to(&mut self, energy: f32) -> bool {
         let jumps = energy > RISE * self.peak.max(FLOOR);
-        *self = Self { peak: (DECAY * self.peak).max(self.last), last: energy };
+        *self = Self { peak: (DECAY * self.peak).min(MOST_LAG * self.last).max(self.last), last: energy };
         jumps
     }
 }
@@ -102,5 +104,12 @@ mod tests {
         let found = Attacks::new(2).find(&samples);
         // The bass itself begins in the first steps.
         assert_eq!(Vec::from_iter((5..200).filter(|&step| found[step])), [100, 101]);
+    }
+
+    #[test]
+    fn a_click_does_not_hide_the_next() {
+        let samples = Vec::from_iter((0..80 * STEP).map(|at| if at % (8 * STEP) == 9 { 0.9 } else { 0.0 }));
+        let found = Attacks::new(1).find(&samples);
+        assert!((0..80).all(|step| found[step] == (step % 8 == 0)), "{found:?}");
     }
 }
