@@ -20,11 +20,13 @@ const FRAMES_AMONG_SAMPLES: usize = 12;
 /// The longest header that is looked at, which is an Ogg page's.
 const HEAD_BYTES: usize = 27 + 255;
 const BUFFER_BYTES: u64 = 1 << 16;
+const UNREAD: [&[u8]; 4] = [b"riff\x2e\x91\xcf\x11", b"\x30\x26\xb2\x75\x8e\x66\xcf\x11", b"#!AMR\n", b"#!AMR-WB"];
 
 /// Whether a signature, a frame or a tag can begin with each pair of bytes.
 static CAN_BEGIN: LazyLock<Vec<bool>> = LazyLock::new(|| {
     let names = [b"RI", b"RF", b"FO", b"Og", b"\0\0", b"fL", b"ca", b"\x1a\x45", b"ID", b"TA", b"AP"];
-    (0..=u16::MAX).map(|pair| pair >= 0xffe0 || names.contains(&&pair.to_be_bytes())).collect()
+    let begins = |pair: [u8; 2]| names.contains(&&pair) || UNREAD.iter().any(|start| start.starts_with(&pair));
+    (0..=u16::MAX).map(|pair| pair >= 0xffe0 || begins(pair.to_be_bytes())).collect()
 });
 
 /// The kinds of file that begin with a signature.
@@ -37,6 +39,8 @@ enum Signature {
     Flac,
     Caf,
     Matroska,
+    /// AVI, Wave64, WMA and AMR, which m3 does not read, and must not pass over either.
+    Unread,
 }
 
 impl Signature {
@@ -51,7 +55,8 @@ impl Signature {
             b"fLaC" if has(5, b"\0\0\x22") => Some(Self::Flac),
             b"caff" if has(4, b"\0\x01\0\0desc") => Some(Self::Caf),
             b"\x1a\x45\xdf\xa3" if (5..48).any(|at| has(at, b"webm") || has(at, b"matroska")) => Some(Self::Matroska),
-            _ => None,
+            b"RIFF" if has(8, b"AVI ") => Some(Self::Unread),
+            _ => UNREAD.iter().any(|start| has(0, start)).then_some(Self::Unread),
         }
     }
 }
@@ -195,6 +200,7 @@ impl<F: Read + Seek> Scanner<'_, F> {
             Signature::Ogg => return self.end_of_pages(start),
             Signature::Mp4 => self.last_pieces(start, atom_len)?,
             Signature::Flac => return self.end_of_metadata(start),
+            Signature::Unread => return Ok(start + 4),
         };
         // The size is wrong in a file that was piped or cut short.
         Ok(if self.is_boundary(last.end)? { last.end } else { last.start + 4 })
@@ -273,19 +279,18 @@ pub fn parts(file: &mut (impl Read + Seek)) -> Result<Vec<Range<u64>>> {
         let head = scanner.head(at)?;
         let (signature, frame, tag) = (Signature::of(head), Frame::of(head), tag_len(head));
         let goes_on = |frame: Frame| kind == Some(Kind::Frames(frame.kind));
-        let mut next = None;
+        let (mut next, mut frame_end) = (None, None);
         if let Some(signature) = signature {
             known_end = scanner.end_of(signature, at)?;
             next = Some(Kind::Container(signature));
         } else if let Some(frame) = frame
             && (is_expected && goes_on(frame) || scanner.begins_a_run(at, frame, is_expected || frame.is_first)?)
         {
-            known_end = len.min(at + frame.len);
-            if frame.is_first || !goes_on(frame) {
-                next = Some(Kind::Frames(frame.kind));
-            } else {
-                frames_end = Some(known_end);
-            }
+            let end = len.min(at + frame.len);
+            // A frame that was cut short reaches into the next file.
+            known_end = if scanner.is_boundary(end)? { end } else { at };
+            next = Some(Kind::Frames(frame.kind)).filter(|_| frame.is_first || !goes_on(frame));
+            frame_end = Some(end);
         } else if let Some(tag) = tag
             && (at == known_end || scanner.is_boundary(at + tag)?)
         {
@@ -295,12 +300,13 @@ pub fn parts(file: &mut (impl Read + Seek)) -> Result<Vec<Range<u64>>> {
         if next.is_some() {
             ensure!(parts.len() < MOST_PARTS, "it is over 10,000 files joined; save it as one");
             if let Some(last) = parts.last_mut() {
-                last.end = frames_end.unwrap_or(end_before(&tags, at));
+                last.end = end_before(&tags, at).min(frames_end.unwrap_or(len));
             }
             parts.push(if parts.is_empty() { 0 } else { at }..len);
             kind = next;
-            frames_end = signature.is_none().then_some(known_end);
+            frames_end = None;
         }
+        frames_end = frame_end.or(frames_end);
         at = if known_end > at { known_end } else { scanner.next_candidate(at + 1)? };
     }
     match parts.last_mut() {

@@ -131,6 +131,17 @@ fn a_recording_that_was_cut_short_hides_no_later_one() {
 }
 
 #[test]
+fn a_frame_that_was_cut_short_hides_no_later_file() {
+    let mono = signal(48_000, 1);
+    for second in [Wav, Flac, Mp3, Opus, M4a].map(|container| tone_file(container, 1000.0, 0.5, mono)) {
+        for first in [headless(300.0, mono), tone_file(Aac, 300.0, 0.5, mono)] {
+            let (_, samples) = decode(&[&first[..first.len() - 50], &second].concat()).unwrap();
+            assert!(samples.len() > 45_000 && samples.ends_with(&decode(&second).unwrap().1));
+        }
+    }
+}
+
+#[test]
 fn a_file_that_holds_what_looks_like_another_is_one() {
     let mono = signal(48_000, 1);
     let flac = tone_file(Flac, 300.0, 0.5, mono);
@@ -176,6 +187,7 @@ fn parts_that_cannot_be_one_signal_are_refused_with_the_cause() {
         (caf(b"lpcm", [8, 1, 4, 16]), "it changes between 2 and 4 channels"),
         (tone_file(Wav, 300.0, 0.1, signal(8001, 2)), "its sample rate changes between 8000 and 8001 Hz"),
         (caf(b"QDM2", [2, 1, 1, 16]), "part 2 of the files joined in it: it is not WAV"),
+        ([&b"#!AMR\n"[..], &[0x3c; 320]].concat(), "part 2 of the files joined in it: it is not WAV"),
         (tone_file(Wav, 300.0, 0.001, signal(8000, 2)).repeat(10_000), "over 10,000 files joined"),
     ];
     for (second, cause) in cases {
