@@ -30,6 +30,11 @@ fn files() -> Vec<(&'static str, Vec<u8>)> {
         ("joined WAV", [clip("ms-adpcm.wav"), clip("ima-adpcm.wav"), short(Wav, signal(8000, 1))].concat()),
         ("joined WebM", clip("live.webm").repeat(2)),
         ("joined MP4", [clip("fragments.mp4"), clip("alac.m4a"), clip("opus.mp4")].concat()),
+        (
+            "AAC after others",
+            [clip("live.webm"), short(Aac, signal(8000, 1)), short(Flac, signal(8000, 1)), clip("adts.aac")].concat(),
+        ),
+        ("ALAC in CAF", include_bytes!("samples/alac.caf").into()),
         ("M4A", short(M4a, signal(8000, 1))),
         ("RIFX", rifx(0xfffe, 24, b"\0\x01\0\0\0\0\x10\0\x80\0\0\xaa\0\x38\x9b\x71", &[0x10; 600])),
         ("CAF", [caf(b"lpcm", [2, 1, 1, 16]), caf(b"ima4", [34, 64, 1, 0])].concat()),

@@ -142,10 +142,13 @@ struct Scanner<'a, F> {
 impl<F: Read + Seek> Scanner<'_, F> {
     fn head(&mut self, at: u64) -> io::Result<&[u8]> {
         let at = at.min(self.len);
-        if at < self.start || self.len.min(at + HEAD_BYTES as u64) > self.start + self.buffer.len() as u64 {
+        let end = self.start + self.buffer.len() as u64;
+        if at < self.start || self.len.min(at + HEAD_BYTES as u64) > end {
+            // A jump is often only a glance.
+            let most = if (self.start..=end).contains(&at) { BUFFER_BYTES } else { 2 * HEAD_BYTES as u64 };
             self.buffer.clear();
             self.start = self.file.seek(SeekFrom::Start(at))?;
-            self.file.take(BUFFER_BYTES).read_to_end(&mut self.buffer)?;
+            self.file.take(most).read_to_end(&mut self.buffer)?;
         }
         Ok(&self.buffer[(at - self.start) as usize..])
     }
@@ -153,8 +156,13 @@ impl<F: Read + Seek> Scanner<'_, F> {
     /// Skips bytes with which no signature, frame or tag begins.
     fn next_candidate(&mut self, at: u64) -> io::Result<u64> {
         let can_begin = &CAN_BEGIN[..=u16::MAX.into()];
-        let is_other = |pair: &&[u8]| !can_begin[usize::from(u16::from_be_bytes([pair[0], pair[1]]))];
-        Ok(at + self.head(at)?.windows(2).take_while(is_other).count() as u64)
+        let head = self.head(at)?;
+        // This sees every byte of a FLAC, and iterators are far slower in a debug build.
+        let mut next = 0;
+        while next + 1 < head.len() && !can_begin[(head[next] as usize) << 8 | head[next + 1] as usize] {
+            next += 1;
+        }
+        Ok(at + next as u64)
     }
 
     /// Whether the file ends here, or something begins that may follow a part.
