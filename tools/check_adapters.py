@@ -101,7 +101,7 @@ def distance_db(adapter: Path) -> float:
     ours = {tensor.name: np.array(tensor.data, np.float64) for tensor in gguf.GGUFReader(file).tensors}
     distances = []
     for name, weights in merged.items():
-        change, error = np.linalg.norm(weights - base[name]), np.linalg.norm(ours[name] - weights.numpy())
+        change, error = (float(np.linalg.norm(it)) for it in [weights - base[name], ours[name] - weights.numpy()])
         if change or error:
             distances.append(20 * np.log10(max(change, 1e-30) / max(error, 1e-30)))
     return min(distances)
@@ -146,7 +146,9 @@ def main() -> None:
         print("FAILED: no case has", variants - tried)
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch) / str(number) for number in range(len(CASES) + len(configs)))
-        results = [(case[:2], check(programs, next(folders), case)) for case in CASES]
+        results: list[tuple[object, tuple[bool, str]]] = [
+            (case[:2], check(programs, next(folders), case)) for case in CASES
+        ]
         results += [(config[0], check_config(programs, next(folders), *config)) for config in configs]
     for what, (is_right, said) in results:
         print("ok    " if is_right else "FAILED", said, str(what)[:150], sep="  ")

@@ -4,7 +4,7 @@ use std::io::{Seek, Write};
 use std::path::Path;
 
 use anyhow::Result;
-pub use m3_audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags};
+pub use m3_audio::{AudioWriter, Container, Cover, Format, SampleFormat, Signal, Tags, loudness, retitle};
 
 use crate::order::Work;
 use crate::{Destination, Family, Message, Recipe, message};

@@ -29,7 +29,7 @@ pub use m3_runtime::memory::Size;
 pub use m3_runtime::music3::text::INSTRUMENTAL;
 pub use m3_runtime::music3::{
     Adapter, Caption, EarlierText, Event, Listener, Outlook, Overrides, Plan, Preset, Prompt, Recipe, RecipeTags,
-    Report, Request, Residency, Settings, Song, Stage, Start, StopReason, SyncedLyrics, Times,
+    Report, Request, Residency, Settings, Song, SongSection, Stage, Start, StopReason, SyncedLyrics, Times,
 };
 pub use m3_runtime::time::{Clock, parse_time};
 

@@ -116,6 +116,14 @@ impl Speaker {
         self.engine.speak_batch(requests.collect(), Probe::default());
     }
 
+    pub(crate) fn beside(&mut self, running: &[&Request]) -> Result<Self> {
+        self.engine.beside(running).map(|engine| Self { engine })
+    }
+
+    pub(crate) fn fits(&self, request: &Request) -> bool {
+        self.engine.ensure_fits(request).is_ok()
+    }
+
     /// Whether a recipe was begun by a request that differs from this one in nothing but its seed or its speed, and whether
     /// it was begun with these weights and this arithmetic.
     pub fn likeness(&self, recipe: &Recipe, request: &Request) -> Result<(bool, bool)> {

@@ -11,6 +11,7 @@ use anyhow::Result;
 use ebur128::{EbuR128, Mode};
 use m3_message::{Field, Message, message};
 
+use super::read::Decoder;
 use super::{Container, Format, Signal};
 
 /// What streaming services ask for, in dBTP.
@@ -58,6 +59,16 @@ fn ratio(db: f64) -> f32 {
 /// With a histogram, its memory does not grow with the recording.
 fn meter(signal: Signal, more: Mode) -> Result<EbuR128> {
     Ok(EbuR128::new(signal.channels.into(), signal.sample_rate, Mode::I | Mode::HISTOGRAM | more)?)
+}
+
+/// Of a whole file, in LUFS. None if it is silent, or too short to measure.
+pub fn loudness(path: &Path) -> Result<Option<f64>> {
+    let mut decoder = Decoder::new(File::open(path)?)?;
+    let mut meter = meter(decoder.summary.signal, Mode::empty())?;
+    while let Some(samples) = decoder.read()? {
+        meter.add_frames_f32(&samples)?;
+    }
+    Ok(Some(meter.loudness_global()?).filter(|lufs| lufs.is_finite()))
 }
 
 impl Leveller {

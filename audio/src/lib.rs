@@ -26,8 +26,9 @@ use m3_message::{Message, message};
 pub use self::export::export;
 pub use self::format::{CEILINGS, Container, Format, LOUDNESS_LEVELS, PEAK_LEVELS, RATES, SampleFormat, Signal};
 use self::level::Leveller;
+pub use self::level::loudness;
 use self::resample::Resampler;
-pub use self::tags::{Cover, Tags};
+pub use self::tags::{Cover, Tags, retitle};
 
 /// Enough for a filter that is flat to 14 kHz on the way to 32 kHz.
 const ZERO_CROSSINGS: usize = 32;

@@ -197,7 +197,7 @@ impl Job {
         self.write(&record)?;
         // Not the whole record, as the worker may have added to it meanwhile.
         self.update(|state| {
-            state.record.request = record.request;
+            (state.record.request, state.record.trashed) = (record.request, record.trashed);
             state.record.takes.iter_mut().zip(record.takes).for_each(|(take, new)| take.favourite = new.favourite);
         });
         Ok(())

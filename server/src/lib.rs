@@ -23,6 +23,7 @@ mod queue;
 mod record;
 mod recorder;
 mod routes;
+mod search;
 mod tape;
 mod worker;
 

@@ -42,7 +42,7 @@ struct Source {
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct SentCover {
-    /// A JPEG or PNG of up to 10 MB, as a data: URL in base64. A job that has one shows true.
+    /// A JPEG or PNG of up to 10 MB, as a data: URL in base64. A job that has one shows true. With false, an edit does not take its source's.
     #[schemars(extend("type" = ["string", "boolean", "null"]))]
     cover: Option<Value>,
 }
@@ -77,7 +77,7 @@ impl Source {
 
 /// Takes `cover` out of a client's fields.
 pub fn sent_cover(fields: &mut Object) -> Result<Option<Cover>> {
-    let Some(url) = json::take::<SentCover>(fields)?.cover else { return Ok(None) };
+    let Some(url) = json::take::<SentCover>(fields)?.cover.filter(|it| it != false) else { return Ok(None) };
     let bytes = url.as_str().and_then(json::data_url).and_then(Result::ok);
     Cover::new(&bytes.ok_or_else(|| Fault::new("cover", "send the cover as data:image/jpeg;base64,..."))?).map(Some)
 }
@@ -104,6 +104,7 @@ impl Catalogue {
     /// restart.
     pub fn admit(&self, mut fields: Object, queue: &Queue) -> Result<Admitted> {
         let mut order = Order::take(self.package.family, &mut fields)?;
+        let inherits_cover = fields.get("cover").is_none_or(|cover| cover != false);
         order.file.cover = sent_cover(&mut fields)?;
         let mut attachments = Vec::new();
         let mut stored = Object::new();
@@ -119,6 +120,7 @@ impl Catalogue {
                     if let Some(mut tags) = parent.and_then(|file| file.given_tags().ok()?) {
                         // An empty title, since the recipe's would stand in for none.
                         tags.title = tags.title.or(named.title.as_ref().map(|_| String::new()));
+                        tags.cover.take_if(|_| !inherits_cover);
                         inherit(&mut order.file, tags);
                     }
                     inherit(&mut order.file, Tags::named(named.title, named.artist, named.album));
@@ -171,7 +173,7 @@ impl Catalogue {
         stored.insert("seed".into(), seeds[0].into());
         stored.insert("variant".into(), options.variant.into());
         stored.insert("precision".into(), options.precision.to_string().into());
-        Ok(Admitted { fields: stored, seeds, attachments })
+        Ok(Admitted { fields: stored, seeds, attachments, submission: None })
     }
 
     /// What a stored job is to make. Speech that the server was stopped in goes on from its recipe.

@@ -9,7 +9,7 @@ use strum::VariantArray;
 static PAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/page");
 
 /// What the page for speech takes from that for songs.
-const SHARED: [&str; 3] = ["style.css", "icon.svg", "api.js"];
+const SHARED: [&str; 4] = ["style.css", "icon.svg", "api.js", "dom.js"];
 
 /// Each file's name and contents. A server has one page, so all its files are at the root.
 pub fn files(speaks: bool) -> impl Iterator<Item = (String, Bytes)> {

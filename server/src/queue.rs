@@ -60,6 +60,8 @@ impl Queue {
         let mut ids =
             Vec::from_iter(fs::read_dir(&self.root)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok()));
         ids.retain(|id| id.len() == ID_DIGITS && id.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        // The oldest first, as an edit's song is its parent's.
+        ids.sort();
         self.claim.get_or_init(|| held);
         for id in ids {
             if let Err(error) = self.recover(&id) {
@@ -85,9 +87,22 @@ impl Queue {
             // With every take whole, a run would make nothing, and could not be cancelled.
             record.status = if record.is_whole() { Status::Done } else { Status::Queued };
         }
+        if record.song.is_empty() {
+            record.song = self.song_of(id, &record);
+        }
         remove_partial_files(&folder)?;
         lock(&self.kept).insert(id.into(), Job::new(id.into(), folder, None, record, self.board.clone()));
         Ok(())
+    }
+
+    fn song_of(&self, id: &str, record: &Record) -> String {
+        let parent = record.parent().unwrap_or(id);
+        self.get(parent).map_or(parent.into(), |job| job.look(|state| state.record.song.clone()))
+    }
+
+    /// The job that this very submission has made before.
+    pub fn earlier(&self, submission: &Option<String>) -> Option<Arc<Job>> {
+        submission.as_ref().and_then(|_| self.list(None, 1, |record| record.submission == *submission).pop())
     }
 
     /// The place for files with no name.
@@ -112,10 +127,13 @@ impl Queue {
 
     fn admit(
         &self,
-        Admitted { fields, seeds, mut attachments }: Admitted,
+        Admitted { fields, seeds, mut attachments, submission }: Admitted,
         is_streamed: Option<bool>,
     ) -> Result<Arc<Job>> {
         let mut millis = lock(&self.admitting);
+        if let Some(job) = self.earlier(&submission) {
+            return Ok(job);
+        }
         let full = Refusal::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again later");
         ensure!(self.board.jobs(Status::Queued).len() < self.capacity, full);
         // A job can wait for trouble to pass, but a caller is better off elsewhere.
@@ -125,7 +143,8 @@ impl Queue {
         *millis =
             (SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64).max(*millis + 1);
         let id = format!("{:012x}{:08x}", *millis, fastrand::u32(..));
-        let record = Record::new(fields, seeds, *millis / 1000);
+        let mut record = Record::new(fields, seeds, *millis / 1000);
+        (record.song, record.submission) = (self.song_of(&id, &record), submission);
         let job = if let Some(is_streamed) = is_streamed {
             let keep = |(_, bytes): (_, Vec<u8>)| {
                 tempfile::tempfile_in(self.scratch()).and_then(|mut file| file.write_all(&bytes).map(|()| file.into()))

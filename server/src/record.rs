@@ -1,6 +1,5 @@
 //! `job.json`: what is known of a job, on disk and to clients.
 
-use std::cell::LazyCell;
 use std::fs::File;
 use std::path::Path;
 
@@ -28,6 +27,8 @@ pub struct Admitted {
     pub seeds: Vec<u64>,
     /// The names and the bytes of those files.
     pub attachments: Vec<(&'static str, Vec<u8>)>,
+    /// As in a [`Record`].
+    pub submission: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
@@ -69,6 +70,14 @@ pub struct Record {
     pub takes: Vec<Take>,
     /// Its stages' seconds, once it is done.
     pub times: Option<Value>,
+    /// The id of the first version of its song: its own, unless it is an edit.
+    #[serde(default)]
+    pub song: String,
+    #[serde(default)]
+    pub trashed: bool,
+    /// The SHA-256 of its Idempotency-Key and its fields, if it came with a key.
+    #[serde(default)]
+    pub submission: Option<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -102,12 +111,9 @@ impl Record {
         self.takes.iter().all(|take| take.done)
     }
 
-    /// Whether each of some words, in lower case, is in its title or its text.
-    pub fn mentions(&self, words: &[&str]) -> bool {
-        let texts =
-            ["title", "artist", "album", "caption", "lyrics", "text"].map(|name| self.request.get(name)?.as_str());
-        let text = LazyCell::new(|| Vec::from_iter(texts.into_iter().flatten()).join("\n").to_lowercase());
-        words.iter().all(|word| text.contains(word))
+    /// The job that it is an edit of.
+    pub fn parent(&self) -> Option<&str> {
+        ["replay", "continue", "replace"].iter().find_map(|&edit| self.request.get(edit)?["job"].as_str())
     }
 
     /// Forgets what an unfinished run left, but for whole takes.

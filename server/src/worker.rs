@@ -1,5 +1,7 @@
 //! The thread that owns the model. It takes as much of the line as can go in one batch, runs it, and comes back.
+//! Between the pieces of a long text, it also runs the short ones that wait.
 
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -7,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use m3_api::order::{self, WeightOptions};
+use m3_api::session::{Event, Listener, Summary};
 use m3_api::{Field, Message, Session};
 
 use super::catalogue::Catalogue;
@@ -22,6 +25,9 @@ const SUSPECT_STARTS: u32 = 2;
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(5)];
 /// The least and the most that the disk must take before jobs that ran out of room are tried again.
 const PROBE_BYTES: [u64; 2] = [1 << 20, 1 << 30];
+
+/// About a minute of speech, in characters. A text of up to so many does not wait for the end of a longer one.
+const SHORT_TEXT: usize = 1000;
 
 pub struct Worker {
     pub session: Session,
@@ -80,13 +86,11 @@ impl Worker {
         let started = Instant::now();
         let result = catch_unwind(AssertUnwindSafe(|| {
             let batch = self.choose(&line, catalogue)?;
-            queue.board.metrics.batches.with_label_values(&[batch.len().to_string()]).inc();
-            let signal = self.session.loaded().context("no model is loaded")?.signal();
-            let start = |(job, resolved): (&Arc<Job>, order::Job)| {
-                let recorder = Recorder::start(job, &resolved, signal).map_err(|error| job.fail(error)).ok()?;
-                Some((resolved, recorder))
-            };
-            self.session.run_group(&mut Vec::from_iter(batch.into_iter().filter_map(start)), note(self.log))
+            let has_long = batch.iter().any(|(job, _)| !is_short(job));
+            let group = Vec::from_iter(batch.iter().map(|(_, resolved)| resolved));
+            let session = has_long.then(|| self.session.beside(&group)).flatten();
+            let second = RefCell::new(session.map(|session| Self { session, ..*self }));
+            self.run_batch(batch, queue, &|| second.borrow_mut().iter_mut().for_each(|it| it.let_in(queue, catalogue)))
         }));
         let panicked = |_| {
             // The line moves on, with a model that is loaded afresh.
@@ -101,21 +105,80 @@ impl Worker {
         queue.board.metrics.busy.inc_by(started.elapsed().as_secs_f64());
     }
 
+    fn run_batch(&mut self, batch: Batch, queue: &Queue, between_pieces: &dyn Fn()) -> Result<()> {
+        queue.board.metrics.batches.with_label_values(&[batch.len().to_string()]).inc();
+        let signal = self.session.loaded().context("no model is loaded")?.signal();
+        let start = |(job, resolved): (&Arc<Job>, order::Job)| {
+            let recorder = Recorder::start(job, &resolved, signal).map_err(|error| job.fail(error)).ok()?;
+            Some((resolved, Pausing { recorder, between_pieces, done: 0 }))
+        };
+        self.session.run_group(&mut Vec::from_iter(batch.into_iter().filter_map(start)), note(self.log))
+    }
+
+    /// Runs one batch of short texts, so that the long one gets on too.
+    fn let_in(&mut self, queue: &Queue, catalogue: &Catalogue) {
+        let line = if queue.board.trouble().is_none() { queue.board.jobs(Status::Queued) } else { Vec::new() };
+        let batch = self.fill(Vec::new(), line.iter().filter(|job| is_short(job) && shares(job)), catalogue);
+        if let Some(&(first, _)) = batch.first() {
+            self.run_batch(batch, queue, &|| ()).unwrap_or_else(|error| first.fail(error));
+        }
+    }
+
     /// The first in line, so that nobody starves, and whoever else can join it with the same weights and memory plan.
-    fn choose<'a>(&mut self, line: &'a [Arc<Job>], catalogue: &Catalogue) -> Result<Vec<(&'a Arc<Job>, order::Job)>> {
+    fn choose<'a>(&mut self, line: &'a [Arc<Job>], catalogue: &Catalogue) -> Result<Batch<'a>> {
         let first = catalogue.resolve(&line[0])?;
         self.session.load(&first.options, note(self.log))?;
-        let mut batch = vec![(&line[0], first)];
-        let shares = |job: &Job| job.look(|state| state.record.starts) < SUSPECT_STARTS;
         let weights = |job: &Job| job.request::<WeightOptions>().ok();
         let wanted = weights(&line[0]);
         let others = line[1..].iter().filter(|job| shares(&line[0]) && shares(job) && weights(job) == wanted);
+        Ok(self.fill(vec![(&line[0], first)], others, catalogue))
+    }
+
+    fn fill<'a>(
+        &self,
+        mut batch: Batch<'a>,
+        others: impl Iterator<Item = &'a Arc<Job>>,
+        catalogue: &Catalogue,
+    ) -> Batch<'a> {
         // Each plan is a dry run, so a long line is not searched to its end.
         for job in others.take(2 * self.most_takes) {
             let group = Vec::from_iter(batch.iter().map(|(_, resolved)| resolved));
             let can_join = |resolved: &order::Job| self.session.can_join(&group, resolved, self.most_takes);
             batch.extend(catalogue.resolve(job).ok().filter(can_join).map(|resolved| (job, resolved)));
         }
-        Ok(batch)
+        batch
+    }
+}
+
+type Batch<'a> = Vec<(&'a Arc<Job>, order::Job)>;
+
+fn shares(job: &Job) -> bool {
+    job.look(|state| state.record.starts) < SUSPECT_STARTS
+}
+
+fn is_short(job: &Job) -> bool {
+    job.look(|state| state.record.request.get("text")?.as_str().map(|text| text.chars().nth(SHORT_TEXT).is_none()))
+        .unwrap_or(false)
+}
+
+/// A job's recorder, which gives way to other work whenever the job has got further.
+struct Pausing<'a> {
+    recorder: Recorder,
+    between_pieces: &'a dyn Fn(),
+    done: usize,
+}
+
+impl Listener for Pausing<'_> {
+    fn event(&mut self, event: Event) -> Result<()> {
+        if let Event::Progress(progress) = &event
+            && std::mem::replace(&mut self.done, progress.done) < progress.done
+        {
+            (self.between_pieces)();
+        }
+        self.recorder.event(event)
+    }
+
+    fn outcome(&mut self, outcome: Result<Summary>) {
+        self.recorder.outcome(outcome);
     }
 }

@@ -3,6 +3,7 @@
 
 use std::process::Stdio;
 
+use m3::audio::{AudioWriter, Signal};
 use m3_test_support::common::{Folder, contains, ends_with, says};
 use m3_test_support::server::until;
 use serde_json::Value;
@@ -47,6 +48,24 @@ fn higgs_demo_needs_nothing_and_says_what_it_is() {
         "{said}"
     );
     assert_eq!(folder.names(), ["speech-2.wav", "speech-2.wav.jsonl", "speech.wav", "speech.wav.jsonl"]);
+}
+
+#[test]
+fn higgs_demo_keeps_the_pitch_of_a_clip() {
+    let folder = Folder::new();
+    for (pitch, level, nearest) in [(96.0, 0.5, 100), (128.0, 0.02, 125), (171.0, 0.3, 175), (220.0, 0.1, 225)] {
+        // A voice has overtones, and this one pauses for two thirds of the time.
+        let sample = |at: u32| {
+            let partial = |nth: f32| (std::f32::consts::TAU * nth * pitch * at as f32 / 16e3).sin() / nth;
+            if at % 24_000 < 8000 { level * [1.0, 2.0, 3.0].map(partial).iter().sum::<f32>() } else { 0.0 }
+        };
+        let (file, signal) =
+            (std::fs::File::create(folder.path("clip.wav")).unwrap(), Signal { sample_rate: 16_000, channels: 1 });
+        let mut clip = AudioWriter::seekable(file, &folder.path(""), Default::default(), signal).unwrap();
+        clip.write(&Vec::from_iter((0..48_000).map(sample))).and_then(|()| clip.finish()).unwrap();
+        speak(&folder, &format!("--demo --text Hello --seed 1 --voice-ref clip.wav --out a.wav {F32}"));
+        assert_eq!(drone(&folder.samples("a.wav")), nearest);
+    }
 }
 
 #[test]

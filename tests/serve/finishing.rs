@@ -165,3 +165,101 @@ fn a_job_keeps_the_whole_lyrics_of_a_part_and_a_caption_comes_from_fields() {
     contains(&edited["notices"].to_string(), "take the place of verse:2");
     assert_eq!(edited["request"]["lyrics"], "[verse]\na\n[chorus]\nb\n[verse]\nd");
 }
+
+fn listed(server: &Server, query: &str) -> Vec<String> {
+    let found = server.get(&format!("/v1/jobs?{query}")).is(200).json();
+    found["data"].as_array().unwrap().iter().map(|it| format!("/v1/jobs/{}", it["id"].as_str().unwrap())).collect()
+}
+
+#[test]
+fn a_search_ignores_accents_and_keeps_phrases() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    let jobs = ["Café  rain\non the roof", "the cafe\u{301} roof isn’t on rain", "ガラス"]
+        .map(|lyrics| server.submit(&song(json!({"lyrics": lyrics}))));
+    for (query, found) in [
+        ("cafe", &[1, 0][..]),
+        ("CAF%C3%89", &[1, 0]),
+        ("%22rain+on+the%22", &[0]),
+        ("folk+%E2%80%9Con+rain%E2%80%9D", &[1]),
+        ("%22on+the", &[0]),
+        ("isn't", &[1]),
+        ("%22%22", &[2, 1, 0]),
+        ("%EF%BD%B6%EF%BE%9E", &[2]),
+        ("%E3%82%AB", &[]),
+    ] {
+        assert!(listed(&server, &format!("q={query}")).iter().eq(found.iter().map(|&it| &jobs[it])), "{query}");
+    }
+}
+
+#[test]
+fn versions_stay_together_and_the_trash_keeps_a_job_whole() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    let cover = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(COVER));
+    let [first, other] = [(); 2].map(|()| server.submit(&song(json!({"cover": cover}))));
+    let audio = server.audio(&first, 1);
+    let second = server.submit(&json!({"replay": {"job": id(&first)}}));
+    server.audio(&second, 1);
+    let third = server.submit(&json!({"replay": {"job": id(&second)}, "cover": false}));
+    server.get(&format!("{second}/cover")).is(200);
+    server.get(&format!("{third}/cover")).is(404);
+    server.send("DELETE", &second, &[], "").is(204);
+    patch(&server, &first, json!({"trashed": true})).is(200);
+    drop(server);
+
+    let server = Server::start(&folder, "");
+    assert_eq!(listed(&server, ""), [&*third, &*other]);
+    assert_eq!(listed(&server, "trashed=true"), [&*first]);
+    patch(&server, &first, json!({"trashed": false})).is(200);
+    assert_eq!(listed(&server, &format!("song=x,{}", id(&first))), [&*third, &*first]);
+    assert!(server.audio(&first, 1) == audio);
+}
+
+#[test]
+fn a_job_that_is_sent_again_with_its_key_is_made_once() {
+    let folder = Folder::new();
+    let send = |server: &Server, key, lyrics| {
+        let body = song(json!({"lyrics": lyrics})).to_string();
+        server.send("POST", "/v1/jobs", &[("idempotency-key", key)], &body).is(202).header("location").to_owned()
+    };
+    let server = Server::start(&folder, "");
+    let first = send(&server, "a", "la");
+    assert!(send(&server, "b", "la") != first && send(&server, "a", "oh") != first);
+    drop(server);
+    let server = Server::start(&folder, "");
+    assert!(send(&server, "a", "la") == first && job_folders(&folder) == 3);
+}
+
+#[test]
+fn a_download_has_the_new_title_and_all_else_as_it_was() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    let cover = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(COVER));
+    for format in ["wav", "flac", "mp3", "opus", "aac", "m4a"] {
+        let fields = json!({"format": format, "title": "Old", "artist": "Zoë", "cover": cover, "duration": 1});
+        let job = server.submit(&song(with(fields, json!({"loudness": -20, "tag": ["MOOD=calm", "OWN=x"]}))));
+        server.wait(&job, "done");
+        let fetch = |name: &str| {
+            let (path, bare) = (folder.path(&format!("{name}.{format}")), folder.path(&format!("{name}-{format}.pcm")));
+            std::fs::write(&path, server.get(&format!("{job}/takes/1/download")).is(200).bytes).unwrap();
+            let mut samples = m3::audio::Format::default();
+            samples.container = m3::audio::Container::Pcm;
+            m3::audio::export(&path, &bare, samples, None).unwrap();
+            let mut tags = Tags::read(path).unwrap();
+            tags.more.sort();
+            (tags, std::fs::read(bare).unwrap())
+        };
+        let (mut tags, samples) = fetch("old");
+        assert!(folder.read(&format!("old.{format}")) == server.audio(&job, 1));
+        for title in [Some("雨 at night"), None] {
+            patch(&server, &job, json!({"title": title})).is(200);
+            tags.title = title.map(Into::into);
+            let now = fetch("new");
+            assert_eq!(now.0, tags, "{format}");
+            assert!(now.1 == samples, "{format}");
+        }
+        let lufs = server.get(&format!("{job}/takes/1/loudness")).json()["lufs"].as_f64().unwrap();
+        assert!((lufs + 20.0).abs() < 0.5, "{format}: {lufs}");
+    }
+}

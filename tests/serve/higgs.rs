@@ -121,6 +121,28 @@ fn higgs_has_a_bounded_queue_and_drops_the_work_of_clients_that_go() {
 }
 
 #[test]
+fn short_texts_go_between_the_pieces_of_a_book_and_change_no_byte() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "--demo --speech");
+    let (book, short) = (json!({"text": "On and on. ".repeat(250), "seed": 1}), hello(json!({"seed": 2})));
+    let alone = server.post(SPEECH, &short).is(200).bytes;
+    let (whole, shared) = (server.audio(&server.submit(&book), 1), server.submit(&book));
+    while server.get(&shared).json()["status"] != "done" {
+        assert!(server.post(SPEECH, &short).is(200).bytes == alone);
+    }
+    assert!(server.audio(&shared, 1) == whole);
+
+    let endless = server.submit(&json!({"text": "On and on. ".repeat(15_000)}));
+    server.wait(&endless, "running");
+    assert!(server.post(SPEECH, &short).is(200).bytes == alone);
+    assert_eq!(server.get(&endless).json()["status"], "running");
+    let model = server.get("/v1/models").json()["data"][0].clone();
+    for name in [model["id"].as_str().unwrap(), "tts-1"] {
+        assert_eq!(server.get(&format!("/v1/models/{name}")).json(), model);
+    }
+}
+
+#[test]
 fn a_job_has_the_options_of_speak_and_outlives_the_server() {
     let folder = Folder::new();
     let server = start(&folder, "");

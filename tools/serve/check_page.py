@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Uses the page in headless Chromium and Firefox, as a songwriter would.
+"""Uses both pages in headless Chromium and Firefox, as their users would.
 
 tools/serve/check_page.py target/debug [--browser firefox] [--screenshots DIR] [PART_OF_A_NAME ...]
 
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from page_checks import connection, editing, library, making, writing
+from page_checks import connection, editing, library, making, speech, versions, writing
 from page_checks.browsers import BROWSERS
 from page_checks.page import Page
 from page_checks.server import Server, make_package
@@ -24,7 +24,7 @@ from selenium.common.exceptions import WebDriverException
 
 CHECKS: dict[str, Callable[[Page], None]] = {
     name.removeprefix("check_"): check
-    for module in [making, editing, writing, library, connection]
+    for module in [making, editing, versions, writing, library, connection, speech]
     for name, check in inspect.getmembers(module, inspect.isfunction)
     if name.startswith("check_")
 }

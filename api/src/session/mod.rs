@@ -206,13 +206,26 @@ impl Session {
         }
     }
 
+    /// For speech, a second session on the loaded weights, with the memory that a `group` leaves. The listeners of that
+    /// group may run in it the jobs that [`can_join`](Self::can_join) it.
+    pub fn beside(&mut self, group: &[&Job]) -> Option<Self> {
+        let (Loaded::Speech(speaker), options) = self.loaded.as_mut()? else { return None };
+        let running = group.iter().filter_map(|job| if let Work::Speech(it) = &job.work { Some(it) } else { None });
+        let second = Loaded::Speech(speaker.beside(&Vec::from_iter(running)).ok()?);
+        Some(Self { package: self.package.clone(), loaded: Some((second, options.clone())) })
+    }
+
     /// Whether a job can run with a `group` on the loaded model, at no cost in memory that would slow the others.
     pub fn can_join(&self, group: &[&Job], job: &Job, most_takes: usize) -> bool {
         let all = [group, &[job]].concat();
         let is_alike =
             self.holds(&job.options) && all.iter().map(|job| job.work.seeds().len()).sum::<usize>() <= most_takes;
-        // A speaker draws only as many pieces at once as fit.
-        let (true, Some(Loaded::Songs(model))) = (is_alike, self.loaded()) else { return is_alike };
+        let model = match (self.loaded().filter(|_| is_alike), &job.work) {
+            (Some(Loaded::Songs(model)), _) => model,
+            // A speaker draws only as many pieces at once as fit.
+            (Some(Loaded::Speech(speaker)), Work::Speech(request)) => return speaker.fits(request),
+            _ => return false,
+        };
         let residency = |group: &[&Job]| {
             let songs =
                 group.iter().filter_map(|job| if let Work::Song(request) = &job.work { Some(request) } else { None });

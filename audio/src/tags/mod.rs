@@ -3,6 +3,7 @@
 mod chapters;
 mod cover;
 mod read;
+mod retitle;
 mod write;
 
 use anyhow::{Result, ensure};
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::chapters::Chapter;
 pub use self::cover::Cover;
+pub use self::retitle::retitle;
 use crate::{Container, Signal};
 
 /// The starts of the names of tags that describe a level, and of those that describe an encoding.

@@ -48,6 +48,7 @@ pub(crate) use prompt::MAX_TOKENS;
 pub use prompt::{Prompt, Tokenizer};
 pub use recipe::{Recipe, RecipeTags, StopReason};
 pub use request::{EarlierText, Request};
+pub use sections::SongSection;
 pub use trace::{Seam, Trace};
 
 pub use crate::memory::Size;

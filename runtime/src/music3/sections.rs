@@ -4,13 +4,44 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use m3_message::{Field, Message, message};
+use schemars::JsonSchema;
+use serde::Serialize;
 
+use super::Recipe;
 use super::lrc::SyncedLyrics;
 use super::options::Overrides;
 use super::overrides::Start;
 use super::sheet::{ALL, Label, MOST_LISTED, Section, Sheet};
 use super::text;
 use crate::time::Clock;
+
+/// A section of a song that an edit can name.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct SongSection {
+    /// For `section`, such as `chorus:2`.
+    pub name: String,
+    /// With its tag.
+    pub lyrics: String,
+    /// In seconds, if synced lyrics say when it is sung.
+    pub from: Option<f64>,
+    /// Likewise.
+    pub to: Option<f64>,
+}
+
+impl Recipe {
+    /// Those of its lyrics that have a tag, with their times by the song's `synced` lyrics.
+    pub fn sections(&self, synced: Option<&SyncedLyrics>) -> Result<Vec<SongSection>> {
+        let (song, _) = Sheet::parse(&self.lyrics, self.literal_lyrics)?;
+        let section = |index: usize| {
+            let times = synced.and_then(|synced| song.times(index..index + 1, synced, self.seconds()));
+            let (from, to) = times.map(|times| (times.start, times.end)).unzip();
+            let lyrics = Sheet(vec![song.0[index].clone()]).text().trim_end().into();
+            SongSection { name: song.name(index), lyrics, from, to }
+        };
+        Ok((0..song.0.len()).filter(|&index| song.0[index].tag.is_some()).map(section).collect())
+    }
+}
 
 /// An edit, and what is known of where in the song it is.
 struct Placing<'a> {
@@ -165,7 +196,6 @@ impl Overrides {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::music3::Recipe;
 
     const SONG: &str = "[Intro]\n\n[Verse 1]\n[female vocal]\nboats\nboots\n\n[Chorus]\nsun\nshine\n\n[Verse 2]\nkettle\nmaps\n\n\
                         [Chorus]\nsun\nshine\n\n[Bridge]\nwait\n";
@@ -235,6 +265,17 @@ mod tests {
         ] {
             assert_eq!(replaced(song, lyrics, "", span, ""), expected);
         }
+    }
+
+    #[test]
+    fn each_listed_section_can_be_replaced_by_its_name() {
+        let sections = recipe(SONG).sections(Some(&SyncedLyrics::parse(LRC))).unwrap();
+        let names = Vec::from_iter(sections.iter().map(|section| section.name.as_str()));
+        assert_eq!(names, ["intro:1", "verse:1", "chorus:1", "verse:2", "chorus:2", "bridge:1"]);
+        let SongSection { name, lyrics, from, to } = &sections[4];
+        assert_eq!((sections[0].from, *from, *to), (None, Some(7.0), Some(9.0)));
+        let edited = replaced(SONG, &lyrics.replace("sun", "moon"), name, None, LRC);
+        assert_eq!(edited, "boats boots sun shine kettle maps moon shine wait 7-9");
     }
 
     #[test]

@@ -1,7 +1,8 @@
 // Talking to the server. Addresses are relative, so that the page works under a proxy's prefix too.
-// The speech page loads this file alone, so it imports nothing.
+// The speech page loads this file too, so it imports nothing.
 
 const KEY = "m3.key";
+const SESSION = "v1/session";
 /** What a server takes as its key. A browser refuses to send a header with much else. */
 const isKey = (text) => /^[!-~]+$/.test(text);
 
@@ -21,10 +22,17 @@ export function unreachable() {
   throw Object.assign(new Error("The server cannot be reached."), { status: 0 });
 }
 
-/** Sends a request, and gives its response. Throws the server's own message, with the `status` and any `param`. */
-export async function send(method, path, body) {
-  const headers = { "Content-Type": "application/json", ...(isKey(key) && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { method, headers, body: body && stringify(body) }).catch(unreachable);
+/**
+ * Sends a request, and gives its response. It waits for the user if the server wants another key. Throws the server's
+ * own message, with the `status` and any `param`.
+ */
+export async function send(method, path, body, { signal, headers: more } = {}) {
+  const headers = { "Content-Type": "application/json", ...more, ...(isKey(key) && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { method, headers, signal, body: body && stringify(body) }).catch(unreachable);
+  if (response.status === 401 && path !== SESSION) {
+    await signIn();
+    return send(method, path, body, { signal, headers: more });
+  }
   if (response.ok) return response;
   const problem = (await response.json().catch(() => null))?.error;
   const message = problem?.message ?? `The server could not do that (error ${response.status}).`;
@@ -48,16 +56,19 @@ async function askForKey(complaint) {
   return input.value.trim();
 }
 
+let signingIn;
 /** Asks for the API key until the server takes it. That sets the cookie which audio and events need. */
-export async function signIn() {
-  for (;;) {
+export const signIn = () => (signingIn ??= findKey().finally(() => (signingIn = null)));
+
+async function findKey() {
+  for (let wrong = "The server's key has changed."; ; wrong = "That is not this server's key.") {
     try {
-      return await send("POST", "v1/session");
+      return await send("POST", SESSION);
     } catch (error) {
       if (error.status !== 401) throw error;
     }
     const foreign = "A key has only Latin letters, digits and punctuation. Check your keyboard's language.";
-    key = await askForKey(!key ? "" : isKey(key) ? "That is not this server's key." : foreign);
+    key = await askForKey(!key ? "" : isKey(key) ? wrong : foreign);
     try {
       sessionStorage.setItem(KEY, isKey(key) ? key : "");
     } catch {

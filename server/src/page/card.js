@@ -1,12 +1,14 @@
-// One job in the library.
+// One job in the library: a version of a song.
 
-import { ask, send } from "./api.js";
-import { choose, emit, find, fromTemplate, write } from "./dom.js";
+import { ask } from "./api.js";
+import { emit, find, fromTemplate, write } from "./dom.js";
 import { useEverything, useText } from "./form.js";
 import { attempt, plainly } from "./problems.js";
 import { showProgress, statusOf } from "./progress.js";
-import { describeEdit, isInstrumental, isOpen, qualityOf, sourceOf, titleOf } from "./songs.js";
+import { changesFrom, describeEdit, isInstrumental, isOpen, qualityOf, sourceOf, titleOf } from "./songs.js";
+import { submit } from "./submit.js";
 import { Take } from "./take.js";
+import { bringBack, destroy, trash } from "./trash.js";
 
 const SEAMS = "The seams of a replaced section are unheard on the real model, so listen at both ends.";
 
@@ -25,7 +27,7 @@ export class Card {
     write(this.part(".caption"), request.caption);
     write(this.part(".lyrics"), isInstrumental(request) ? "Instrumental" : request.lyrics);
     this.part(".origin").hidden = !this.source;
-    if (this.source) write(this.part(".origin span"), describeEdit(request));
+    if (this.source) write(this.part(".origin .kind"), describeEdit(request));
     this.part(".origin button").onclick = () => emit("reveal", this.source);
     const cover = this.part(".cover");
     cover.onerror = () => (cover.hidden = true);
@@ -34,8 +36,10 @@ export class Card {
     this.#act(".reuse", () => useText(this.job));
     this.#act(".reuse-all", () => useEverything(this.job));
     this.#act(".cancel", async () => emit("job", await ask("POST", `${this.path}/cancel`)));
-    this.#act(".retry", async () => emit("submitted", await ask("POST", `${this.path}/retry`)));
-    this.#act(".delete", () => this.#delete());
+    this.#act(".retry", async () => emit("submitted", await submit(`${this.path}/retry`)));
+    this.#act(".delete", () => trash(this.job));
+    this.#act(".restore", () => bringBack(this.job));
+    this.#act(".destroy", () => destroy(this.job));
     this.part(".rename").onclick = () => this.#showRenaming(true);
     const renaming = this.part(".renaming");
     renaming.onkeydown = (event) => {
@@ -66,13 +70,6 @@ export class Card {
     };
   }
 
-  async #delete() {
-    const question = `Delete “${titleOf(this.job.request)}”, with all its takes?`;
-    if (!(await choose(question, { delete: "Delete it" }))) return;
-    await send("DELETE", this.path).catch((error) => error.status === 404 || Promise.reject(error));
-    emit("deleted", this.job);
-  }
-
   #showRenaming(isShown) {
     const input = this.part(".renaming input");
     this.part(".renaming").hidden = !isShown;
@@ -89,6 +86,13 @@ export class Card {
     const name = parent ? `“${titleOf(parent.request)}”` : parent === null ? "a deleted song" : "an earlier song";
     write(this.part(".origin button"), job ? `take ${take} of ${name}` : "a recipe file");
     this.part(".origin button").disabled = !job || parent === null;
+    const changes = parent ? changesFrom(parent.request, this.job.request) : [];
+    write(this.part(".differences"), changes.map((change) => ` · ${change}`).join(""));
+  }
+
+  /** Which of a song's `count` versions it is, from 1. */
+  showVersion(number, count) {
+    write(this.part(".version"), count > 1 ? `Version ${number}` : "");
   }
 
   /** With no server, what a job was last doing is no longer known. */
@@ -107,6 +111,10 @@ export class Card {
       write(find("#announcer"), `${statusOf(job)}: ${title}`);
       write(this.part(".trouble"), "");
     }
+    if (job.trashed !== this.job.trashed) {
+      if (this.element.contains(document.activeElement)) find("#library").focus({ preventScroll: true });
+      if (job.trashed) this.takes.forEach((take) => take.silence());
+    }
     this.job = job;
     this.revision = job.revision;
     write(this.part("h3"), title);
@@ -119,7 +127,8 @@ export class Card {
     ].filter(Boolean).join(" · "));
     this.showStatus();
     this.part(".cancel").hidden = !isOpen(job);
-    this.part(".delete").hidden = isOpen(job);
+    this.part(".delete").hidden = isOpen(job) || job.trashed;
+    this.part(".restore").hidden = this.part(".destroy").hidden = !job.trashed;
     this.part(".retry").hidden = isOpen(job) || status === "done";
     // Not to another button, which a second press would set off.
     if (hadFocus && !isOpen(job)) this.element.focus({ preventScroll: true });

@@ -1,10 +1,13 @@
 // Reading, filling and checking a form whose controls are named after the API's fields.
 
+import { showBeside } from "./dom.js";
+import { complain } from "./problems.js";
 import { parseTime } from "./time.js";
 
 const named = (form) => [...form.querySelectorAll("input[name], select[name], textarea[name]")];
-/** What is hidden or disabled is not sent. What is only folded away is. */
-const inUse = (form) => named(form).filter((control) => !control.closest("[hidden]") && !control.matches(":disabled"));
+/** What is hidden or disabled is not sent, nor is a part with a request of its own. What is only folded away is. */
+const inUse = (form) => named(form).filter((control) =>
+  !control.closest("[hidden]") && !control.matches(":disabled") && [null, form].includes(control.closest("[data-apart]")));
 const isChoice = (control) => control.type !== "radio" || control.checked;
 const valueOf = (control) => (control.type === "checkbox" ? control.checked : control.value);
 
@@ -66,11 +69,11 @@ export function check(form) {
   if (loudness === undefined && true_peak !== undefined) throw fault("loudness", "A “Ceiling” needs a “Loudness” too.");
 }
 
-/** Takes the user to the control that an error is about, even if it is folded away. */
-export function pointAt(form, error) {
-  const control = inUse(form).find((it) => it.name === error.param);
-  control?.closest("details")?.setAttribute("open", "");
-  control?.focus();
+/** Shows an error in `message`, by the control that it is about, even if that is folded away. */
+export function pointAt(form, message, error) {
+  const unnamed = [...form.querySelectorAll("[data-param]:not([hidden])")];
+  complain(message, error);
+  showBeside(message, [...inUse(form), ...unnamed].find((it) => (it.name ?? it.dataset.param) === error.param));
 }
 
 /** What is set in a part of a form, such as "Steps 4". */

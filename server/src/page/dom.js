@@ -28,13 +28,27 @@ export function choose(question, answers) {
   return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
 }
 
+const homes = new WeakMap();
+
+/** Brings an error's message into view, under the control that it is about, or with none in its usual place. */
+export function showBeside(message, control) {
+  if (!homes.has(message)) {
+    homes.set(message, new Comment());
+    message.before(homes.get(message));
+  }
+  control?.closest("details")?.setAttribute("open", "");
+  (control?.closest("label, .editor") ?? control ?? homes.get(message)).after(message);
+  control?.focus({ preventScroll: true });
+  message.scrollIntoView({ block: control ? "center" : "nearest" });
+}
+
 /** A double click's second half, or a held Enter, would act again, or on whatever has moved under the pointer. */
 export function ignoreRepeats() {
   const stop = (event) => {
     event.preventDefault();
     event.stopPropagation();
   };
-  const acts = (event) => event.target.closest?.("button:not(.play, .favourite), a");
+  const acts = (event) => event.target.closest?.("button:not(.play, .favourite, .side), a");
   addEventListener("click", (event) => event.detail > 1 && acts(event) && stop(event), true);
   addEventListener("keydown", (event) => {
     const breaksLine = event.target.matches?.("textarea") && !event.ctrlKey && !event.metaKey;

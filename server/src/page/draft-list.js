@@ -15,8 +15,9 @@ export function showDrafts(current, open) {
   box.hidden = !others.length;
   write(box.querySelector("summary"), `Unsent drafts (${others.length})`);
   box.querySelector("ul").replaceChildren(...others.map((draft) => {
-    const words = draft.values.lyrics?.split("\n").find((line) => /^\s*[^\s[]/.test(line));
-    const name = [titleOf(draft.values), words].filter(Boolean).join(" · ");
+    const { values } = drafts.unsentLayer(draft);
+    const words = values.lyrics?.split("\n").find((line) => /^\s*[^\s[]/.test(line));
+    const name = [titleOf(values), words].filter(Boolean).join(" · ");
     const discard = async () => {
       if (!(await choose(`Discard the draft “${name}”?`, { discard: "Discard it" }))) return;
       drafts.discard(draft);

@@ -1,24 +1,13 @@
-// Help with writing: section tags, the structured caption, and the count of tokens.
+// Help with writing: section tags, and the count of tokens.
 
 import { ask } from "./api.js";
 import { button, find, on, write } from "./dom.js";
 import { plainly } from "./problems.js";
 
 const SECTIONS = ["intro", "verse", "pre-chorus", "chorus", "bridge", "solo", "outro"];
-const OUTLINE = `Global Metadata
-Basic Attributes: 
-Global Emotional Progression: 
-Sonics & Production Profile: 
-Vocal Details
-Vocal Gender & Timbre: 
-Vocal Style: 
-Arrangement
-Primary: 
-Secondary: 
-Groove & Foundation Progression: `;
 const MAX_TOKENS = "5,000";
 
-const { caption, lyrics, instrumental, literal_lyrics, outline } = find("#song").elements;
+const { caption, lyrics, instrumental, literal_lyrics } = find("#song").elements;
 const tokens = find("#tokens");
 let timer, counted;
 
@@ -69,10 +58,4 @@ on("connected", () => {
   counted = null;
   countTokens();
 });
-outline.onclick = () => {
-  caption.setSelectionRange(caption.value.length, caption.value.length);
-  insertLines(caption, OUTLINE);
-  const firstBlank = caption.value.lastIndexOf("\nGlobal Emotional");
-  caption.setSelectionRange(firstBlank, firstBlank);
-};
 find("#sections").append(...SECTIONS.map((name) => button("quiet", name, () => insertLines(lyrics, `[${name}]\n`))));

@@ -6,7 +6,7 @@ import { find, write } from "./dom.js";
 import { saveBlob } from "./download.js";
 import { FileFields } from "./file-fields.js";
 import { complain, plainly } from "./problems.js";
-import { fileStem, titleOf } from "./songs.js";
+import { fileStem, isDraft, titleOf } from "./songs.js";
 
 const dialog = find("#export");
 const form = dialog.querySelector("form");
@@ -14,14 +14,16 @@ const file = new FileFields(dialog.querySelector(".file"));
 const [problem, outcome] = [".error", ".outcome"].map((selector) => dialog.querySelector(selector));
 let job, number;
 
-/** The format, the level and the names of artist and album stay from one export to the next, as for an EP. */
+/** The format and the level stay from one export to the next, as for an EP. The names and the cover are each take's own. */
 export function offerExport(ofJob, take) {
-  const { artist, album } = ofJob.request;
-  if (ofJob.id !== job?.id || ofJob.request.title !== job.request.title) {
-    fill(form, { title: titleOf(ofJob.request), artist: artist ?? undefined, album: album ?? undefined });
+  const { request } = ofJob;
+  if (ofJob.id !== job?.id || take !== number || request.title !== job.request.title) {
+    fill(form, { title: titleOf(request), artist: request.artist ?? "", album: request.album ?? "" });
+    file.cover = null;
   }
   [job, number] = [ofJob, take];
   write(dialog.querySelector("h2"), `Export take ${number}`);
+  dialog.querySelector(".rough").hidden = !isDraft(request);
   form.oninput();
   dialog.showModal();
 }
@@ -48,8 +50,7 @@ form.onsubmit = async (event) => {
     write(outcome, `Saved as ${name}.${warning ? `\n${plainly(warning)}` : ""}`);
   } catch (error) {
     write(outcome, "");
-    complain(problem, error);
-    pointAt(form, error);
+    pointAt(form, problem, error);
   }
   form.ariaBusy = "false";
 };

@@ -1,4 +1,6 @@
 // The form: what it holds, how a song's text and settings come into it, and sending it.
+//
+// It shows the user's draft, or else an edit, which has values of its own while the draft waits unchanged.
 
 import { adapters, checkAdapters, offerAdapters, setAdapters } from "./adapters.js";
 import { ask } from "./api.js";
@@ -7,12 +9,13 @@ import { button, choose, emit, find, on, write } from "./dom.js";
 import { showDrafts } from "./draft-list.js";
 import * as drafts from "./drafts.js";
 import { countTokens } from "./editor.js";
-import { VERBS, editFields, explain, isCopy, openingValues } from "./edits.js";
+import { VERBS, editFields, editOf, explain, isCopy, spanValues } from "./edits.js";
 import { EXAMPLES } from "./examples.js";
 import { FileFields } from "./file-fields.js";
 import { complain } from "./problems.js";
-import { everythingOf, recipeOf, soundOf, textOf } from "./settings.js";
-import { RENDERING, hasWords, presetWith, qualityOf, renderingOf, titleOf } from "./songs.js";
+import { everythingOf, recipeOf, textOf } from "./settings.js";
+import { RENDERING, hasWords, presetWith, qualityOf, renderingOf, sourceOf } from "./songs.js";
+import { submit } from "./submit.js";
 import { clock, parseTime } from "./time.js";
 
 /** A second press within this time is taken for a slip. */
@@ -20,22 +23,35 @@ const SETTLE_MS = 600;
 
 const form = find("#song");
 const controls = form.elements;
-const file = new FileFields(find("#file"), "m3.cover");
+const problem = find("#problem");
+const file = new FileFields(find("#file"));
 const BLANK = { ...valuesOf(form), lora: [], cover: null };
 
-/** The take that is being edited, if any. See edits.js. */
-let source = null;
-/** The text that is also in the library or among the examples, by field. */
-let safe = {};
+/** Beside the form's values, the parts of a draft. See drafts.js. */
+let [safe, source, parked] = [{}, null, null];
 
 const values = () => ({ ...valuesOf(form), lora: adapters(), cover: file.cover });
-const draft = () => ({ values: values(), source, safe });
+const draft = () => ({ values: values(), safe, source, parked });
 const pick = (from, names) => Object.fromEntries(names.filter((name) => name in from).map((name) => [name, from[name]]));
+/** The text among some values, as text that can be had again, from a `job` if one is given. */
+const asSafe = (given, job) =>
+  Object.fromEntries(Object.entries(pick(given, drafts.TEXT)).map(([name, text]) => [name, { text, job }]));
 
 function setValues(given) {
   fill(form, given);
   if (given.lora) setAdapters(given.lora);
   if (given.cover !== undefined) file.cover = given.cover;
+}
+
+/** Puts a whole draft in the form, and leaves nothing of what was there. */
+function setDraft(given) {
+  ({ safe = {}, source = null, parked = null } = given);
+  const sections = source?.sections ?? [];
+  const label = ({ name, lyrics }) => [name.replace(":", " "), lyrics.split("\n")[1]].filter(Boolean).join(" · ");
+  controls.section.length = 1;
+  controls.section.append(...sections.map((section) => new Option(label(section), section.name)));
+  controls.section.parentElement.hidden = !sections.length;
+  setValues({ ...BLANK, ...given.values });
 }
 
 const lengthClash = ({ duration, min_duration }) => min_duration > duration
@@ -46,8 +62,10 @@ const lengthClash = ({ duration, min_duration }) => min_duration > duration
 function show() {
   const mode = source?.kind ?? "new";
   for (const part of form.querySelectorAll("[data-modes]")) part.hidden = !part.dataset.modes.split(" ").includes(mode);
-  write(find("#source p"), source ? explain(source) : "");
+  write(find("#source p"), source ? explain(source, values()) : "");
+  find("#source .mine").hidden = mode === "replay" || !parked || !drafts.unsent(parked).length;
   write(controls.make, VERBS[mode]);
+  controls.section.dataset.shown = controls.section.value;
   controls.words.disabled = controls.instrumental.checked;
 
   const fields = fieldsOf(form);
@@ -64,7 +82,7 @@ function show() {
 }
 
 function changed() {
-  complain(find("#problem"));
+  complain(problem);
   find("#unsaved").hidden = drafts.save(draft());
   show();
 }
@@ -75,74 +93,96 @@ function goTo(control) {
   form.scrollIntoView({ block: "start" });
 }
 
-/** Ends an edit, and gives back the settings that it displaced. */
+/** Ends an edit, and brings back the user's draft. */
 function endEdit() {
-  if (source) setValues(source.before);
-  source = null;
+  if (!source) return;
+  drafts.setAside({ ...draft(), parked: null });
+  setDraft(parked ?? {});
 }
 
 function openDraft(other) {
-  drafts.setAside();
-  ({ source = null, safe } = other);
-  setValues({ ...BLANK, variant: controls.variant.value, ...other.values });
+  drafts.setAside(draft());
+  setDraft(other);
   // It is this tab's now, and would otherwise stay in the list as an old version of itself.
   if (drafts.save(draft())) drafts.discard(other);
   goTo(controls.caption);
 }
 
-/** Puts text in the form, after asking if that displaces unsent text. Gives false if the user cancels. */
-async function takeText(text, moreAnswers) {
-  const isExample = (name) => Object.values(EXAMPLES).some((example) => example[name] === controls[name].value);
-  const isDisplaced = (name) => name in text && text[name] !== controls[name].value && !isExample(name);
-  if (drafts.unsent(draft()).some(isDisplaced)) {
-    const question = "The form has text that you have not sent. If you replace it, it is kept under “Unsent drafts”.";
-    const answer = await choose(question, { replace: "Replace my text", ...moreAnswers });
-    if (answer !== "replace") return Boolean(answer);
-    drafts.save(draft());
-    drafts.setAside();
+/** Asks before `text` takes the place of any in a draft that is nowhere else. Gives false if the user cancels. */
+async function makeRoom(old, text) {
+  const displaced = drafts.TEXT.filter((name) => name in text && text[name] !== old.values[name]);
+  for (const name of displaced.filter((name) => old.safe[name]?.job)) {
+    const job = await ask("GET", `v1/jobs/${old.safe[name].job}`).catch(() => null);
+    if (!job || job.trashed) delete old.safe[name];
   }
-  setValues(text);
-  safe = { ...safe, ...pick(text, drafts.TEXT) };
+  if (!drafts.unsent(old).some((name) => displaced.includes(name))) return true;
+  const question = "The form has text that is in none of your songs. If you replace it, it is kept under “Unsent drafts”.";
+  if (!(await choose(question, { replace: "Replace my text" }))) return false;
+  drafts.setAside({ ...old, parked: null });
   return true;
 }
 
-export async function useText({ request }) {
-  if (!(await takeText(textOf(request)))) return;
+/** Puts values in the form, whose text can be had again, if the user agrees. */
+async function adopt(given, job) {
+  if (!(await makeRoom(draft(), given))) return false;
+  setValues(given);
+  safe = { ...safe, ...asSafe(given, job) };
+  changed();
+  return true;
+}
+
+/** Begins a new song with some of a job's values. */
+async function startFrom(given, job) {
+  if (!(await makeRoom(source ? parked ?? { values: {}, safe: {} } : draft(), given))) return;
   endEdit();
+  setValues(given);
+  safe = { ...safe, ...asSafe(given, job.id) };
   goTo(controls.caption);
 }
+
+export const useText = (job) => startFrom(textOf(job.request), job);
 
 export async function useEverything(job) {
-  const recipe = job.takes[0].done ? await recipeOf(job, 1) : null;
-  if (!(await takeText(textOf(job.request)))) return;
-  endEdit();
-  setValues(everythingOf(job, recipe));
-  goTo(controls.caption);
+  const isDone = job.takes[0].done;
+  if (sourceOf(job.request)) {
+    const question = "This version is an edit, so its settings alone make another tune." +
+      (isDone ? " To keep this one, re-render it." : "");
+    const answer = await choose(question, { ...(isDone && { replay: "Re-render it" }), settings: "Use them for a new tune" });
+    if (answer !== "settings") return answer && startEdit("replay", job, 1);
+  }
+  await startFrom(everythingOf(job, isDone ? await recipeOf(job, 1) : null), job);
 }
 
-/** Makes the next job an edit of a take. `span` has the seconds `from` and `to`. */
+/** Makes the next job an edit of a take. `span` has the seconds `from` and any `to`. */
 export async function startEdit(kind, job, take, span) {
-  const { request } = job;
-  const sound = soundOf(request, await recipeOf(job, take));
-  const isUnderWay = source?.kind === kind && source.job === job.id && source.take === take;
-  if (isUnderWay) {
-    setValues(pick(openingValues(kind, span, sound), ["from", "to"]));
+  if (source?.kind === kind && source.job === job.id && source.take === take) {
+    if (kind !== "replay") setValues(spanValues(span));
   } else {
-    // A re-render has no use for the form's text, and leaves it be.
-    if (kind !== "replay" && !(await takeText(textOf(request), { keep: "Use my text with this take" }))) return;
+    const edit = await editOf(kind, job, take, span);
     endEdit();
-    const opening = { ...sound, ...openingValues(kind, span, sound) };
-    source = {
-      kind, take, sound,
-      job: job.id,
-      name: `take ${take} of “${titleOf(request)}”`,
-      seconds: job.takes[take - 1].seconds,
-      hasWords: hasWords(request.lyrics),
-      before: pick(values(), Object.keys(opening)),
-    };
-    setValues(opening);
+    setDraft({ ...edit, safe: asSafe(edit.values, job.id), parked: draft() });
   }
   goTo(kind === "replay" ? controls.make : controls.from);
+}
+
+/** Narrows the lyrics to the chosen section's, and the span too if its times are known. */
+async function chooseSection(event) {
+  event.stopPropagation();
+  const chosen = source.sections.find(({ name }) => name === controls.section.value);
+  const given = { section: controls.section.value, lyrics: (chosen ?? source).lyrics, ...(chosen?.to && spanValues(chosen)) };
+  // In case the user keeps the lyrics that are there.
+  controls.section.value = controls.section.dataset.shown;
+  await adopt(given, source.job);
+}
+
+async function writeCaption() {
+  const fields = find("#describe");
+  try {
+    check(fields);
+    await adopt(await ask("POST", "v1/caption", fieldsOf(fields)));
+  } catch (error) {
+    pointAt(fields, problem, error);
+  }
 }
 
 /** Takes in what the server has to offer. */
@@ -158,29 +198,33 @@ export function offer(model) {
 async function request() {
   check(form);
   checkAdapters();
-  const fields = { ...fieldsOf(form), lora: adapters() };
+  const fields = { ...fieldsOf(form), lora: adapters(), cover: await file.coverField() };
   if (lengthClash(fields)) throw fault("min_duration", lengthClash(fields));
-  fields.lrc &&= source?.kind === "replay" ? source.hasWords : hasWords(fields.lyrics ?? "");
-  return { ...(source ? editFields(source, fields) : fields), cover: await file.coverField() };
+  const keepsWords = source?.hasWords && (source.kind === "replay" || "section" in fields);
+  fields.lrc &&= keepsWords || hasWords(fields.lyrics ?? "");
+  return source ? editFields(source, fields) : fields;
 }
 
 form.onsubmit = async (event) => {
   event.preventDefault();
   if (form.ariaBusy === "true") return;
   form.ariaBusy = "true";
-  complain(find("#problem"));
+  complain(problem);
   try {
-    const [edit, sent, fields] = [source, draft(), await request()];
-    const job = await ask("POST", "v1/jobs", fields);
-    safe = { ...safe, ...pick(fields, drafts.TEXT) };
-    if (!drafts.unsent({ ...sent, safe }).length) drafts.discard(sent);
-    if (source === edit) endEdit();
+    const [sent, fields] = [draft(), await request()];
+    const job = await submit("v1/jobs", fields);
+    const nowSafe = asSafe(fields, job.id);
+    if (!drafts.unsent({ ...sent, safe: { ...sent.safe, ...nowSafe } }).length) drafts.discard(sent);
+    // The user may have turned to something else meanwhile.
+    if (source === sent.source) {
+      safe = { ...safe, ...nowSafe };
+      endEdit();
+    }
     changed();
     emit("submitted", job);
     await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
   } catch (error) {
-    complain(find("#problem"), error);
-    pointAt(form, error);
+    pointAt(form, problem, error);
   }
   form.ariaBusy = "false";
 };
@@ -191,7 +235,13 @@ form.onkeydown = (event) => {
   if (event.ctrlKey || event.metaKey || event.target.matches("input:not([type=file])")) event.preventDefault();
 };
 form.addEventListener("input", changed);
-find("#source button").onclick = () => {
+controls.section.oninput = chooseSection;
+controls.compose.onclick = writeCaption;
+find("#source .mine").onclick = async () => {
+  const text = pick(parked.values, [...drafts.unsent(parked), "instrumental", "literal_lyrics"]);
+  if (await adopt(text)) controls.caption.focus();
+};
+find("#source .leave").onclick = () => {
   endEdit();
   goTo(controls.caption);
 };
@@ -202,19 +252,15 @@ find("#custom button").onclick = () => {
 };
 for (const [name, example] of Object.entries(EXAMPLES)) {
   const text = { title: "", instrumental: !example.lyrics, ...example };
-  find("#examples").append(button("chip", name, async () => (await takeText(text)) && changed()));
+  find("#examples").append(button("chip", name, () => adopt(text)));
 }
-on("span-chosen", ({ job, take, from, to }) => {
-  if (source?.kind !== "replace" || source.job !== job || source.take !== take) return;
-  setValues({ from: clock(from, 2), to: clock(to, 2) });
+on("span-chosen", (span) => {
+  if (source?.kind !== "replace" || source.job !== span.job || source.take !== span.take) return;
+  setValues(spanValues(span));
   changed();
 });
 on("library-loaded", show);
 addEventListener("storage", () => showDrafts(draft(), openDraft));
 
-const stored = drafts.load();
-if (stored) {
-  ({ source = null, safe } = stored);
-  setValues(stored.values);
-}
+setDraft(drafts.load() ?? {});
 show();

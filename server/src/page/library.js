@@ -3,52 +3,65 @@
 import { ask } from "./api.js";
 import { Card } from "./card.js";
 import { emit, find, on, write } from "./dom.js";
+import { layOut } from "./entries.js";
 import { playInTurn, playNext } from "./player.js";
 import { attempt, forgive } from "./problems.js";
 
 const [PAGE, LARGEST_PAGE] = [20, 1000];
 const RETRY_MS = 3000;
-const [list, older, search, favourites, problem] =
-  ["#jobs", "#older", "#search", "#favourites", "#library-problem"].map(find);
+/** So that an address stays short. */
+const SONGS_A_REQUEST = 50;
+const [older, search, favourites, trash, problem] =
+  ["#older", "#search", "#favourites", "#trash", "#library-problem"].map(find);
 
 const cards = new Map();
 const deleted = new Set();
 /** The jobs that are shown whatever the search, as a link led to them. */
 const revealed = new Set();
-/** What the list shows: jobs with all of the `words`, with a favourite if `isPicky`, from the id `floor` on. */
-let view = { words: [], isPicky: false, floor: "" };
+/** The songs whose versions have been asked for, and whether they have come. */
+const completed = new Map();
+/**
+ * What the list shows: from the id `floor` on, the jobs that the server `found` for the words `q`, with a favourite if
+ * `isPicky`, and in the trash or not as `trashed` says.
+ */
+let view = { q: "", isPicky: false, trashed: false, floor: "", found: new Set() };
 /** Counts the readings of the list, so that a late answer to an old search is dropped. */
 let readings = 0;
 let isLoaded = false;
 let searchTimer;
 
-/** As the server searches. */
-function isInView({ id, request, takes }) {
-  const text = () => ["title", "artist", "album", "caption", "lyrics"].map((name) => request[name] ?? "").join("\n").toLowerCase();
-  return id >= view.floor && (!view.isPicky || takes.some((take) => take.favourite)) &&
-    view.words.every((word) => text().includes(word));
+const isInView = ({ id, takes, trashed }) => id >= view.floor && trashed === view.trashed &&
+  (!view.isPicky || takes.some((take) => take.favourite)) && (!view.q || view.found.has(id));
+
+/** The job that a card came from, or null if that is gone, or undefined if it is not known yet. */
+function parentOf({ job, source }) {
+  const parent = cards.get(source.job)?.job;
+  if (parent) return parent.trashed ? null : parent;
+  return deleted.has(source.job) || completed.get(job.song) ? null : undefined;
 }
 
 function arrange() {
-  let count = 0;
-  for (const [id, card] of cards) {
-    card.element.hidden = !revealed.has(id) && !isInView(card.job);
-    count += !card.element.hidden;
-    if (card.source) card.showOrigin(deleted.has(card.source.job) ? null : cards.get(card.source.job)?.job);
+  const all = [...cards.values()];
+  const isSearch = Boolean(view.q) || view.isPicky;
+  const isWanted = ({ job }) => isInView(job) || (revealed.has(job.id) && !job.trashed);
+  // A search shows the versions that match, and the plain list all of each song's.
+  const songs = new Set(isSearch || view.trashed ? [] : all.filter(isWanted).map((card) => card.job.song));
+  for (const card of all) {
+    card.element.hidden = !isWanted(card) && (card.job.trashed || !songs.has(card.job.song));
+    if (card.source) card.showOrigin(parentOf(card));
   }
-  const isSearch = view.words.length > 0 || view.isPicky;
-  find("#empty").hidden = !isLoaded || count > 0;
-  write(find("#empty"), isSearch ? "No song matches." : "Your songs will appear here, and start to play while they are still being made.");
+  layOut(all);
+  const isEmpty = all.every((card) => card.element.hidden);
+  const nothing = view.trashed ? "The trash is empty." : "Your songs will appear here, and start to play while they are still being made.";
+  find("#empty").hidden = !isLoaded || !isEmpty;
+  write(find("#empty"), isSearch ? "No song matches." : nothing);
+  find("#empty-trash").hidden = !view.trashed || isSearch || isEmpty;
   older.hidden = !view.floor;
 }
 
 function put(job) {
   if (deleted.has(job.id)) return;
-  if (!cards.has(job.id)) {
-    cards.set(job.id, new Card(job));
-    const next = [...list.children].find((other) => other.dataset.id < job.id);
-    list.insertBefore(cards.get(job.id).element, next ?? null);
-  }
+  if (!cards.has(job.id)) cards.set(job.id, new Card(job));
   const card = cards.get(job.id);
   if (job.revision <= card.revision) return;
   if (card.job.status === "queued" && job.status !== "queued") forgive("line");
@@ -64,21 +77,28 @@ async function fetchJob(id) {
   }
 }
 
-/** Gets the jobs that those in view came from, for their titles. A failure leaves "an earlier song". */
-async function fetchParents() {
-  const ids = [...cards.values()].filter((card) => !card.element.hidden).map((card) => card.source?.job);
-  for (const id of new Set(ids)) {
-    if (!id || cards.has(id) || deleted.has(id)) continue;
-    await fetchJob(id).catch(() => {});
+/** Gets the earlier versions of the edits that are in view. A failure leaves "an earlier song", until the next time. */
+async function completeSongs() {
+  const edits = [...cards.values()].filter((card) => !card.element.hidden && card.source?.job);
+  const songs = [...new Set(edits.map((card) => card.job.song))].filter((song) => !completed.has(song));
+  songs.forEach((song) => completed.set(song, false));
+  for (let some; (some = songs.splice(0, SONGS_A_REQUEST)).length; ) {
+    const page = await ask("GET", `v1/jobs?limit=${LARGEST_PAGE}&song=${some}`).catch(() => null);
+    page?.data.forEach(put);
+    some.forEach((song) => (page ? completed.set(song, !page.has_more) : completed.delete(song)));
     arrange();
   }
 }
 
 export function show(job) {
-  const isNew = !cards.has(job.id);
+  const before = cards.get(job.id)?.job;
   put(job);
   arrange();
-  if (isNew) fetchParents();
+  if (before?.trashed !== job.trashed) completeSongs();
+  // Only the server knows what a search finds.
+  if (view.q && (before?.request.title !== job.request.title || before?.trashed !== job.trashed)) {
+    attempt(problem, () => read(wanted(), { until: view.floor }));
+  }
   emit("job-shown");
 }
 
@@ -94,21 +114,22 @@ export function remove({ id }) {
 }
 
 /** Reads the jobs for a view that come `before` an id: a page of them, or with `until` all down to that id. */
-async function read({ words, isPicky }, { before, until }) {
+async function read({ q, isPicky, trashed }, { before, until }) {
   const reading = ++readings;
   const known = new Map([...cards].map(([id, card]) => [id, card.job]));
   const jobs = [];
   let page;
   do {
     const limit = until === undefined ? PAGE : Math.min(LARGEST_PAGE, Math.max(PAGE, cards.size));
-    const query = new URLSearchParams({ limit, q: words.join(" "), ...(isPicky && { favourite: true }) });
+    const query = new URLSearchParams({ limit, q, trashed, ...(isPicky && { favourite: true }) });
     if (jobs.length || before) query.set("before", jobs.at(-1)?.id ?? before);
     page = await ask("GET", `v1/jobs?${query}`);
     jobs.push(...page.data);
   } while (page.has_more && jobs.at(-1).id > until);
   if (reading !== readings) return;
 
-  view = { words, isPicky, floor: page.has_more ? jobs.at(-1).id : "" };
+  const found = new Set([...(before ? view.found : []), ...jobs.map((job) => job.id)]);
+  view = { q, isPicky, trashed, found, floor: page.has_more ? jobs.at(-1).id : "" };
   isLoaded = true;
   jobs.forEach(put);
   jobs.forEach((job) => known.delete(job.id));
@@ -121,15 +142,17 @@ async function read({ words, isPicky }, { before, until }) {
   }
   arrange();
   emit("job-shown");
-  fetchParents();
+  completeSongs();
 }
 
-const wanted = () => ({ words: search.value.toLowerCase().split(/\s+/).filter(Boolean), isPicky: favourites.ariaPressed === "true" });
+const isPressed = (button) => button.ariaPressed === "true";
+const wanted = () => ({ q: search.value.trim(), isPicky: isPressed(favourites), trashed: isPressed(trash) });
 
 /** Reads again as much as was shown. */
 export async function reload() {
   // A server that has restarted counts revisions from 0 again.
   for (const card of cards.values()) card.revision = -1;
+  completed.clear();
   await read(wanted(), { until: isLoaded && cards.size ? view.floor || [...cards.keys()].sort()[0] : undefined });
   emit("library-loaded");
 }
@@ -146,10 +169,12 @@ search.oninput = () => {
   clearTimeout(searchTimer);
   searchTimer = setTimeout(searchAgain, 200);
 };
-favourites.onclick = () => {
-  favourites.ariaPressed = String(favourites.ariaPressed !== "true");
-  searchAgain();
-};
+for (const filter of [favourites, trash]) {
+  filter.onclick = () => {
+    filter.ariaPressed = String(!isPressed(filter));
+    searchAgain();
+  };
+}
 older.onclick = () => attempt(problem, () => read(view, { before: view.floor }));
 
 on("job", show);
@@ -167,7 +192,7 @@ on("reveal", ({ job, take }) => attempt(problem, async () => {
   if (!cards.has(job)) await fetchJob(job);
   revealed.add(job);
   arrange();
-  fetchParents();
+  completeSongs();
   const element = cards.get(job)?.takes[take - 1].element;
   element?.focus({ preventScroll: true });
   element?.scrollIntoView({ block: "center" });

@@ -5,7 +5,9 @@ import { ask } from "./api.js";
 const FORMAT_NAMES = { opus: "Opus" };
 
 export async function readLimits() {
-  const options = (await ask("GET", "openapi.json")).components.schemas.Submission.properties;
+  const { components, paths } = await ask("GET", "openapi.json");
+  const caption = paths["/v1/caption"].post.requestBody.content["application/json"].schema;
+  const options = { ...caption.properties, ...components.schemas.Submission.properties };
   for (const input of document.querySelectorAll("input[type=number][name]")) {
     const { minimum = "", maximum = "", default: usual = "" } = options[input.name] ?? {};
     Object.assign(input, { min: minimum, max: maximum, placeholder: input.placeholder || usual });

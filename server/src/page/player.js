@@ -1,8 +1,8 @@
 // The page's one player, and the new songs that wait their turn in it.
 
-import { find, on, write } from "./dom.js";
+import { emit, find, on, write } from "./dom.js";
 import { probe } from "./download.js";
-import { isOpen, titleOf } from "./songs.js";
+import { isDraft, isOpen, titleOf } from "./songs.js";
 
 /** How long the playhead stands before that is a stall, and how long an outage may be for the music to go on by itself. */
 const [STALL_MS, RESUME_MS] = [400, 60_000];
@@ -21,7 +21,10 @@ let isHeld = false;
 let [lastTime, isStanding] = [null, false];
 /** The take that an outage cut off, and when. */
 let cutOff;
+/** The takes that are turned down, each with its gain. */
+let gains = new Map();
 
+export const positionOf = (take) => (take === current && audio.readyState ? audio.currentTime : take.position);
 export const isCurrent = (take) => take === current;
 export const isPlaying = (take) => take === current && !audio.paused && !audio.error;
 /** Whether it should be heard, but its audio has not come. */
@@ -29,7 +32,8 @@ export const isStalled = (take) => isPlaying(take) && isStanding;
 
 function show() {
   nowPlaying.hidden = !current || !isPlaying(current);
-  if (current) write(nowPlaying, `Pause “${titleOf(current.job.request)}”`);
+  if (current) write(nowPlaying, `Pause ${isDraft(current.job.request) ? "the draft " : ""}“${titleOf(current.job.request)}”`);
+  emit("player");
   current?.show();
 }
 
@@ -38,6 +42,7 @@ function load(take) {
   [current, isStream] = [take, !take.done];
   previous?.show();
   if (isStream) take.position = 0;
+  audio.volume = gains.get(take) ?? 1;
   audio.src = `${take.path}/audio`;
   audio.currentTime = take.position;
 }
@@ -52,6 +57,11 @@ export function play(take) {
   otherTabs.postMessage("playing");
   // If the browser wants a click first, the button is there for it. Other failures come as the player's error.
   audio.play().catch(show);
+}
+
+export function setGains(given) {
+  gains = given;
+  audio.volume = gains.get(current) ?? 1;
 }
 
 export function pause() {
@@ -86,7 +96,7 @@ export function playInTurn(take) {
 
 /** Starts the first new song that has audio, unless something plays. */
 export function playNext() {
-  awaited = awaited.filter((take) => !take.isClosed && (take.done || isOpen(take.job)));
+  awaited = awaited.filter((take) => !take.isClosed && !take.job.trashed && (take.done || isOpen(take.job)));
   const next = awaited.find((take) => take.seconds > 0);
   if (next && !isHeld && !(current && isPlaying(current))) play(next);
 }

@@ -17,7 +17,6 @@ const REWORDED = [
   [/^that take has no recipe/, "This take's recipe is missing from the server."],
   [/^that take has no synced/, "This take's synced lyrics are missing from the server."],
   [/^the queue is full/, "Too many songs are waiting. Try again when one has begun."],
-  [/^send the server's API key/, "The server's key has changed. Reload the page to enter it."],
   [/^the body may have at most/, "That is too much to send. Shorten the text, or choose a smaller cover."],
   [/^the body (took too long|was cut off)/, "The connection broke off while that was being sent. Try again."],
   [/^the song has no words to sync/, "These lyrics have no words to sync. Untick “Sync the lyrics”."],
@@ -41,7 +40,7 @@ export function plainly(message) {
   return text.replace(/^\p{Ll}/u, (first) => first.toUpperCase()).replace(/(?<![.!?…])$/, ".");
 }
 
-const CAUSES = { 0: "connection", 401: "connection", 502: "connection", 504: "connection", 429: "line", 503: "line" };
+const CAUSES = { 0: "connection", 502: "connection", 504: "connection", 429: "line", 503: "line" };
 
 /** Shows an error in an element, or with none clears it. */
 export function complain(element, error) {
@@ -59,10 +58,12 @@ export function forgive(cause, ms = 0) {
 
 /** Does something, with its outcome in place of the last one's in `element`. */
 export async function attempt(element, action) {
+  const wasFailing = Boolean(element.textContent);
   complain(element);
   try {
     await action();
   } catch (error) {
     complain(element, error);
+    if (!wasFailing) element.scrollIntoView({ block: "nearest" });
   }
 }

@@ -46,19 +46,9 @@ export function soundOf(request, recipe) {
   };
 }
 
-/** All that the form needs to make the song again. */
-export function everythingOf({ id, request, takes }, recipe) {
-  const kind = sourceOf(request)?.kind;
-  // A continuation's recipe has lengths that were worked out for the part that it added.
-  const lengths = recipe && kind !== "continue" ? recipe.settings : request;
+/** How a take's file is made, and its tags. */
+export function fileOf({ id, request }, recipe) {
   return {
-    ...textOf(request),
-    ...soundOf(request, recipe),
-    duration: time(lengths.duration),
-    min_duration: time(lengths.min_duration),
-    takes: takes.length,
-    seed: request.seed,
-    prefix_frames: (!kind && request.prefix_frames) || "",
     lrc: Boolean(request.lrc),
     format: request.format ?? "wav",
     sample_format: request.sample_format ?? (recipe?.sample_format === "s16" ? "" : recipe?.sample_format ?? ""),
@@ -69,5 +59,23 @@ export function everythingOf({ id, request, takes }, recipe) {
     artist: request.artist ?? "",
     album: request.album ?? "",
     cover: request.cover ? { name: "The song's cover", job: id } : null,
+  };
+}
+
+/** All that the form needs to make the song again, unless it is an edit. */
+export function everythingOf(job, recipe) {
+  const { request, takes } = job;
+  const kind = sourceOf(request)?.kind;
+  // A continuation's recipe has lengths that were worked out for the part that it added.
+  const lengths = recipe && kind !== "continue" ? recipe.settings : request;
+  return {
+    ...textOf(request),
+    ...soundOf(request, recipe),
+    ...fileOf(job, recipe),
+    duration: time(lengths.duration),
+    min_duration: time(lengths.min_duration),
+    takes: takes.length,
+    seed: request.seed,
+    prefix_frames: (!kind && request.prefix_frames) || "",
   };
 }

@@ -53,6 +53,18 @@ export function qualityOf(request) {
   return QUALITY[presetWith(rendering)] ?? `custom, ${rendering.steps} step${rendering.steps === 1 ? "" : "s"}`;
 }
 
+/** Whether it was rendered in no more steps than a draft is. */
+export const isDraft = (request) => renderingOf(request).steps <= PRESETS.draft.steps;
+
+/** How an edit differs from the job that it came from, beside its notes. */
+export function changesFrom(parent, request) {
+  const differs = (name) => request[name] != null && String(request[name]) !== String(parent[name] ?? "");
+  const [before, after] = [parent, request].map(qualityOf);
+  const names = { caption: "new caption", lyrics: "new words", lora: "other adapters", variant: "another variant", format: "another format" };
+  const changes = Object.keys(names).filter(differs).map((name) => names[name]);
+  return before && after && before !== after ? [...changes, `${after} in place of ${before}`] : changes;
+}
+
 /** No two takes have the same, as it ends with the random part of the job's id. */
 export function fileStem({ id, request }, number) {
   const words = (text) => text.toLowerCase().match(/[\p{L}\p{M}\p{N}]+/gu) ?? [];

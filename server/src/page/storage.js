@@ -21,3 +21,6 @@ function shelf(name) {
 export const ofTab = shelf("sessionStorage");
 /** Lasts for good, and all tabs share it. */
 export const ofBrowser = shelf("localStorage");
+
+/** A name that nothing else has. Later ones sort after earlier ones. */
+export const token = () => `${Date.now().toString(36)}${Math.random().toString(36).slice(2)}`;

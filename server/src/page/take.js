@@ -1,6 +1,7 @@
 // One take: its waveform and lyrics, its share of the player, and what can be made from it.
 
 import { ask, send, unreachable } from "./api.js";
+import * as compare from "./compare.js";
 import { emit, fromTemplate, on, write } from "./dom.js";
 import { saveLink } from "./download.js";
 import { offerExport } from "./export.js";
@@ -8,7 +9,7 @@ import { startEdit } from "./form.js";
 import { Lyrics } from "./lyrics.js";
 import * as player from "./player.js";
 import { attempt, complain, plainly } from "./problems.js";
-import { fileStem } from "./songs.js";
+import { fileStem, isDraft } from "./songs.js";
 import { FRAME_RATE, clock } from "./time.js";
 import { Waveform } from "./waveform.js";
 
@@ -47,6 +48,7 @@ export class Take {
     };
     this.part(".unfetched button").onclick = () => this.#fetchAgain();
     act(".favourite", async () => emit("job", await ask("PATCH", this.path, { favourite: !this.state.favourite })));
+    act(".compare", () => compare.choose(this));
     act(".export", () => offerExport(this.job, number));
     for (const link of [".download", ".recipe", ".lrc"]) act(link, () => saveLink(this.part(link)));
     for (const kind of ["replay", "continue", "replace"]) {
@@ -58,6 +60,7 @@ export class Take {
     this.observer.observe(this.part(".wave"));
     scheme.addEventListener("change", () => this.show(), { signal });
     on("connected", () => !this.part(".unfetched").hidden && this.#fetchAgain(), signal);
+    on("compared", () => this.#showComparing(), signal);
     on("span-typed", ({ job, take, from, to }) => {
       if (job !== this.job.id || take !== number) return;
       this.span = from < to ? { from, to } : null;
@@ -98,10 +101,13 @@ export class Take {
     const rank = job.request.replace && job.takes.length > 1 && this.number === 1 ? " · best fit" : "";
     write(this.part(".name"), `Take ${this.number}${rank} · seed ${seed}`);
     const stem = fileStem(job, this.number);
-    const files = { download: ["audio", job.request.format ?? "wav"], recipe: ["recipe", "json"], lrc: ["lrc", "lrc"] };
+    const files = { download: ["download", job.request.format ?? "wav"], recipe: ["recipe", "json"], lrc: ["lrc", "lrc"] };
     for (const [link, [route, extension]] of Object.entries(files)) {
       Object.assign(this.part(`.${link}`), { href: `${this.path}/${route}`, download: `${stem}.${extension}` });
     }
+    this.part(".draft").hidden = !isDraft(job.request);
+    write(this.part(".download"), isDraft(job.request) ? "Download draft" : "Download");
+    this.#showComparing();
     this.part(".lrc").hidden = !lrc;
     this.part(".favourite").ariaPressed = String(favourite);
     this.part(".play").disabled = seconds === 0;
@@ -110,6 +116,12 @@ export class Take {
     Object.assign(this.part("input"), { max: seconds, disabled: !done });
     this.#fetch();
     this.show();
+  }
+
+  #showComparing() {
+    const side = compare.sideOf(this);
+    write(this.part(".compare"), side ? `Comparing as ${side}` : compare.awaitsAnother() ? "Compare with A" : "Compare");
+    this.part(".compare").classList.toggle("ready", Boolean(side));
   }
 
   /** Gets the waveform and the lyrics if they have changed and can be seen, one request at a time. */
@@ -144,7 +156,7 @@ export class Take {
 
   toggle() {
     if (player.isPlaying(this)) player.pause();
-    else player.play(this);
+    else compare.play(this);
   }
 
   seek(seconds) {
@@ -161,10 +173,15 @@ export class Take {
     this.show();
   }
 
+  silence() {
+    compare.forget(this);
+    player.release(this);
+  }
+
   close() {
     this.#closed.abort();
     this.observer.disconnect();
-    player.release(this);
+    this.silence();
   }
 
   /** Shows what changes as it plays. */

@@ -38,7 +38,7 @@ pub struct Models {
 
 #[derive(Default, Serialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
-struct Model {
+pub struct Model {
     id: &'static str,
     object: &'static str,
     created: u64,
@@ -58,7 +58,11 @@ struct Model {
     tags: Option<Vec<String>>,
 }
 
-pub async fn models(State(server): Server) -> Reply<Json<Models>> {
+pub async fn models(server: Server) -> Reply<Json<Models>> {
+    Ok(Json(Models { object: "list", data: [model(server).await?.0] }))
+}
+
+pub async fn model(State(server): Server) -> Reply<Json<Model>> {
     blocking(move || {
         let catalogue = &server.catalogue;
         let mut model = Model {
@@ -78,7 +82,7 @@ pub async fn models(State(server): Server) -> Reply<Json<Models>> {
             }
             Prompter::Speech(prompter) => model.tags = Some(prompter.tags().into_iter().map(Into::into).collect()),
         }
-        Ok(Json(Models { object: "list", data: [model] }))
+        Ok(Json(model))
     })
     .await
 }

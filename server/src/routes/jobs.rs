@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use m3_api::speech::{Recipe, hide_voices};
 use schemars::JsonSchema;
@@ -16,16 +16,30 @@ use serde::{Deserialize, Serialize};
 use super::{OfJob, OfTake, Server, audio, blocking, body};
 use crate::error::{Refusal, Reply, in_job};
 use crate::job::{Job, View};
-use crate::record::Record;
+use crate::record::{Admitted, Record};
+use crate::search::Terms;
 
+pub const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
 const JSON_LINES: &str = "application/jsonl";
 
 pub async fn submit(State(server): Server, request: Request) -> Reply {
-    body::handle(server, request, in_job, |server, body| {
-        let admitted = server.catalogue.admit(body, &server.queue)?;
+    let headers = request.headers().clone();
+    body::handle(server, request, in_job, move |server, body| {
+        let submission = submission(&headers, &body);
+        // Before it is checked, as what it names may be gone by now.
+        if let Some(job) = server.queue.earlier(&submission) {
+            return Ok(accepted(&job));
+        }
+        let admitted = Admitted { submission, ..server.catalogue.admit(body, &server.queue)? };
         Ok(accepted(&*server.queue.submit(admitted, None)?))
     })
     .await
+}
+
+/// What a request that is sent again is known by, if it has a key.
+pub fn submission(headers: &HeaderMap, asked: &impl Serialize) -> Option<String> {
+    let key = headers.get(IDEMPOTENCY_KEY)?.as_bytes();
+    serde_json::to_string(&(key, asked)).ok().map(m3_files::sha256)
 }
 
 pub fn accepted(job: &Job) -> Response {
@@ -40,10 +54,15 @@ pub struct Search {
     limit: Option<String>,
     /// The last id of the page before.
     before: Option<String>,
-    /// Words that must all be in a job's title, artist, album or text, in any case.
+    /// Words, and phrases in quotes, that must all be in a job's title, artist, album or text, whatever the case and accents.
     q: Option<String>,
     /// Whether a take is one.
     favourite: Option<bool>,
+    /// With true, those in the trash, and no others.
+    #[serde(default)]
+    trashed: bool,
+    /// The versions of some songs, with commas between their ids.
+    song: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -57,17 +76,19 @@ pub async fn list(State(server): Server, page: Result<Query<Search>, QueryReject
     let unknown = |_| {
         Refusal::new(
             StatusCode::BAD_REQUEST,
-            "the query may have `limit`, `before`, `q` and `favourite=true`, once each",
+            "the query may have `limit`, `before`, `q`, `song`, `favourite=true` and `trashed=true`, once each",
         )
     };
-    let Query(Search { limit, before, q, favourite }) = page.map_err(unknown)?;
+    let Query(Search { limit, before, q, favourite, trashed, song }) = page.map_err(unknown)?;
     let limit = limit.map_or(Some(100), |limit| limit.parse().ok()).filter(|limit| (1..=1000).contains(limit));
     let limit = limit.ok_or_else(|| Refusal::field("limit", "limit must be from 1 to 1000"))?;
     let search = move || {
-        let query = q.unwrap_or_default().to_lowercase();
-        let words = Vec::from_iter(query.split_whitespace());
+        let terms = Terms::parse(&q.unwrap_or_default());
         let is_wanted = |record: &Record| {
-            favourite.is_none_or(|is| is == record.takes.iter().any(|take| take.favourite)) && record.mentions(&words)
+            record.trashed == trashed
+                && favourite.is_none_or(|is| is == record.takes.iter().any(|take| take.favourite))
+                && song.as_ref().is_none_or(|songs| songs.split(',').any(|song| song == record.song))
+                && terms.are_in(&record.request)
         };
         Ok(server.queue.list(before, limit + 1, is_wanted))
     };

@@ -1,8 +1,8 @@
-//! Looking after finished jobs: titles, favourites, covers and trying again.
+//! Looking after finished jobs: titles, the trash, favourites, covers and trying again.
 
 use axum::Json;
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use m3_api::audio::Tags;
 use m3_api::order::json;
@@ -13,12 +13,14 @@ use super::{OfJob, OfTake, Server, blocking, body, jobs};
 use crate::error::{Refusal, Reply, in_job};
 use crate::job::View;
 use crate::orders::file_options;
-use crate::record::{Admitted, CLIP_FILE, COVER_FILE, NOTES_FILE, SOURCE_FILE, Status};
+use crate::record::{Admitted, CLIP_FILE, COVER_FILE, NOTES_FILE, Record, SOURCE_FILE, Status};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JobChange {
     title: Option<String>,
+    /// A job in the trash keeps its files, and is listed only with `trashed=true`.
+    trashed: Option<bool>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -27,16 +29,16 @@ pub struct TakeChange {
     favourite: Option<bool>,
 }
 
-/// A file that is written already keeps its tags, and so its hash. An export has the new title.
-pub async fn rename(State(server): Server, OfJob(job): OfJob, request: Request) -> Reply<Json<View>> {
+/// A file that is written already keeps its tags, and so its hash. A download and an export have the new title.
+pub async fn change(State(server): Server, OfJob(job): OfJob, request: Request) -> Reply<Json<View>> {
     body::handle(server, request, in_job, move |_, body| {
-        let is_given = body.contains_key("title");
-        let tags = Tags::named(json::read::<JobChange>(&body)?.title, None, None);
-        tags.validate()?;
-        if is_given {
-            job.amend(|record| drop(record.request.insert("title".into(), tags.title.into())))
-                .map_err(Refusal::internal)?;
-        }
+        let JobChange { title, trashed } = json::read(&body)?;
+        Tags::named(title.clone(), None, None).validate()?;
+        let change = |record: &mut Record| {
+            record.request.extend(body.contains_key("title").then(|| ("title".into(), title.into())));
+            record.trashed = trashed.unwrap_or(record.trashed);
+        };
+        job.amend(change).map_err(Refusal::internal)?;
         Ok(Json(job.view()))
     })
     .await
@@ -53,7 +55,7 @@ pub async fn mark(State(server): Server, OfTake(job, take): OfTake, request: Req
 }
 
 /// A new job with all that this one had, even if the take that it came from is gone.
-pub async fn retry(State(server): Server, OfJob(job): OfJob) -> Reply {
+pub async fn retry(State(server): Server, OfJob(job): OfJob, headers: HeaderMap) -> Reply {
     if !matches!(job.status(), Status::Failed | Status::Cancelled) {
         return Err(Refusal::new(StatusCode::CONFLICT, "only a job that failed or was cancelled can be tried again"));
     }
@@ -64,7 +66,8 @@ pub async fn retry(State(server): Server, OfJob(job): OfJob) -> Reply {
             attachments.extend(job.attachment(name).map_err(Refusal::internal)?.map(|bytes| (name, bytes)));
         }
         let seeds = record.takes.iter().map(|take| take.seed).collect();
-        let admitted = Admitted { seeds, fields: record.request, attachments };
+        let submission = jobs::submission(&headers, &job.id);
+        let admitted = Admitted { seeds, fields: record.request, attachments, submission };
         Ok(jobs::accepted(&*server.queue.submit(admitted, None)?))
     })
     .await

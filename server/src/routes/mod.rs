@@ -10,6 +10,7 @@ mod library;
 mod openapi;
 mod speech;
 mod table;
+mod takes;
 
 use std::sync::Arc;
 

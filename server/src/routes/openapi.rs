@@ -39,6 +39,8 @@ impl Routes {
         let (method, path) = route.split_once(' ').expect("a method and a path");
         let filter = method.parse::<Method>().ok().and_then(|method| method.try_into().ok()).expect("a method");
         self.router = std::mem::take(&mut self.router).route(path, on(filter, handler));
+        // The router's mark for a parameter that may hold slashes.
+        let path = &path.replace('*', "");
         let parameters = [("id", json!({"type": "string"})), ("take", json!({"type": "integer", "minimum": 1}))];
         let parameters = parameters.into_iter().filter(|(name, _)| path.contains(&format!("{{{name}}}")));
         let parameters =

@@ -4,7 +4,7 @@ use m3_api::order::json::schema;
 use serde_json::json;
 
 use super::openapi::{Routes, answered, named};
-use super::{Captioned, about, audio, caption, events, export, jobs, library, prompt, session, speech};
+use super::{Captioned, about, audio, caption, events, export, jobs, library, prompt, session, speech, takes};
 
 const AUDIO: &[&str] = &["audio/wav", "audio/flac", "audio/mpeg", "audio/ogg", "audio/aac", "audio/mp4", "audio/pcm"];
 const EVENTS: &[&str] = &["text/event-stream"];
@@ -26,6 +26,8 @@ pub fn for_clients(routes: &mut Routes) {
         .answers(answered::<about::AudioModels>());
     routes.add("GET /v1/models", about::models, "listModels", "The model, and its variants with the default first.")
         .answers(answered::<about::Models>());
+    routes.add("GET /v1/models/{*id}", about::model, "showModel", "The model, whatever it is called, as in the speech route.")
+        .answers(answered::<about::Model>());
     routes.add("POST /v1/prompt", prompt, "showPrompt", "Text as the model will see it.")
         .takes(named("Text")).answers(named("Prompt"));
     routes.add("POST /v1/caption", caption, "writeCaption", "A song's caption in the form that the model knows, from a few fields.")
@@ -39,18 +41,18 @@ pub fn for_clients(routes: &mut Routes) {
 
     routes.add("GET /v1/jobs", jobs::list, "listJobs", "Jobs, the newest first.")
         .takes_query::<jobs::Search>().answers(answered::<jobs::Page>());
-    routes.add("POST /v1/jobs", jobs::submit, "submitJob", "Queue a job.")
-        .takes(named("Submission")).may_be_busy().gives_json("202", "It is on disk, and will run.", named("Job"));
+    routes.add("POST /v1/jobs", jobs::submit, "submitJob", "Queue a job, unless the same fields have come with the same key before.")
+        .takes(named("Submission")).takes_header(jobs::IDEMPOTENCY_KEY).may_be_busy().gives_json("202", "It is on disk, and will run.", named("Job"));
     routes.add("GET /v1/jobs/{id}", jobs::show, "showJob", "A job.")
         .answers(named("Job"));
-    routes.add("PATCH /v1/jobs/{id}", library::rename, "renameJob", "Change a job's title, which only later exports have.")
+    routes.add("PATCH /v1/jobs/{id}", library::change, "renameJob", "Change a job's title, or move it into or out of the trash.")
         .takes(schema::<library::JobChange>()).answers(named("Job"));
     routes.add("DELETE /v1/jobs/{id}", jobs::delete, "deleteJob", "Cancel a job, and remove its files.")
         .gives("204", "It is gone.", &[]);
     routes.add("POST /v1/jobs/{id}/cancel", jobs::cancel, "cancelJob", "Stop a job, unless it is over. Whole takes stay.")
         .answers(named("Job"));
     routes.add("POST /v1/jobs/{id}/retry", library::retry, "retryJob", "Queue a copy of a job that failed or was cancelled.")
-        .may_be_busy().gives_json("202", "The new job.", named("Job"));
+        .takes_header(jobs::IDEMPOTENCY_KEY).may_be_busy().gives_json("202", "The new job.", named("Job"));
     routes.add("GET /v1/jobs/{id}/cover", library::cover, "getCover", "The job's cover.")
         .gives("200", "The image.", &["image/jpeg", "image/png"]);
     routes.add("GET /v1/jobs/{id}/events", events::of_job, "followJob", "Follow a job until it is over.")
@@ -66,6 +68,12 @@ pub fn for_clients(routes: &mut Routes) {
         .gives("200", "A stream whose job fails is broken off.", AUDIO).header("200", "X-Seed", "The take's seed.")
         .gives("206", "The range of its file.", AUDIO)
         .gives("416", "The range is past the end.", &[]);
+    routes.add(&take("GET", "/download"), takes::download, "downloadTake", "A whole take's file, with the title that its job has now.")
+        .gives("200", "The file. Its audio is not encoded again.", AUDIO);
+    routes.add(&take("GET", "/loudness"), takes::loudness, "getLoudness", "A whole take's loudness.")
+        .answers(answered::<takes::Loudness>());
+    routes.add(&take("GET", "/sections"), takes::sections, "listSections", "The sections of a song that an edit can name.")
+        .answers(answered::<takes::Sections>());
     routes.add(&take("GET", "/recipe"), jobs::recipe, "getRecipe", "The recipe so far. That of speech is JSON Lines.")
         .answers(json!({"type": "object"}));
     routes.add(&take("GET", "/lrc"), jobs::lrc, "getLrc", "The synced lyrics, if the job asked for them.")

@@ -24,6 +24,44 @@ def check_a_wrong_or_foreign_key_can_be_corrected(page: Page) -> None:
     assert page.run("return sessionStorage['m3.key']") == KEY
 
 
+def check_a_new_key_is_asked_for_in_place(page: Page) -> None:
+    page.open()
+    page.write_a_song()
+    page.run("window.isSameLoad = true")
+    page.server.key = "another"
+    page.server.restart()
+    page.sees("#sign-in .error", "key has changed")
+    page.one("#sign-in input").send_keys("another", Keys.ENTER)
+    page.gone("#outage")
+    page.hear(page.make())
+    assert page.run("return window.isSameLoad")
+
+
+def check_a_song_whose_reply_is_lost_is_made_once(page: Page) -> None:
+    lose = """
+    let [left, own] = [arguments[0], window.fetch.bind(window)];
+    window.fetch = async (path, options) => {
+      const response = await own(path, options);
+      return path === "v1/jobs" && left-- > 0 ? Promise.reject(new TypeError()) : response;
+    };
+    """
+    page.open()
+    page.write_a_song()
+    page.run(lose, 1)
+    page.make()
+    assert len(page.server.jobs()) == 1 and not page.all("#problem")
+
+    page.run(lose, 99)
+    page.submit()
+    page.sees("#problem", "cannot be reached")
+    page.reload()
+    page.submit()
+    page.hear(page.new_job(1))
+    assert len(page.server.jobs()) == 2
+    page.make()
+    assert len(page.server.jobs()) == 3, "the same song can be asked for again"
+
+
 def check_seven_tabs_all_work(page: Page) -> None:
     page.open()
     first = page.browser.current_window_handle

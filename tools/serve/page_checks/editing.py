@@ -59,7 +59,6 @@ def check_a_selected_span_is_replaced(page: Page) -> None:
 def check_continuing_adds_what_is_asked(page: Page) -> None:
     original = page.server.song(duration=4, min_duration=4)
     page.open()
-    page.click("#song .presets label")
     page.fill(duration=1)
     page.point(card(original), 0.25)
     page.click(".continue")
@@ -113,7 +112,6 @@ def check_adapters_files_and_all_settings_again(page: Page) -> None:
     page.click("#advanced summary")
     page.fill(guidance=1.3, top_k=20, steps=3)
     page.look("settings")
-    until(lambda: page.run("return sessionStorage['m3.cover']"), "the cover to be read")
     page.reload()
     job = page.make()
     [adapter] = page.server.recipe(job)["adapters"]
@@ -124,7 +122,7 @@ def check_adapters_files_and_all_settings_again(page: Page) -> None:
     assert [tags["title"], tags["artist"], tags["album"]] == ["雨", "Zoë", "Ночь"] and abs(loudness(file) + 20) < 0.5
     until(lambda: page.run("return document.querySelector('.cover').naturalWidth"), "the cover")
 
-    page.run("localStorage.clear(); for (const name of ['m3.draft', 'm3.cover']) sessionStorage.removeItem(name)")
+    page.run("localStorage.clear(); sessionStorage.removeItem('m3.draft')")
     page.reload()
     assert page.values("caption", "seed") == ["", ""]
     page.click(".reuse-all")

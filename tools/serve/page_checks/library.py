@@ -1,7 +1,11 @@
-"""Titles, favourites, search, where songs came from, and trying again."""
+"""Titles, favourites, search, where songs came from, the trash, and trying again."""
+
+import shutil
+from pathlib import Path
 
 from selenium.webdriver import Keys
 
+from .editing import probe
 from .page import Page, card
 from .server import until
 
@@ -27,9 +31,12 @@ def check_rename_favourite_search_and_origin(page: Page) -> None:
         filler = page.server.submit(duration=0.04, steps=1)
     page.server.wait(rain)
     page.server.wait(filler)
-    child = page.server.song(caption=None, lyrics=None, seed=None, duration=None, replay={"job": rain, "take": 2})
+    child = page.server.edit(replay={"job": rain, "take": 2})
     page.open()
-    assert len(page.all(".job")) == 20 and not page.all(card(rain))
+    page.one(card(rain))
+    assert len(page.all(".entry")) == 20 and len(page.all(".job")) == 21, (
+        "a version from an older page is with its song"
+    )
     page.click(f"{card(child)} .origin button")
     page.one(f"{card(rain)} .take:nth-child(2):focus")
 
@@ -47,7 +54,6 @@ def check_rename_favourite_search_and_origin(page: Page) -> None:
     page.one("#search").send_keys("ROOF rain")
     until(lambda: page.texts(".job h3") == ["Slow folk", "Été"], "the songs with those words")
     page.click(f"{card(rain)} .delete")
-    page.answer("delete")
     page.sees(f"{card(child)} .origin", "take 2 of a deleted song")
     page.one("#search").send_keys(" snow")
     page.sees("#empty", "No song matches")
@@ -66,3 +72,71 @@ def check_a_failed_song_is_tried_again(page: Page) -> None:
     again = page.new_job(2)
     page.hear(again)
     assert page.texts(f"{card(again)} h3") == ["Warm"]
+
+
+def check_a_search_finds_accents_phrases_and_new_songs(page: Page) -> None:
+    page.server.song(title="Café", lyrics="rain on\nthe roof", duration=0.2)
+    page.server.song(title="Other", lyrics="on the rain roof", duration=0.2)
+    page.open()
+    for query, titles in [("cafe", ["Café"]), ("on the roof", ["Other", "Café"]), ('"on the roof"', ["Café"])]:
+        page.one("#search").clear()
+        page.one("#search").send_keys(query)
+        until(lambda titles=titles: page.texts(".job h3") == titles, query)  # type: ignore[misc]
+    page.server.song(title="Not this", duration=0.2)
+    page.server.song(title="On the Róof", duration=0.2)
+    until(lambda: page.texts(".job h3") == ["On the Róof", "Café"], "the new song")
+
+
+def check_a_deleted_song_can_be_brought_back(page: Page) -> None:
+    first, second, third = [page.server.song(title=title, duration=1) for title in ["One", "Two", "Three"]]
+    page.open()
+    page.click(f"{card(first)} .delete")
+    page.sees("#undo", "“One” is in the trash")
+    page.gone(card(first))
+    page.click("#undo button")
+    page.one(card(first))
+    for job in [first, second, third]:
+        page.click(f"{card(job)} .delete")
+        page.gone(card(job))
+    page.look("deleted")
+
+    page.server.restart()
+    page.reload()
+    page.click("#trash")
+    page.one(f"{card(first)} .restore")
+    page.look("trash")
+    page.click(f"{card(first)} .restore")
+    page.gone(card(first))
+    page.click(f"{card(second)} .destroy")
+    page.answer("delete")
+    page.gone(card(second))
+    page.click("#empty-trash")
+    page.answer("delete")
+    page.sees("#empty", "The trash is empty")
+    page.click("#trash")
+    page.click(f"{card(first)} .play")
+    page.hear(first)
+    until(lambda: [it.name for it in page.server.songs.glob("0*")] == [first], "the others' folders to go")
+
+
+def check_a_renamed_song_downloads_with_its_new_title(page: Page) -> None:
+    page.server.song(title="Old", artist="Zoë", format="m4a")
+    page.open()
+    page.click(".rename")
+    page.press("Été", Keys.ENTER)
+    page.sees(".job h3", "Été")
+    _, tags = probe(page.download(".download"))
+    assert (tags["title"], tags["artist"]) == ("Été", "Zoë")
+
+
+def check_libraries_of_earlier_releases_open(page: Page) -> None:
+    for number, versions in [(1, 2), (2, 1)]:
+        page.server.stop()
+        shutil.rmtree(page.server.songs)
+        shutil.copytree(Path(__file__).parents[3] / f"tests/serve/songs-format-{number}", page.server.songs)
+        page.server.start()
+        page.open() if number == 1 else page.reload()
+        page.click(f"{card('01900000000000000001')} .play")
+        page.hear("01900000000000000001")
+        assert (len(page.all(".entry")), len(page.all(".job"))) == (1, versions)
+    until(lambda: page.run("return document.querySelector('.cover').naturalWidth"), "the cover")

@@ -128,9 +128,8 @@ def check_folded_settings_show_and_at_least_cannot_override_length(page: Page) -
 
 
 def check_errors_are_plain_and_go_when_untrue(page: Page) -> None:
-    page.server.stop()
     page.server.model = ["--demo"]
-    page.server.start("--queue", "1")
+    page.server.restart("--queue", "1")
     page.open()
     page.sees("#sync-hint", "cannot sync")
     page.one("#lyrics").send_keys(Keys.CONTROL, Keys.ENTER)
@@ -154,6 +153,23 @@ def check_errors_are_plain_and_go_when_untrue(page: Page) -> None:
     page.gone("#problem")
 
 
+def check_on_a_phone_an_error_is_in_view_by_its_field(page: Page) -> None:
+    page.open()
+    with page.sized(360, 640):
+        page.submit()
+        page.sees_error_by("#problem", "#caption")
+        page.write_a_song(duration="0.01")
+        page.submit()
+        page.sees_error_by("#problem", "[name=duration]")
+        page.fill(duration=1)
+        page.click("#advanced summary")
+        page.fill(top_k=-1)
+        page.click("#advanced summary")
+        page.submit()
+        page.sees_error_by("#problem", "[name=top_k]")
+        page.photograph("error-360")
+
+
 def check_markup_stays_text(page: Page) -> None:
     page.server.write_adapter("<i>warm")
     job = page.server.song(title=MARKUP, artist=MARKUP, caption=MARKUP, lyrics=MARKUP, lrc=True, lora=["<i>warm"])
@@ -164,6 +180,11 @@ def check_markup_stays_text(page: Page) -> None:
     assert page.texts(".job h3, .caption, .lyrics") == [MARKUP] * 3
     page.click(".continue")
     page.sees("#source", MARKUP)
+    page.click(".compare")
+    page.sees("#compare", MARKUP)
     page.click(".delete")
+    page.sees("#undo", MARKUP)
+    page.click("#trash")
+    page.click(".destroy")
     page.sees("#question", MARKUP)
     assert not page.run("return document.querySelector('b, i, img[src=x]')")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from demo_server import KEY
 from selenium.common.exceptions import WebDriverException
 from selenium.webdriver import ActionChains, Chrome, Keys
 from selenium.webdriver.remote.webdriver import WebDriver
@@ -51,7 +50,7 @@ class Page:
 
     def open(self) -> None:
         self.visit()
-        self.one("[name=key]").send_keys(KEY, Keys.ENTER)
+        self.one("#sign-in input").send_keys(self.server.key, Keys.ENTER)
         self.connected()
 
     def open_tab(self) -> str:
@@ -65,7 +64,9 @@ class Page:
         self.connected()
 
     def connected(self) -> None:
-        self.sees("#connection", "Running")
+        # A phone does not show it.
+        script = "return document.querySelector('#connection').textContent"
+        until(lambda: "Running" in self.run(script), "a connection")
 
     def leave(self) -> None:
         """Closes all tabs but one, which it empties."""
@@ -131,7 +132,7 @@ class Page:
         self.reach(select).find_element("css selector", f"[value='{value}']").click()
 
     def values(self, *names: str) -> list[Any]:
-        script = "return arguments[0].map((name) => document.querySelector('#song').elements[name].value)"
+        script = "return arguments[0].map((name) => document.querySelector('main form').elements[name].value)"
         return self.run(script, names)
 
     def write_a_song(self, **fields: object) -> None:
@@ -226,6 +227,15 @@ class Page:
         finally:
             self.resize(1360, 1000)
 
+    def sees_error_by(self, message: str, control: str) -> None:
+        """Both must be in the window, near each other, and under nothing else."""
+        script = """
+        const boxes = [...arguments].map((it) => it.getBoundingClientRect());
+        const isOnTop = (it, { x, y, width, height }) => it.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+        return [...arguments].every((it, index) => isOnTop(it, boxes[index])) && Math.abs(boxes[0].top - boxes[1].bottom) < 30;
+        """
+        until(lambda: self.run(script, self.one(message), self.one(control)), f"{message} to be by {control}")
+
     def photograph(self, name: str) -> None:
         if self.screenshots:
             self.browser.save_screenshot(self.screenshots / f"{name}-{self.browser.name}.png")
@@ -234,7 +244,7 @@ class Page:
         """On a desk and on a phone, nothing may stick out sideways."""
         for width, height in [(1360, 1000), (360, 2000)]:
             with self.sized(width, height):
-                parts = "[document.documentElement, ...document.querySelectorAll('dialog[open], #song, .job')]"
+                parts = "[document.documentElement, ...document.querySelectorAll('dialog[open], #song, .entry, .card')]"
                 assert self.run(f"scrollTo(0, 0); return {parts}.every((it) => it.scrollWidth <= it.clientWidth)")
                 if self.screenshots and isinstance(self.browser, Chrome):
                     for scheme in ["dark", "light"]:

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import time
+import urllib.parse
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,7 @@ class Server:
         self.songs, self.adapters = folder / "songs", folder / "adapters"
         self.adapters.mkdir(parents=True)
         self.model = ["--model", str(package)]
+        self.key = KEY
         self.log = folder / "log"
         self.port = new_port()
 
@@ -68,7 +70,8 @@ class Server:
         self.stop()
 
     def start(self, *options: str) -> None:
-        own = ["--songs", str(self.songs), "--adapters", str(self.adapters), "--allow-host", HOST, "--threads", "1"]
+        own = ["--songs", str(self.songs), "--api-key", self.key, "--allow-host", HOST, "--threads", "1"]
+        own += [] if "--speech" in self.model else ["--adapters", str(self.adapters)]
         with self.log.open("a") as log:
             self.process, self.url = start(self.programs, [*self.model, *own, *options], self.port, log)
 
@@ -76,10 +79,14 @@ class Server:
         with self.process:
             self.process.kill()
 
+    def restart(self, *options: str) -> None:
+        self.stop()
+        self.start(*options)
+
     def send(self, method: str, path: str, body: object = None) -> bytes:
         data = None if body is None else json.dumps(body).encode()
-        address = f"http://127.0.0.1:{self.port}/v1/{path}"
-        request = urllib.request.Request(address, data, {"Authorization": f"Bearer {KEY}"}, method=method)
+        address = urllib.parse.urljoin(f"http://127.0.0.1:{self.port}/v1/", path)
+        request = urllib.request.Request(address, data, {"Authorization": f"Bearer {self.key}"}, method=method)
         with urllib.request.urlopen(request, timeout=60) as response:
             return response.read()
 
@@ -106,6 +113,10 @@ class Server:
 
     def song(self, **fields: object) -> str:
         return self.wait(self.submit(**fields))
+
+    def edit(self, **fields: object) -> str:
+        """A song with only these fields, so that it takes the rest from its source."""
+        return self.song(**dict.fromkeys(SONG) | fields)
 
     def occupy(self) -> str:
         """Keeps the model busy until the job is cancelled."""

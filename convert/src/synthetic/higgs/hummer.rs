@@ -1,8 +1,8 @@
 //! The demo model for speech: Higgs Audio's networks with weights that are wired by hand, and not trained.
 //!
 //! It cannot speak. It hums notes at random for about as long as its text would take, over a drone that stands for its
-//! voice: it picks one if it is given no clip, and otherwise keeps the clip's. So all that m3 does around the model can
-//! be heard at work, with nothing to download or to store.
+//! voice: it picks one if it is given no clip, and otherwise the nearest to the clip's pitch. So all that m3 does around
+//! the model can be heard at work, with nothing to download or to store.
 
 use std::f32::consts::TAU;
 use std::path::Path;
@@ -36,6 +36,8 @@ const TAGS: [&str; 12] = [
 /// In Hz, for the codes of the first codebook and of the second. Each has whole periods in a frame, and 0 is a rest.
 const NOTES: [f32; 10] = [0.0, 300.0, 350.0, 400.0, 450.0, 500.0, 600.0, 700.0, 800.0, 900.0];
 const DRONES: [f32; 6] = [100.0, 125.0, 150.0, 175.0, 200.0, 225.0];
+/// The amplitude below which a frame of a clip is a pause.
+const FAINTEST_TONE: f32 = 0.004;
 const ROWS_A_BYTE: f32 = 1.6;
 /// For the shortest text.
 const SPARE_ROWS: f32 = 8.0;
@@ -75,7 +77,13 @@ fn configs() -> Configs {
             head_dim: HEAD,
             ..language_model
         },
-        codec: Codec { ratios: vec![30, 32], decoder_hidden_size: 64, acoustic_size: 16, ..codec },
+        codec: Codec {
+            ratios: vec![30, 32],
+            encoder_hidden_size: 8,
+            decoder_hidden_size: 64,
+            acoustic_size: 16,
+            ..codec
+        },
     }
 }
 
@@ -87,13 +95,14 @@ pub fn write_checkpoint(dir: &Path) -> Result<()> {
         let mut set = |place: &[usize], value| {
             values[place.iter().zip(shape).fold(0, |at, (index, len)| at * len + index)] = value;
         };
-        let is_wired = ["acoustic_decoder.", "fc2."].iter().any(|start| name.starts_with(start))
-            || [".embed", ".project_out."].iter().any(|part| name.contains(part));
         match component {
             Component::LanguageModel => wire_language_model(&configs, text_mark, name, &mut set),
-            _ if is_wired => wire_codec(&configs.codec, name, &mut set),
-            // The encoders give some codes for any clip, and that is all they need to do.
-            _ => return crate::synthetic::draw(0, component, name, shape),
+            // Nothing reads its output, but its weight norm would divide zeros.
+            _ if name.starts_with("hubert.") => return crate::synthetic::draw(0, component, name, shape),
+            _ => {
+                wire_encoder(&configs.codec, name, &mut set);
+                wire_decoder(&configs.codec, name, &mut set);
+            }
         }
         values
     })
@@ -161,16 +170,51 @@ fn wire_table(codec: &Codec, set: &mut impl FnMut(&[usize], f32)) {
                 _ if code < used => {}
                 _ => set(BIAS, -FAINT),
             }
-            if codebook == 1 && code < codec.codebook_size {
+            if codebook == 1 && code < silence(codec) {
                 set(HAS_DRONE + code % used, SET);
             }
         }
     }
 }
 
+/// The second codebook's one code with no drone, so that a clip's pauses have no say in its voice.
+fn silence(codec: &Codec) -> usize {
+    codec.codebook_size - 1
+}
+
+/// The first block keeps the low frequencies, and the second finds each drone's two phases in them, with either sign.
+/// The snakes of x and of -x add up to about 2x², so a frame is each drone's power, and its code the strongest.
+fn wire_encoder(codec: &Codec, name: &str, set: &mut impl FnMut(&[usize], f32)) {
+    let triangle = |block: usize| {
+        let stride = codec.ratios[block] as f32;
+        (0..2 * codec.ratios[block]).map(move |tap| (tap, (1.0 - (tap as f32 + 0.5 - stride).abs() / stride) / stride))
+    };
+    let channels = 0..4 * DRONES.len();
+    match name {
+        "acoustic_encoder.conv1.weight" => set(&[0, 0, 3], 1.0),
+        "acoustic_encoder.block.0.conv1.weight" => triangle(0).for_each(|(tap, level)| set(&[0, 0, tap], level)),
+        "acoustic_encoder.block.1.conv1.weight" => {
+            for channel in channels {
+                for (tap, level) in triangle(1) {
+                    let turns = DRONES[channel / 4] * (tap * codec.ratios[0]) as f32 / codec.sample_rate as f32;
+                    set(&[channel, 0, tap], level * (TAU * (turns + channel as f32 / 4.0)).cos());
+                }
+            }
+        }
+        "acoustic_encoder.snake1.alpha" => channels.for_each(|channel| set(&[0, channel, 0], 1.0)),
+        "acoustic_encoder.conv2.weight" => channels.for_each(|channel| set(&[channel / 4, channel, 1], 1.0)),
+        "fc.weight" => (0..DRONES.len()).for_each(|drone| set(&[drone, drone], 1.0)),
+        // A drone is nearer than silence once this is over a quarter.
+        "quantizer.quantizers.1.project_in.weight" => {
+            (0..DRONES.len()).for_each(|drone| set(&[NOTES.len() + drone, drone], 0.5 / FAINTEST_TONE.powi(2)));
+        }
+        _ => {}
+    }
+}
+
 /// A frame is the level of each tone. The first block turns that into a rotating pair of channels, and the second into a
 /// wave. Their kernels are triangles, so tones fade into each other.
-fn wire_codec(codec: &Codec, name: &str, set: &mut impl FnMut(&[usize], f32)) {
+fn wire_decoder(codec: &Codec, name: &str, set: &mut impl FnMut(&[usize], f32)) {
     let tones = || NOTES.into_iter().chain(DRONES).enumerate().filter(|&(_, hertz)| hertz > 0.0);
     let taps = |block: usize, hertz: f32| {
         let (stride, samples) = (codec.ratios[block], codec.ratios[block + 1..].iter().product::<usize>());
@@ -183,7 +227,7 @@ fn wire_codec(codec: &Codec, name: &str, set: &mut impl FnMut(&[usize], f32)) {
     match name {
         "quantizer.quantizers.0.codebook.embed" => (0..NOTES.len()).for_each(|note| set(&[note, note], 1.0)),
         "quantizer.quantizers.1.codebook.embed" => {
-            (0..codec.codebook_size).for_each(|code| set(&[code, NOTES.len() + code % DRONES.len()], 0.5));
+            (0..silence(codec)).for_each(|code| set(&[code, NOTES.len() + code % DRONES.len()], 0.5));
         }
         _ if name.ends_with("project_out.weight") || name == "fc2.weight" => {
             tones().for_each(|(tone, _)| set(&[tone, tone], 1.0));

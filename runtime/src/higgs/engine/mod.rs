@@ -27,7 +27,7 @@ use super::step::{Lane, Step};
 use super::talker::{CHUNK, Talker};
 use super::voice::{Reference, Source, Voice};
 use crate::arithmetic::KvType;
-use crate::memory::available;
+use crate::memory::{available, dependable};
 use crate::nn::timed;
 
 /// The voices whose codes are kept. The longest takes some 200 kB.
@@ -47,7 +47,7 @@ pub struct Engine {
     device: Device,
     memory_limit: Option<u64>,
     kv_type: KvType,
-    networks: Option<(Talker, Decoder)>,
+    networks: Option<Arc<(Talker, Decoder)>>,
     cache: Option<KvCache>,
     /// By the hash of their source, the latest first.
     clips: VecDeque<([u8; 32], Reference)>,
@@ -88,6 +88,25 @@ impl Engine {
     fn load(&self, device: &Device) -> Result<(Talker, Decoder)> {
         let networks = (Talker::load(device, &self.weights, self.kv_type)?, Decoder::load(device, &self.weights)?);
         device.finish().map(|()| networks)
+    }
+
+    /// The networks, which are loaded on first use.
+    fn networks(&mut self) -> Result<Arc<(Talker, Decoder)>> {
+        let networks = self.networks.take().map_or_else(|| self.load(&self.device).map(Arc::new), Ok)?;
+        Ok(self.networks.insert(networks).clone())
+    }
+
+    /// A second engine on the same weights, which a listener of the `running` requests may speak with. It has the
+    /// memory that those leave.
+    pub fn beside(&mut self, running: &[&Request]) -> Result<Self> {
+        let dry = self.device.dry_run();
+        let weight_bytes = self.load(&dry).map(|_networks| dry.live_bytes())?;
+        let own_bytes = |request: &&Request| Ok(self.plan(request)?.0.saturating_sub(weight_bytes));
+        let taken = running.iter().map(own_bytes).sum::<Result<u64>>()?;
+        let memory_limit = dependable(&self.device, self.memory_limit)?.map(|room| room.saturating_sub(taken));
+        let second =
+            Self::with_tokenizer(self.tokenizer.clone(), self.weights.clone(), self.device.clone(), memory_limit);
+        Ok(Self { networks: Some(self.networks()?), clips: self.clips.clone(), ..second.with_kv_type(self.kv_type) })
     }
 
     pub fn speak(
@@ -180,7 +199,8 @@ impl Engine {
     fn run<'a>(&mut self, mut members: Vec<Member<'a>>, need: &Need, probe: Probe<'a>) {
         let started = Instant::now();
         match self.arrange(need) {
-            Ok(((talker, decoder), cache)) => {
+            Ok((networks, cache)) => {
+                let (talker, decoder) = &*networks;
                 let seconds = started.elapsed().as_secs_f64();
                 members.iter_mut().for_each(|member| member.reading.report.times.load_s += seconds);
                 Batch { talker, decoder, cache, probe, members }.run();
@@ -190,10 +210,9 @@ impl Engine {
     }
 
     /// Loads the networks, and lays out their cache.
-    fn arrange(&mut self, need: &Need) -> Result<(&(Talker, Decoder), &mut KvCache)> {
+    fn arrange(&mut self, need: &Need) -> Result<(Arc<(Talker, Decoder)>, &mut KvCache)> {
         let layout = self.choose_layout(need)?;
-        let networks = self.networks.take().map_or_else(|| self.load(&self.device), Ok)?;
-        let networks = &*self.networks.insert(networks);
+        let networks = self.networks()?;
         let cache = match self.cache.take() {
             Some(cache) if cache.layout == layout => cache,
             earlier => KvCache::new(&networks.0, layout, earlier)?,
@@ -259,7 +278,8 @@ impl Engine {
         let need = self.need(request, &script, &cast)?;
         self.ensure_room(&need)?;
         let (voice, tokens) = (self.tokenizer.shared_part(None)?, self.tokenizer.own_part(&script.pieces[0].text)?);
-        let ((talker, _), cache) = self.arrange(&need)?;
+        let (networks, cache) = self.arrange(&need)?;
+        let talker = &networks.0;
         let (seat, _) = cache.seat(&voice, &[]).context("the cache has no lane")?;
         while cache.prefill_voice(talker, seat, &voice)? {}
         for (done, tokens) in (0..).step_by(CHUNK).zip(tokens[..tokens.len() - 1].chunks(CHUNK)) {
@@ -277,8 +297,7 @@ impl Engine {
 
     /// The samples of some frames, which have a code for each codebook.
     pub fn decode(&mut self, frames: &[Codes]) -> Result<Vec<f32>> {
-        let networks = self.networks.take().map_or_else(|| self.load(&self.device), Ok)?;
-        let (_, decoder) = self.networks.insert(networks);
+        let decoder = &self.networks()?.1;
         let piece = |first: usize| decoder.decode(frames, first..frames.len().min(first + STREAMED[1]));
         let audio = (0..frames.len()).step_by(STREAMED[1]).map(piece).collect::<Result<Vec<_>>>()?.concat();
         self.weights.watch().check().map(|()| audio)

@@ -1,10 +1,13 @@
 // The form, and a card for each thing that is spoken.
 
 import { ask, send, signIn } from "./api.js";
+import { make, showBeside } from "./dom.js";
 import { Player } from "./player.js";
 
 const DRAFT = "m3.speech";
-const KEPT_FIELDS = ["text", "voice", "speed", "seed"];
+const KEPT_FIELDS = ["text", "voice", "speed", "seed", "words"];
+/** The controls that have other names in a request. */
+const CONTROLS = { input: "text", ref_audio: "clip", ref_text: "words" };
 /** Some half an hour of speech, all of which the page holds in memory. */
 const MOST_CHARACTERS = 30_000;
 /** As base64, it must fit in a request. */
@@ -17,12 +20,15 @@ const $ = (selector, root = document) => root.querySelector(selector);
 const form = $("#speech");
 const fields = form.elements;
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-const element = (name, properties) => Object.assign(document.createElement(name), properties);
 const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
 
 let sampleRate;
 /** Only one card sounds at a time. */
 let sounding;
+/** Gives up the last request, if it is still under way, so that the next need not wait for it. */
+let abandon;
+
+const fault = (param, message) => Object.assign(new Error(message), { param });
 
 /** With storage turned off or full, the page works and only forgets. */
 function stored(use) {
@@ -37,10 +43,10 @@ function offerTags(tags) {
   const rows = new Map();
   for (const tag of tags) {
     const [kind, name] = tag.slice(2, -2).split(":");
-    if (!rows.has(kind)) rows.set(kind, $("#tags").appendChild(element("div", { role: "group", ariaLabel: kind })));
-    if (!rows.get(kind).firstChild) rows.get(kind).append(element("span", { textContent: kind }));
+    if (!rows.has(kind)) rows.set(kind, $("#tags").appendChild(make("div", { role: "group", ariaLabel: kind })));
+    if (!rows.get(kind).firstChild) rows.get(kind).append(make("span", { textContent: kind }));
     const textContent = name.replaceAll("_", " ");
-    rows.get(kind).append(element("button", { type: "button", className: "chip", textContent, onclick: () => insert(tag) }));
+    rows.get(kind).append(make("button", { type: "button", className: "chip", textContent, onclick: () => insert(tag) }));
   }
 }
 
@@ -60,11 +66,11 @@ function showRecording() {
 }
 
 function dataUrl(file) {
-  if (file.size > MOST_CLIP_BYTES) throw new Error("The recording is over 23 MB. Cut a few sentences out of it.");
+  if (file.size > MOST_CLIP_BYTES) throw fault("ref_audio", "The recording is over 23 MB. Cut a few sentences out of it.");
   return new Promise((resolve, reject) => {
     const reader = Object.assign(new FileReader(), {
       onload: () => resolve(reader.result),
-      onerror: () => reject(new Error("The recording cannot be read. Choose it again.")),
+      onerror: () => reject(fault("ref_audio", "The recording cannot be read. Choose it again.")),
     });
     reader.readAsDataURL(file);
   });
@@ -73,7 +79,7 @@ function dataUrl(file) {
 async function request() {
   const { text, voice, speed, seed, clip, words } = fields;
   if (text.value.length > MOST_CHARACTERS) {
-    throw new Error("The page takes up to 30,000 characters. For a longer text, use m3-run speak, or a job.");
+    throw fault("input", "The page takes up to 30,000 characters. For a longer text, use m3-run speak, or a job.");
   }
   return {
     input: text.value,
@@ -96,32 +102,32 @@ async function speak(body, player) {
   $("#results").prepend(card);
 
   let reader;
-  let isStopped = false;
-  $(".halt", card).onclick = () => {
-    isStopped = true;
+  const request = new AbortController();
+  const stop = () => {
+    request.abort();
     player.silence();
-    reader?.cancel();
-    $(".halt", card).hidden = true;
-    if (card.dataset.status !== "done") show("stopped", "Stopped");
   };
+  $(".halt", card).onclick = abandon = stop;
   try {
-    const response = await send("POST", "v1/audio/speech", body);
+    const response = await send("POST", "v1/audio/speech", body, { signal: request.signal });
     reader = response.body.getReader();
-    if (isStopped) await reader.cancel();
     $(".warnings", card).textContent = response.headers.get("x-warning") ?? "";
     for (let chunk; !(chunk = await reader.read()).done; ) {
       player.add(chunk.value);
       show("running", `Speaking, ${clock(player.seconds)}`);
     }
-    if (!isStopped) show("done", "Done");
+    show("done", "Done");
   } catch (error) {
-    // A refusal is about the form, and leaves nothing to keep.
-    if (!reader) {
+    if (request.signal.aborted) {
+      show("stopped", "Stopped");
+    } else if (reader) {
+      show("failed", "Failed");
+      $(".error", card).textContent = "The speech broke off. What had come is kept.";
+    } else {
+      // A refusal is about the form, and leaves nothing to keep.
       card.remove();
       throw error;
     }
-    show("failed", "Failed");
-    $(".error", card).textContent = "The speech broke off. What had come is kept.";
   }
   if (player.samples) offerFile(card, player, body.seed);
   while (player.ahead) await sleep(TICK_MS);
@@ -146,11 +152,13 @@ form.onsubmit = async (event) => {
   setTimeout(() => ($("#speak").disabled = false), DOUBLE_CLICK_MS);
   $("#problem").textContent = "";
   hush();
+  abandon?.();
   const player = (sounding = new Player(sampleRate));
   try {
     await speak(await request(), player);
   } catch (error) {
     $("#problem").textContent = error.message;
+    showBeside($("#problem"), fields[CONTROLS[error.param] ?? error.param]);
   }
   player.silence();
 };
@@ -162,13 +170,15 @@ form.oninput = () => {
   stored(() => sessionStorage.setItem(DRAFT, JSON.stringify(values)));
 };
 fields.voice.onchange = showRecording;
+// Consent is one speaker's.
+fields.clip.onchange = () => (fields.consent.checked = false);
 
 async function connect() {
   await signIn();
   const [{ data: [model] }, { voices }] = await Promise.all([ask("GET", "v1/models"), ask("GET", "v1/audio/voices")]);
   sampleRate = model.sample_rate;
   const parts = model.notice.split("`");
-  $("#terms").replaceChildren(...parts.map((textContent, index) => element(index % 2 ? "code" : "span", { textContent })));
+  $("#terms").replaceChildren(...parts.map((textContent, index) => make(index % 2 ? "code" : "span", { textContent })));
   offerTags(model.tags);
   for (const { id, name, cloned } of voices) $(cloned ? "#cloned" : "#stock").append(new Option(name, id));
   fields.voice.value = [...voices.map(({ id }) => id), ""].includes(draft.voice) ? draft.voice : voices[0].id;

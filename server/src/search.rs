@@ -1,0 +1,36 @@
+//! What a search of the library finds.
+
+use m3_api::order::json::Object;
+use unicode_normalization::UnicodeNormalization;
+
+const FIELDS: [&str; 6] = ["title", "artist", "album", "caption", "lyrics", "text"];
+
+/// Words, and phrases in quotes, which must all be there.
+pub struct Terms(Vec<String>);
+
+impl Terms {
+    pub fn parse(query: &str) -> Self {
+        let query = plain(query);
+        let parts = query.split('"').enumerate();
+        let terms = parts.flat_map(|(index, part)| part.split(move |it| it == ' ' && index % 2 == 0));
+        Self(terms.map(str::trim).filter(|term| !term.is_empty()).map(Into::into).collect())
+    }
+
+    pub fn are_in(&self, request: &Object) -> bool {
+        let texts = FIELDS.iter().filter(|_| !self.0.is_empty()).filter_map(|&name| request.get(name)?.as_str());
+        let texts = Vec::from_iter(texts.map(plain));
+        self.0.iter().all(|term| texts.iter().any(|text| text.contains(term)))
+    }
+}
+
+/// In lower case on one line, with no accents, and with the straight quotes that a phone's keyboard curls.
+fn plain(text: &str) -> String {
+    let letter = |it| match it {
+        '\u{300}'..='\u{36f}' => None,
+        '‘' | '’' => Some('\''),
+        '“' | '”' | '„' | '«' | '»' => Some('"'),
+        _ => Some(it),
+    };
+    let letters = String::from_iter(text.nfkd().filter_map(letter).nfc().flat_map(char::to_lowercase));
+    Vec::from_iter(letters.split_whitespace()).join(" ")
+}
