@@ -26,6 +26,9 @@ pub struct Sources {
     r#continue: Option<Source>,
     /// A song whose span between `from` and `to` is drawn again.
     replace: Option<Source>,
+    /// With false, an edit's format, level, names and cover are only those that it gives, and not its source's.
+    #[schemars(extend("default" = true))]
+    inherit: Option<bool>,
 }
 
 /// A take on this server, or a whole recipe.
@@ -42,7 +45,7 @@ struct Source {
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct SentCover {
-    /// A JPEG or PNG of up to 10 MB, as a data: URL in base64. A job that has one shows true. With false, an edit does not take its source's.
+    /// A JPEG or PNG of up to 10 MB, as a data: URL in base64. A job that has one shows true.
     #[schemars(extend("type" = ["string", "boolean", "null"]))]
     cover: Option<Value>,
 }
@@ -77,7 +80,7 @@ impl Source {
 
 /// Takes `cover` out of a client's fields.
 pub fn sent_cover(fields: &mut Object) -> Result<Option<Cover>> {
-    let Some(url) = json::take::<SentCover>(fields)?.cover.filter(|it| it != false) else { return Ok(None) };
+    let Some(url) = json::take::<SentCover>(fields)?.cover else { return Ok(None) };
     let bytes = url.as_str().and_then(json::data_url).and_then(Result::ok);
     Cover::new(&bytes.ok_or_else(|| Fault::new("cover", "send the cover as data:image/jpeg;base64,..."))?).map(Some)
 }
@@ -99,12 +102,20 @@ fn inherit(file: &mut FileOptions, tags: Tags) {
     file.cover = file.cover.take().or(tags.cover);
 }
 
+/// Leaves a recipe as if its audio had never been given a format, a level, names or a cover.
+fn forget_file(recipe: &mut Recipe) {
+    (recipe.sample_format, recipe.sample_rate) = (None, None);
+    (recipe.normalize_db, recipe.loudness_lufs, recipe.true_peak_db) = (None, None, None);
+    if let Some(tags) = &mut recipe.tags {
+        (tags.title, tags.artist, tags.album, tags.cover_sha256) = (None, None, None, None);
+    }
+}
+
 impl Catalogue {
     /// Checks a new job, and fills in what depends on chance or on the server's options, so that it runs the same after a
     /// restart.
     pub fn admit(&self, mut fields: Object, queue: &Queue) -> Result<Admitted> {
         let mut order = Order::take(self.package.family, &mut fields)?;
-        let inherits_cover = fields.get("cover").is_none_or(|cover| cover != false);
         order.file.cover = sent_cover(&mut fields)?;
         let mut attachments = Vec::new();
         let mut stored = Object::new();
@@ -113,14 +124,16 @@ impl Catalogue {
                 let sources: Sources = json::take(&mut fields)?;
                 json::ensure_empty(&fields, MANUAL)?;
                 if let Some((edit, source)) = sources.given()? {
-                    let recipe = source.recipe(queue)?;
+                    let (mut recipe, inherits) = (source.recipe(queue)?, sources.inherit != Some(false));
+                    if !inherits {
+                        forget_file(&mut recipe);
+                    }
                     let named = recipe.tags.clone().unwrap_or_default();
                     // The job's own come first, as it may have been renamed since its recipe was written.
                     let parent = source.job.as_ref().and_then(|id| file_options(&*queue.get(id).ok()?).ok());
-                    if let Some(mut tags) = parent.and_then(|file| file.given_tags().ok()?) {
+                    if let Some(mut tags) = parent.filter(|_| inherits).and_then(|file| file.given_tags().ok()?) {
                         // An empty title, since the recipe's would stand in for none.
                         tags.title = tags.title.or(named.title.as_ref().map(|_| String::new()));
-                        tags.cover.take_if(|_| !inherits_cover);
                         inherit(&mut order.file, tags);
                     }
                     inherit(&mut order.file, Tags::named(named.title, named.artist, named.album));
@@ -173,7 +186,7 @@ impl Catalogue {
         stored.insert("seed".into(), seeds[0].into());
         stored.insert("variant".into(), options.variant.into());
         stored.insert("precision".into(), options.precision.to_string().into());
-        Ok(Admitted { fields: stored, seeds, attachments, submission: None })
+        Ok(Admitted { fields: stored, seeds, attachments, submission: None, song: None })
     }
 
     /// What a stored job is to make. Speech that the server was stopped in goes on from its recipe.

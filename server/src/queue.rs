@@ -89,6 +89,10 @@ impl Queue {
         }
         if record.song.is_empty() {
             record.song = self.song_of(id, &record);
+            // An edit of an edit could not work it out again once its parent is gone. If this fails, the next start tries.
+            if record.parent().is_some_and(|parent| parent != record.song) {
+                let _ = record.write(&folder);
+            }
         }
         remove_partial_files(&folder)?;
         lock(&self.kept).insert(id.into(), Job::new(id.into(), folder, None, record, self.board.clone()));
@@ -100,9 +104,11 @@ impl Queue {
         self.get(parent).map_or(parent.into(), |job| job.look(|state| state.record.song.clone()))
     }
 
-    /// The job that this very submission has made before.
+    /// The job that this very submission has made before, unless that is in the trash.
     pub fn earlier(&self, submission: &Option<String>) -> Option<Arc<Job>> {
-        submission.as_ref().and_then(|_| self.list(None, 1, |record| record.submission == *submission).pop())
+        submission
+            .as_ref()
+            .and_then(|_| self.list(None, 1, |record| record.submission == *submission && !record.trashed).pop())
     }
 
     /// The place for files with no name.
@@ -127,7 +133,7 @@ impl Queue {
 
     fn admit(
         &self,
-        Admitted { fields, seeds, mut attachments, submission }: Admitted,
+        Admitted { fields, seeds, mut attachments, submission, song }: Admitted,
         is_streamed: Option<bool>,
     ) -> Result<Arc<Job>> {
         let mut millis = lock(&self.admitting);
@@ -144,7 +150,7 @@ impl Queue {
             (SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64).max(*millis + 1);
         let id = format!("{:012x}{:08x}", *millis, fastrand::u32(..));
         let mut record = Record::new(fields, seeds, *millis / 1000);
-        (record.song, record.submission) = (self.song_of(&id, &record), submission);
+        (record.song, record.submission) = (song.unwrap_or_else(|| self.song_of(&id, &record)), submission);
         let job = if let Some(is_streamed) = is_streamed {
             let keep = |(_, bytes): (_, Vec<u8>)| {
                 tempfile::tempfile_in(self.scratch()).and_then(|mut file| file.write_all(&bytes).map(|()| file.into()))

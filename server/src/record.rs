@@ -29,6 +29,8 @@ pub struct Admitted {
     pub attachments: Vec<(&'static str, Vec<u8>)>,
     /// As in a [`Record`].
     pub submission: Option<String>,
+    /// The song that it is a version of, if its fields may no longer tell.
+    pub song: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]

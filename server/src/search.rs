@@ -27,10 +27,15 @@ impl Terms {
 fn plain(text: &str) -> String {
     let letter = |it| match it {
         '\u{300}'..='\u{36f}' => None,
+        'ς' => Some('σ'),
+        // Their strokes are no marks of their own.
+        'ø' => Some('o'),
+        'ł' => Some('l'),
+        'đ' => Some('d'),
         '‘' | '’' => Some('\''),
         '“' | '”' | '„' | '«' | '»' => Some('"'),
         _ => Some(it),
     };
-    let letters = String::from_iter(text.nfkd().filter_map(letter).nfc().flat_map(char::to_lowercase));
+    let letters = String::from_iter(text.nfkd().flat_map(char::to_lowercase).filter_map(letter).nfc());
     Vec::from_iter(letters.split_whitespace()).join(" ")
 }

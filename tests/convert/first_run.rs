@@ -37,12 +37,13 @@ fn audiocpp(scratch: &mut Scratch) -> MockHub {
     hub
 }
 
-/// The command as the README has it, then `more`.
+/// The commands as the README has them, then `more`.
 fn readme(scratch: &Scratch, card: &Config, more: &str) -> Command {
     let text = fs::read_to_string(in_repository("README.md")).unwrap();
-    let words = text.split_once("\nm3-run --model ").unwrap().1.split_once("\n```").unwrap().0;
+    let commands = text.split_once("\nm3-run caption ").unwrap().1.split_once("\n```").unwrap().0;
+    let (fields, words) = commands.split_once("\nm3-run --model ").unwrap();
     let mut command = scratch.command("sh");
-    command.arg("-c").arg(format!("exec \"$0\" --model {words} {more}")).arg(M3_RUN);
+    command.arg("-c").arg(format!("\"$0\" caption {fields} && exec \"$0\" --model {words} {more}")).arg(M3_RUN);
     command.envs(environment(card, &scratch.path("")).unwrap()).env("WGPU_BACKEND", "noop");
     command
 }

@@ -175,7 +175,7 @@ fn listed(server: &Server, query: &str) -> Vec<String> {
 fn a_search_ignores_accents_and_keeps_phrases() {
     let folder = Folder::new();
     let server = Server::start(&folder, "");
-    let jobs = ["Café  rain\non the roof", "the cafe\u{301} roof isn’t on rain", "ガラス"]
+    let jobs = ["Café  rain\non the roof", "the cafe\u{301} roof isn’t on rain", "ガラス ΕΡΩΣ Søren"]
         .map(|lyrics| server.submit(&song(json!({"lyrics": lyrics}))));
     for (query, found) in [
         ("cafe", &[1, 0][..]),
@@ -187,6 +187,7 @@ fn a_search_ignores_accents_and_keeps_phrases() {
         ("%22%22", &[2, 1, 0]),
         ("%EF%BD%B6%EF%BE%9E", &[2]),
         ("%E3%82%AB", &[]),
+        ("%CE%B5%CF%81%CF%89%CF%82+soren", &[2]),
     ] {
         assert!(listed(&server, &format!("q={query}")).iter().eq(found.iter().map(|&it| &jobs[it])), "{query}");
     }
@@ -197,13 +198,16 @@ fn versions_stay_together_and_the_trash_keeps_a_job_whole() {
     let folder = Folder::new();
     let server = Server::start(&folder, "");
     let cover = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(COVER));
-    let [first, other] = [(); 2].map(|()| server.submit(&song(json!({"cover": cover}))));
+    let [first, other] = [(); 2].map(|()| server.submit(&song(json!({"cover": cover, "sample_rate": 48000}))));
     let audio = server.audio(&first, 1);
     let second = server.submit(&json!({"replay": {"job": id(&first)}}));
     server.audio(&second, 1);
-    let third = server.submit(&json!({"replay": {"job": id(&second)}, "cover": false}));
+    let third = server.submit(&json!({"replay": {"job": id(&second)}, "inherit": false}));
     server.get(&format!("{second}/cover")).is(200);
     server.get(&format!("{third}/cover")).is(404);
+    server.audio(&third, 1);
+    let rates = [&second, &third].map(|job| server.get(&format!("{job}/takes/1/recipe")).json()["sample_rate"].clone());
+    assert_eq!(rates, [json!(48000), Value::Null]);
     server.send("DELETE", &second, &[], "").is(204);
     patch(&server, &first, json!({"trashed": true})).is(200);
     drop(server);
@@ -229,6 +233,8 @@ fn a_job_that_is_sent_again_with_its_key_is_made_once() {
     drop(server);
     let server = Server::start(&folder, "");
     assert!(send(&server, "a", "la") == first && job_folders(&folder) == 3);
+    patch(&server, &first, json!({"trashed": true})).is(200);
+    assert!(send(&server, "a", "la") != first);
 }
 
 #[test]
@@ -257,6 +263,7 @@ fn a_download_has_the_new_title_and_all_else_as_it_was() {
             tags.title = title.map(Into::into);
             let now = fetch("new");
             assert_eq!(now.0, tags, "{format}");
+            assert!(!folder.read(&format!("new.{format}")).windows(5).any(|it| it == b"ID3\x04\0"), "{format}");
             assert!(now.1 == samples, "{format}");
         }
         let lufs = server.get(&format!("{job}/takes/1/loudness")).json()["lufs"].as_f64().unwrap();

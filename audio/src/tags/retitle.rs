@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::Seek;
 
 use anyhow::Result;
-use lofty::config::WriteOptions;
 use lofty::prelude::{Accessor, TagExt, TaggedFileExt};
 use lofty::probe::Probe;
+
+use super::write::options;
 
 /// Changes each kind of tag that the file has, in place.
 pub fn retitle(file: &mut File, title: Option<&str>) -> Result<()> {
@@ -17,7 +18,7 @@ pub fn retitle(file: &mut File, title: Option<&str>) -> Result<()> {
             None => tag.remove_title(),
         }
         file.rewind()?;
-        tag.save_to(file, WriteOptions::default())?;
+        tag.save_to(file, options())?;
     }
     Ok(())
 }

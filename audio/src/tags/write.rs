@@ -208,6 +208,6 @@ fn bytes_of(tag: &impl TagExt, options: WriteOptions) -> Result<Vec<u8>> {
 }
 
 /// Windows and many car players do not read ID3v2.4.
-fn options() -> WriteOptions {
+pub(super) fn options() -> WriteOptions {
     WriteOptions::new().use_id3v23(true)
 }

@@ -12,8 +12,9 @@ function save(href, download) {
   make("a", { href, download }).click();
 }
 
-export async function saveLink(link) {
-  await probe(link.href);
+/** `tried` is a cheaper address that fails whenever the link's does. */
+export async function saveLink(link, tried = link.href) {
+  await probe(tried);
   save(link.href, link.download);
 }
 

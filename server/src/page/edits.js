@@ -1,7 +1,7 @@
 // What the form says and sends when it re-renders, continues or replaces part of a take.
 //
 // A source has the `kind` of edit, the `job` and `take`, the take's `name`, `seconds`, `sound`, `lyrics` and `sections`,
-// whether it `hasWords`, and which tags it `isNamed` in.
+// and whether it `hasWords`.
 
 import { ask } from "./api.js";
 import { fault } from "./controls.js";
@@ -39,7 +39,6 @@ export async function editOf(kind, job, take, span) {
     lyrics: text.lyrics,
     sections: (text.lyrics && listed?.data) || [],
     hasWords: hasWords(request.lyrics),
-    isNamed: ["artist", "album"].filter((name) => request[name]),
   };
   return { source, values: { ...text, ...sound, ...fileOf(job, recipe), ...openingValues(kind, span, sound) } };
 }
@@ -62,7 +61,7 @@ export const isCopy = (source, values) =>
   source?.kind === "replay" && Object.entries(source.sound).every(([name, value]) => isSame(values[name], value));
 
 /** Checks the form's fields against the take, and gives those of the job. */
-export function editFields({ kind, job, take, seconds, sound, isNamed = [] }, fields) {
+export function editFields({ kind, job, take, seconds, sound }, fields) {
   const late = ["from", "to"].find((name) => fields[name] > seconds + 0.5);
   if (late) throw fault(late, `The take ends at ${clock(seconds, 1)}.`);
   if (kind === "replace" && Math.round(Math.min(fields.to, seconds) * FRAME_RATE) <= Math.round(fields.from * FRAME_RATE)) {
@@ -74,9 +73,8 @@ export function editFields({ kind, job, take, seconds, sound, isNamed = [] }, fi
   return {
     // A field that is left out would be the take's, and not what its empty box shows.
     ...(kind === "replay" ? { guidance: SAMPLING.guidance } : SAMPLING),
-    ...Object.fromEntries(isNamed.map((name) => [name, ""])),
+    inherit: false,
     ...fields,
-    cover: fields.cover ?? false,
     // The recipe's own adapters are checked against their hashes.
     lora: isSame(fields.lora, sound.lora) ? undefined : fields.lora,
     [kind]: { job, take },

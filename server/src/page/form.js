@@ -100,7 +100,16 @@ function endEdit() {
   setDraft(parked ?? {});
 }
 
-function openDraft(other) {
+/** Text is no longer safe once its song is deleted, which may happen anywhere and at any time. */
+async function forgetDeleted({ safe }) {
+  for (const id of new Set(Object.values(safe).map(({ job }) => job).filter(Boolean))) {
+    const job = await ask("GET", `v1/jobs/${id}`).catch(() => null);
+    if (!job || job.trashed) for (const name in safe) if (safe[name].job === id) delete safe[name];
+  }
+}
+
+async function openDraft(other) {
+  await Promise.all([draft(), parked].filter(Boolean).map(forgetDeleted));
   drafts.setAside(draft());
   setDraft(other);
   // It is this tab's now, and would otherwise stay in the list as an old version of itself.
@@ -111,10 +120,7 @@ function openDraft(other) {
 /** Asks before `text` takes the place of any in a draft that is nowhere else. Gives false if the user cancels. */
 async function makeRoom(old, text) {
   const displaced = drafts.TEXT.filter((name) => name in text && text[name] !== old.values[name]);
-  for (const name of displaced.filter((name) => old.safe[name]?.job)) {
-    const job = await ask("GET", `v1/jobs/${old.safe[name].job}`).catch(() => null);
-    if (!job || job.trashed) delete old.safe[name];
-  }
+  await forgetDeleted(old);
   if (!drafts.unsent(old).some((name) => displaced.includes(name))) return true;
   const question = "The form has text that is in none of your songs. If you replace it, it is kept under “Unsent drafts”.";
   if (!(await choose(question, { replace: "Replace my text" }))) return false;
@@ -166,8 +172,7 @@ export async function startEdit(kind, job, take, span) {
 }
 
 /** Narrows the lyrics to the chosen section's, and the span too if its times are known. */
-async function chooseSection(event) {
-  event.stopPropagation();
+async function chooseSection() {
   const chosen = source.sections.find(({ name }) => name === controls.section.value);
   const given = { section: controls.section.value, lyrics: (chosen ?? source).lyrics, ...(chosen?.to && spanValues(chosen)) };
   // In case the user keeps the lyrics that are there.
@@ -202,7 +207,8 @@ async function request() {
   if (lengthClash(fields)) throw fault("min_duration", lengthClash(fields));
   const keepsWords = source?.hasWords && (source.kind === "replay" || "section" in fields);
   fields.lrc &&= keepsWords || hasWords(fields.lyrics ?? "");
-  return source ? editFields(source, fields) : fields;
+  // A re-render shows no text, but keeps the title.
+  return source ? editFields(source, { title: controls.title.value || undefined, ...fields }) : fields;
 }
 
 form.onsubmit = async (event) => {
@@ -235,7 +241,8 @@ form.onkeydown = (event) => {
   if (event.ctrlKey || event.metaKey || event.target.matches("input:not([type=file])")) event.preventDefault();
 };
 form.addEventListener("input", changed);
-controls.section.oninput = chooseSection;
+controls.section.oninput = (event) => event.stopPropagation();
+controls.section.onchange = chooseSection;
 controls.compose.onclick = writeCaption;
 find("#source .mine").onclick = async () => {
   const text = pick(parked.values, [...drafts.unsent(parked), "instrumental", "literal_lyrics"]);

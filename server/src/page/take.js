@@ -50,7 +50,8 @@ export class Take {
     act(".favourite", async () => emit("job", await ask("PATCH", this.path, { favourite: !this.state.favourite })));
     act(".compare", () => compare.choose(this));
     act(".export", () => offerExport(this.job, number));
-    for (const link of [".download", ".recipe", ".lrc"]) act(link, () => saveLink(this.part(link)));
+    act(".download", () => saveLink(this.part(".download"), `${this.path}/audio`));
+    for (const link of [".recipe", ".lrc"]) act(link, () => saveLink(this.part(link)));
     for (const kind of ["replay", "continue", "replace"]) {
       act(`.${kind}`, () => startEdit(kind, this.job, number, this.#spanFor(kind)));
     }

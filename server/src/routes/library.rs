@@ -67,7 +67,8 @@ pub async fn retry(State(server): Server, OfJob(job): OfJob, headers: HeaderMap)
         }
         let seeds = record.takes.iter().map(|take| take.seed).collect();
         let submission = jobs::submission(&headers, &job.id);
-        let admitted = Admitted { seeds, fields: record.request, attachments, submission };
+        let song = record.parent().map(|_| record.song.clone());
+        let admitted = Admitted { seeds, fields: record.request, attachments, submission, song };
         Ok(jobs::accepted(&*server.queue.submit(admitted, None)?))
     })
     .await

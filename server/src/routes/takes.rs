@@ -28,7 +28,7 @@ fn whole(job: &Job, take: usize) -> Reply<(File, PathBuf)> {
     Ok((file.map_err(|error| Refusal::of(error, StatusCode::NOT_FOUND, in_job))?, path))
 }
 
-pub async fn download(State(server): Server, OfTake(job, take): OfTake) -> Reply {
+pub async fn download(OfTake(job, take): OfTake) -> Reply {
     let copy = move || {
         let ((mut file, path), kind) = (whole(&job, take)?, audio::media_type(audio::container(&job)?));
         let retitled = || {
@@ -43,7 +43,7 @@ pub async fn download(State(server): Server, OfTake(job, take): OfTake) -> Reply
         };
         retitled().map_err(Refusal::internal)
     };
-    server.exports.spawn_blocking(copy).await.map_err(Refusal::internal)?
+    blocking(copy).await
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -12,7 +12,9 @@ PICTURE = f"data:image/png;base64,{base64.b64encode(COVER.read_bytes()).decode()
 
 def check_an_edit_has_its_own_song_s_file_and_names(page: Page) -> None:
     page.server.write_adapter("warm")
-    first = page.server.song(title="A", artist="Ann", album="One", cover=PICTURE, format="flac", lora=["warm"])
+    first = page.server.song(
+        title="A", artist="Ann", album="One", cover=PICTURE, format="flac", lora=["warm"], loudness=-20
+    )
     bare = page.server.song()
     page.open()
     page.write_a_song(title="B")
@@ -42,10 +44,11 @@ def check_an_edit_has_its_own_song_s_file_and_names(page: Page) -> None:
     page.click(f"{card(first)} .replay")
     page.click("#adapters li button")
     page.click("#song .uncover")
-    page.fill(artist="")
+    page.fill(artist="", loudness="")
     assert "adapter" not in page.sees("#source", "Re-rendering")
     assert made() == ["A", None, "One", "flac", None]
-    assert not page.server.recipe(page.server.jobs()[0]["id"]).get("adapters")
+    recipe = page.server.recipe(page.server.jobs()[0]["id"])
+    assert not recipe.get("adapters") and not recipe.get("loudness_lufs")
 
 
 def check_an_export_has_its_own_take_s_names(page: Page) -> None:
@@ -127,11 +130,14 @@ def check_two_takes_are_compared_in_place_at_equal_loudness(page: Page) -> None:
     page.click(".side:first-child")
     page.hear(loud, past=4.05)
     assert abs(20 * math.log10(page.player("volume")) - gap) < 0.3
+    page.run("document.querySelector('audio').onplaying = (it) => (window.began = it.target.currentTime)")
     for job, button in [(quiet, ".side:last-child"), (loud, f"{card(loud)} .play")]:
         before = page.player("currentTime")
+        page.run("window.began = -1")
         page.click(button)
         page.hear(job, past=before)
-        assert before - 0.05 < page.player("played.start(0)") < before + 1
+        until(lambda: page.run("return began") >= 0, "it to sound")
+        assert before - 0.05 < page.run("return began") < before + 1
         assert (page.player("volume") == 1) == (job == quiet)
     page.look("comparing")
     page.click("#compare .quiet")

@@ -25,7 +25,8 @@ def check_unsent_text_is_not_overwritten(page: Page) -> None:
     until(lambda: "Paper boats" in page.values("lyrics")[0], "the example")
     page.click("#drafts summary")
     page.click("#drafts .open")
-    assert page.values("caption", "lyrics") == ["Mine", "my words"] and not page.all("#drafts")
+    until(lambda: page.values("caption", "lyrics") == ["Mine", "my words"], "the draft")
+    assert not page.all("#drafts")
 
 
 def check_each_tab_keeps_its_draft(page: Page) -> None:
@@ -121,6 +122,12 @@ def check_the_text_of_a_deleted_song_is_not_overwritten(page: Page) -> None:
         page.click(f"{card(other)} .reuse")
         page.answer("")
         assert page.values("lyrics") == [f"only here {for_good}"]
+
+    page.run("localStorage['m3.draft'] = JSON.stringify({caption: 'Old', lyrics: 'kept'})")
+    page.reload()
+    page.click("#drafts summary")
+    page.click("#drafts li:last-child .open")
+    page.sees("#drafts", "only here True")
 
 
 def check_an_edit_leaves_the_draft_alone_and_keeps_its_own_text(page: Page) -> None:

@@ -48,7 +48,8 @@ const ONE: usize = 0;
 const IS_TEXT_MARK: usize = 1;
 const IS_BYTE: usize = 2;
 const IS_ROW: usize = 3;
-const HAS_DRONE: usize = 4;
+const IS_PAUSE: usize = 4;
+const HAS_DRONE: usize = 5;
 const HAS_NOTE: usize = HAS_DRONE + DRONES.len();
 // Attention sets these, and the head reads all but the first.
 const IS_PAST_MARK: usize = HAS_NOTE + NOTES.len();
@@ -135,6 +136,8 @@ fn wire_language_model(configs: &Configs, text_mark: usize, name: &str, set: &mu
         "model.layers.0.self_attn.v_proj.weight" => {
             set(&[0, IS_TEXT_MARK], 1.0);
             set(&[1, ONE], SET / LARGE);
+            // A pause has no key, so this counts only in a clip with no low tone at all, which gets the highest.
+            set(&[HEAD + DRONES.len() - 1, IS_PAUSE], 1.0);
             (0..DRONES.len()).for_each(|drone| set(&[HEAD + drone, HAS_DRONE + drone], 1.0));
         }
         "model.layers.0.self_attn.o_proj.weight" => {
@@ -170,8 +173,8 @@ fn wire_table(codec: &Codec, set: &mut impl FnMut(&[usize], f32)) {
                 _ if code < used => {}
                 _ => set(BIAS, -FAINT),
             }
-            if codebook == 1 && code < silence(codec) {
-                set(HAS_DRONE + code % used, SET);
+            if codebook == 1 && code < codec.codebook_size {
+                set(if code == silence(codec) { IS_PAUSE } else { HAS_DRONE + code % used }, SET);
             }
         }
     }

@@ -101,8 +101,7 @@ impl Engine {
     pub fn beside(&mut self, running: &[&Request]) -> Result<Self> {
         let dry = self.device.dry_run();
         let weight_bytes = self.load(&dry).map(|_networks| dry.live_bytes())?;
-        let own_bytes = |request: &&Request| Ok(self.plan(request)?.0.saturating_sub(weight_bytes));
-        let taken = running.iter().map(own_bytes).sum::<Result<u64>>()?;
+        let taken = self.plan_batch(running)?.saturating_sub(weight_bytes);
         let memory_limit = dependable(&self.device, self.memory_limit)?.map(|room| room.saturating_sub(taken));
         let second =
             Self::with_tokenizer(self.tokenizer.clone(), self.weights.clone(), self.device.clone(), memory_limit);

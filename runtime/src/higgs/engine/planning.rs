@@ -63,6 +63,15 @@ impl Engine {
         Ok((self.bytes(self.choose_layout(&need)?, &need)?, need.positions))
     }
 
+    /// The most bytes that some requests allocate together.
+    pub(super) fn plan_batch(&self, requests: &[&Request]) -> Result<u64> {
+        let need = |request: &&Request| {
+            self.tokenizer().parse(request).and_then(|(script, cast)| self.need(request, &script, &cast))
+        };
+        let need = Need::of_all(&requests.iter().map(need).collect::<Result<Vec<_>>>()?);
+        self.bytes(self.choose_layout(&need)?, &need)
+    }
+
     /// Fails as [`speak`](Self::speak) would if a request does not fit in memory, even a piece at a time.
     pub fn ensure_fits(&self, request: &Request) -> Result<()> {
         let (script, cast) = self.tokenizer().parse(request)?;
