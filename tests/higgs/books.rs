@@ -241,9 +241,10 @@ fn higgs_names_choose_voices_that_stay() {
     assert!(bytes("--voices voices --voice Onyx") == bytes("--voice-ref voices/onyx.wav --reference-text Words."));
 
     folder.write("play.txt", "She came in.\n[ZOË] Good evening.\n[nobody] Who?\n[default] She left.");
-    let heard = in_voice("--voices voices --voice nova --text-file play.txt");
-    let [nova, zoe] = ["nova", "zoë"].map(|name| in_voice(&format!("--voices voices --voice {name} --text Hello"))[0]);
-    assert!(heard == [nova, zoe, nova] && nova != zoe, "{heard:?}");
+    let heard = in_voice("--voices voices --voice alloy --text-file play.txt");
+    let [alloy, zoe] =
+        ["alloy", "zoë"].map(|name| in_voice(&format!("--voices voices --voice {name} --text Hello"))[0]);
+    assert!(heard == [alloy, zoe, alloy] && alloy != zoe, "{heard:?}");
 
     folder.write("voices/onyx.mp3", "");
     for (words, status, message) in [

@@ -49,7 +49,7 @@ fn what_the_official_server_refuses_is_refused_by_name() {
     let fields = json!({
         "temperature": 1, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1, "voice": "alloy", "ref_audio": "a.wav",
         "ref_text": "a", "language": "en", "task_type": "Base", "speed": 1.5, "input": " ", "instructions": null,
-        "seed": -1, "max_new_tokens": 9001, "response_format": "m4a", "sample_rate": 1, "stream_format": "xml",
+        "seed": -1, "max_new_tokens": 9001, "response_format": "wma", "sample_rate": 1, "stream_format": "xml",
     });
     for (name, value) in fields.as_object().unwrap() {
         server.post(SPEECH, &speech(json!({name: value}))).refuses(400, name);

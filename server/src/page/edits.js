@@ -14,7 +14,7 @@ export const VERBS = { new: "Make song", replay: "Re-render", continue: "Continu
 const EXPLANATIONS = {
   replay: (name) => `Re-rendering ${name}: the same performance, at the quality that you choose below.`,
   continue: (name) => `Continuing ${name}. It stays as it is up to “From”, and any new words hold from there.`,
-  replace: (name) => `Replacing a section of ${name}. Change the words below, or keep them. The versions that lead ` +
+  replace: (name) => `Replacing a section of ${name}. Change the words below, or keep them. The tries that lead ` +
     "best into what follows become the takes. Nobody has yet heard such seams on the real model, so listen at both ends.",
 };
 
@@ -68,7 +68,7 @@ export function editFields({ kind, job, take, seconds, sound }, fields) {
     throw fault("to", "“To” must be later than “From”.");
   }
   if (fields.takes > (fields.candidates ?? 8) && kind === "replace") {
-    throw fault("candidates", "“Versions” must be at least as many as “Takes”.");
+    throw fault("candidates", "“Tries” must be at least as many as “Takes”.");
   }
   return {
     // A field that is left out would be the take's, and not what its empty box shows.

@@ -6,7 +6,7 @@ import { find, write } from "./dom.js";
 import { saveBlob } from "./download.js";
 import { FileFields } from "./file-fields.js";
 import { complain, plainly } from "./problems.js";
-import { fileStem, isDraft, titleOf } from "./songs.js";
+import { fileStem, titleOf } from "./songs.js";
 
 const dialog = find("#export");
 const form = dialog.querySelector("form");
@@ -15,7 +15,7 @@ const [problem, outcome] = [".error", ".outcome"].map((selector) => dialog.query
 let job, number;
 
 /** The format and the level stay from one export to the next, as for an EP. The names and the cover are each take's own. */
-export function offerExport(ofJob, take) {
+export function offerExport(ofJob, take, isDraft) {
   const { request } = ofJob;
   if (ofJob.id !== job?.id || take !== number || request.title !== job.request.title) {
     fill(form, { title: titleOf(request), artist: request.artist ?? "", album: request.album ?? "" });
@@ -23,7 +23,7 @@ export function offerExport(ofJob, take) {
   }
   [job, number] = [ofJob, take];
   write(dialog.querySelector("h2"), `Export take ${number}`);
-  dialog.querySelector(".rough").hidden = !isDraft(request);
+  dialog.querySelector(".rough").hidden = !isDraft;
   form.oninput();
   dialog.showModal();
 }

@@ -2,7 +2,7 @@
 
 import { emit, find, on, write } from "./dom.js";
 import { probe } from "./download.js";
-import { isDraft, isOpen, titleOf } from "./songs.js";
+import { isOpen, titleOf } from "./songs.js";
 
 /** How long the playhead stands before that is a stall, and how long an outage may be for the music to go on by itself. */
 const [STALL_MS, RESUME_MS] = [400, 60_000];
@@ -32,7 +32,7 @@ export const isStalled = (take) => isPlaying(take) && isStanding;
 
 function show() {
   nowPlaying.hidden = !current || !isPlaying(current);
-  if (current) write(nowPlaying, `Pause ${isDraft(current.job.request) ? "the draft " : ""}“${titleOf(current.job.request)}”`);
+  if (current) write(nowPlaying, `Pause ${current.isDraft ? "the draft " : ""}“${titleOf(current.job.request)}”`);
   emit("player");
   current?.show();
 }

@@ -53,8 +53,9 @@ export function qualityOf(request) {
   return QUALITY[presetWith(rendering)] ?? `custom, ${rendering.steps} step${rendering.steps === 1 ? "" : "s"}`;
 }
 
-/** Whether it was rendered in no more steps than a draft is. */
-export const isDraft = (request) => renderingOf(request).steps <= PRESETS.draft.steps;
+/** The steps of a request, unless it is an edit that leaves them to its recipe. */
+export const stepsOf = (request) => (request.preset || !sourceOf(request) ? renderingOf(request) : request).steps;
+export const isDraft = (steps) => Boolean(steps) && steps <= PRESETS.draft.steps;
 
 /** How an edit differs from the job that it came from, beside its notes. */
 export function changesFrom(parent, request) {

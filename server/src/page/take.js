@@ -9,7 +9,8 @@ import { startEdit } from "./form.js";
 import { Lyrics } from "./lyrics.js";
 import * as player from "./player.js";
 import { attempt, complain, plainly } from "./problems.js";
-import { fileStem, isDraft } from "./songs.js";
+import { recipeOf } from "./settings.js";
+import { fileStem, isDraft, stepsOf } from "./songs.js";
 import { FRAME_RATE, clock } from "./time.js";
 import { Waveform } from "./waveform.js";
 
@@ -25,12 +26,13 @@ export class Take {
   span = null;
   #closed = new AbortController();
   /** The state for which the waveform and lyrics were last asked for. */
-  #fetched = "0,false";
+  #fetched = "0,false,false";
   #isFetching = false;
 
   constructor(job, number) {
     this.job = job;
     this.number = number;
+    this.steps = stepsOf(job.request);
     this.path = `v1/jobs/${job.id}/takes/${number}`;
     this.element = fromTemplate("#take");
     this.element.ariaLabel = `Take ${number}`;
@@ -49,7 +51,7 @@ export class Take {
     this.part(".unfetched button").onclick = () => this.#fetchAgain();
     act(".favourite", async () => emit("job", await ask("PATCH", this.path, { favourite: !this.state.favourite })));
     act(".compare", () => compare.choose(this));
-    act(".export", () => offerExport(this.job, number));
+    act(".export", () => offerExport(this.job, number, this.isDraft));
     act(".download", () => saveLink(this.part(".download"), `${this.path}/audio`));
     for (const link of [".recipe", ".lrc"]) act(link, () => saveLink(this.part(link)));
     for (const kind of ["replay", "continue", "replace"]) {
@@ -75,6 +77,10 @@ export class Take {
 
   get state() {
     return this.job.takes[this.number - 1];
+  }
+
+  get isDraft() {
+    return isDraft(this.steps);
   }
 
   get isClosed() {
@@ -106,8 +112,6 @@ export class Take {
     for (const [link, [route, extension]] of Object.entries(files)) {
       Object.assign(this.part(`.${link}`), { href: `${this.path}/${route}`, download: `${stem}.${extension}` });
     }
-    this.part(".draft").hidden = !isDraft(job.request);
-    write(this.part(".download"), isDraft(job.request) ? "Download draft" : "Download");
     this.#showComparing();
     this.part(".lrc").hidden = !lrc;
     this.part(".favourite").ariaPressed = String(favourite);
@@ -127,13 +131,15 @@ export class Take {
 
   /** Gets the waveform and the lyrics if they have changed and can be seen, one request at a time. */
   async #fetch() {
-    const wanted = String([this.seconds, this.state.lrc]);
+    const wanted = String([this.seconds, this.state.lrc, this.done]);
     if (this.#isFetching || wanted === this.#fetched || !this.element.clientWidth) return;
     [this.#isFetching, this.#fetched] = [true, wanted];
     const get = async (route, as) => (await send("GET", `${this.path}/${route}`))[as]().catch(unreachable);
     let [what, trouble] = ["waveform", ""];
     try {
       this.waveform.levels = new Uint8Array(await get("waveform", "arrayBuffer"));
+      what = "recipe";
+      if (this.done) this.steps ??= (await recipeOf(this.job, this.number)).settings.steps;
       what = "lyrics";
       if (this.state.lrc) this.lyrics.read(await get("lrc", "text"));
     } catch (error) {
@@ -198,6 +204,8 @@ export class Take {
     write(this.part(".replace"), span ? `Replace ${clock(span.from, 1)} to ${clock(span.to, 1)}` : "Replace a section");
     this.part(".replace").classList.toggle("ready", Boolean(span));
     this.part(".unselect").hidden = !span;
+    this.part(".draft").hidden = !this.isDraft;
+    write(this.part(".download"), this.isDraft ? "Download draft" : "Download");
     write(this.part(".continue"), this.#spanFor("continue").from < seconds ? "Continue from here" : "Continue");
     this.lyrics.follow(position, player.isCurrent(this));
     this.waveform.draw(this.job.request.replace && this.job.request);

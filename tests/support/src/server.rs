@@ -86,7 +86,7 @@ pub fn until<T>(mut found: impl FnMut() -> Option<T>) -> T {
 
 pub fn command(folder: &Folder, words: &str) -> Command {
     let mut command = folder.bare(&format!("serve --port 0 --backend cpu --threads 1 --songs songs {words}"));
-    if !words.contains("--model") {
+    if !words.contains("--model") && !words.contains("--demo") {
         command.arg("--model").arg(&*PACKAGE);
     }
     command.env_remove("M3_API_KEY");

@@ -115,6 +115,7 @@ def check_a_draft_says_so(page: Page) -> None:
         page.click(f"{card(job)} .export")
         assert bool(page.all("#export .rough")) == (job == draft)
         page.click("#export .close")
+    page.sees(f"{card(page.server.edit(replay={'job': draft}))} .download", "Download draft")
 
 
 def check_two_takes_are_compared_in_place_at_equal_loudness(page: Page) -> None:

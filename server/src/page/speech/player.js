@@ -11,6 +11,7 @@ export class Player {
     this.chunks = [];
     this.samples = 0;
     this.end = 0;
+    this.isSilent = false;
     /** A chunk may end in the middle of a sample. */
     this.odd = new Uint8Array();
   }
@@ -21,7 +22,7 @@ export class Player {
 
   /** The seconds that have arrived and have not been heard yet. */
   get ahead() {
-    return this.context.state === "closed" ? 0 : Math.max(0, this.end - this.context.currentTime);
+    return this.isSilent ? 0 : Math.max(0, this.end - this.context.currentTime);
   }
 
   add(chunk) {
@@ -32,7 +33,7 @@ export class Player {
     this.odd = bytes.slice(samples.byteLength);
     this.chunks.push(samples);
     this.samples += samples.length;
-    if (!samples.length || this.context.state === "closed") return;
+    if (!samples.length || this.isSilent) return;
 
     const buffer = new AudioBuffer({ length: samples.length, sampleRate: this.rate });
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
@@ -44,7 +45,9 @@ export class Player {
   }
 
   silence() {
-    if (this.context.state !== "closed") this.context.close();
+    if (!this.isSilent) this.context.close();
+    // In Firefox, the context's own state changes only later.
+    this.isSilent = true;
   }
 
   /** All that has arrived, as a file. */
