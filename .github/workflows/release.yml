@@ -24,9 +24,9 @@ jobs:
       matrix:
         include:
           - { os: ubuntu-24.04, tests: tools/with-lavapipe, build: --sources }
-          - { os: windows-2025, check: --ways archive wheel }
+          - { os: windows-2025, check: --ways archive wheel comfy }
           # With no Metal adapter, the GPU's tests fail and are not skipped.
-          - { os: macos-15, tests: M3_REQUIRE_WGPU=1, check: --ways archive wheel }
+          - { os: macos-15, tests: M3_REQUIRE_WGPU=1, check: --ways archive wheel comfy }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 180
     steps:
@@ -41,9 +41,9 @@ jobs:
         with:
           python-version: "3.12"
       - if: runner.os == 'Linux'
-        uses: mamba-org/setup-micromamba@v2
+        uses: mamba-org/setup-micromamba@v3
       - run: rustup update stable --no-self-update && rustup default stable
-      - run: python -m pip install -r tools/release-requirements.txt pytest
+      - run: python -m pip install -r tools/release-requirements.txt pytest safetensors
 
       - name: Test
         run: ${{ matrix.tests }} cargo test --locked --no-fail-fast
@@ -59,7 +59,7 @@ jobs:
           python -m pip install dist/*.whl
           pytest python/tests --ignore python/tests/test_ray.py --ignore python/tests/test_docs.py
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist-${{ matrix.os }}
           path: dist
@@ -76,17 +76,27 @@ jobs:
       - run: curl --fail --retry 30 --retry-delay 2 --retry-all-errors http://127.0.0.1:8000/health
 
   draft:
-    if: github.ref_type == 'tag'
-    needs: [build, docker]
+    # With the files of each system that passed. Running a failed job again adds that system's.
+    if: ${{ !cancelled() && github.ref_type == 'tag' }}
+    needs: build
     runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           pattern: dist-*
           merge-multiple: true
-      - run: sha256sum -- m3* >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --verify-tag m3* SHA256SUMS
+          path: dist
+      - name: Sum the files, which fails if no system passed
+        run: cd dist && sha256sum -- * >SHA256SUMS
+      - name: Make or update the draft
+        run: |
+          case $(gh release view "$GITHUB_REF_NAME" --json isDraft --jq .isDraft) in
+            true) gh release upload "$GITHUB_REF_NAME" --clobber dist/* ;;
+            false) echo "::error::$GITHUB_REF_NAME is published, so add the new files by hand" && exit 1 ;;
+            *) gh release create "$GITHUB_REF_NAME" --draft --verify-tag dist/* ;;
+          esac
         env:
+          GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
