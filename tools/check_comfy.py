@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Tries the nodes with the demo models, in a ComfyUI that is running on this machine. Use ComfyUI's own Python.
 
-It queues prompts and leaves their files in ComfyUI's output folder, under m3-check. If the files that
-python/tests/comfy_files.py writes are in its models folder, it converts those too.
+It writes a toy checkpoint and adapter into ComfyUI's models folder, and leaves songs in its output folder, under m3-check.
+For a released pack, put its folder under lib/ on the PYTHONPATH.
 """
 
 import argparse
@@ -42,8 +42,14 @@ class Run:
 
 
 class Comfy:
-    def __init__(self, http: aiohttp.ClientSession, socket: Any, client: str, nodes: dict[str, Any]) -> None:
-        self.http, self.socket, self.client, self.nodes = http, socket, client, nodes
+    def __init__(
+        self, http: aiohttp.ClientSession, socket: Any, client: str, nodes: dict[str, Any], models: Path
+    ) -> None:
+        self.http = http
+        self.socket = socket
+        self.client = client
+        self.nodes = nodes
+        self.models = models
 
     def example(self, name: str) -> Prompt:
         def inputs_of(kind: str) -> dict[str, Any]:
@@ -92,9 +98,9 @@ def inputs(prompt: Prompt, kind: str) -> dict[str, Any]:
     return next(step["inputs"] for step in prompt.values() if step["class_type"] == kind)
 
 
-def song_of(model: m3.Model, prompt: Prompt, seed_offset: int = 0) -> m3.Take:
+def song_of(model: m3.Model, prompt: Prompt, seed_offset: int = 0, lora: str | None = None) -> m3.Take:
     song = inputs(prompt, "M3Song")
-    return model.generate(song["caption"], song["lyrics"], seed=song["seed"] + seed_offset)[0]
+    return model.generate(song["caption"], song["lyrics"], seed=song["seed"] + seed_offset, lora=lora)[0]
 
 
 async def the_examples_give_the_librarys_samples(comfy: Comfy) -> None:
@@ -140,11 +146,28 @@ async def a_saved_recipe_is_edited_and_a_clip_is_cloned(comfy: Comfy) -> None:
     assert (await comfy.run(prompt)).files["M3Save"]
 
 
-async def cancelling_stops_a_song_and_the_next_one_works(comfy: Comfy) -> None:
+def song_with_an_adapter(comfy: Comfy) -> Prompt:
     prompt = comfy.example("Song")
+    chosen = {"adapter": comfy_files.ADAPTER, "lm_strength": 0.5, "dit_strength": 1.5}
+    prompt["99"] = {"class_type": "M3ChooseAdapter", "inputs": chosen}
+    inputs(prompt, "M3Song")["lora"] = ["99", 0]
+    return prompt
+
+
+async def an_adapter_changes_the_song_as_in_the_library(comfy: Comfy) -> None:
+    model = m3.Model(demo=True)
+    prompt = song_with_an_adapter(comfy)
+    expected = song_of(model, prompt, lora=f"{comfy.models / 'loras' / comfy_files.ADAPTER}:0.5:1.5")
+    assert not np.array_equal(expected.audio, song_of(model, prompt).audio)
+    await comfy.assert_holds((await comfy.run(prompt)).files["PreviewAudio"][0], expected)
+
+
+async def cancelling_stops_a_song_and_the_next_one_works(comfy: Comfy) -> None:
+    prompt = song_with_an_adapter(comfy)
     inputs(prompt, "M3Song").update(min_duration=360, steps=200)
-    run = await comfy.run(prompt, "interrupted", cancel_at="Rendering")
-    assert max(run.bar) < 0.05 and not run.files, run
+    for stage in "Composing", "Rendering":
+        run = await comfy.run(prompt, "interrupted", cancel_at=stage)
+        assert max(run.bar) < 0.05 and not run.files and run.texts[-1] == "Stopped", run
 
     prompt = comfy.example("Song")
     inputs(prompt, "M3Song")["seed"] += 1
@@ -175,36 +198,36 @@ async def notices_and_errors_arrive(comfy: Comfy) -> None:
 
 async def comfy_files_are_converted_once(comfy: Comfy) -> None:
     files = dict(zip(("text_encoder", "diffusion_model", "vae"), comfy_files.NAMES.values(), strict=True))
-    if files["vae"] not in comfy.nodes["M3LoadComfyFiles"]["input"]["required"]["vae"][0]:
-        print("SKIPPED: the models folder lacks the demo in Comfy's layout")
-        return
     prompt = comfy.example("Song")
     inputs(prompt, "M3Song")["duration"] = 2
     loader = prompt[inputs(prompt, "M3Song")["model"][0]]
     hardware = {name: value for name, value in loader["inputs"].items() if name not in ("model", "other", "variant")}
     loader.update(class_type="M3LoadComfyFiles", inputs={**files, "type": "q8_0", **hardware})
     first = await comfy.run(prompt)
-    print("converted now" if "Converting" in first.texts else "converted on an earlier run")
+    assert "Converting" in first.texts
 
     loader["inputs"]["keep_loaded"] = False
     second = await comfy.run(prompt)
     assert second.files["M3Save"] and "Converting" not in second.texts
 
 
-async def check(port: int) -> None:
+async def check(models: Path, port: int) -> None:
+    comfy_files.write(models)
+    comfy_files.write_adapter(models)
     client = uuid.uuid4().hex[:8]
     async with (
         aiohttp.ClientSession(f"http://127.0.0.1:{port}", raise_for_status=True) as http,
         http.ws_connect("/ws", params={"clientId": client}) as socket,
     ):
         print("ComfyUI", (await (await http.get("/system_stats")).json())["system"]["comfyui_version"])
-        comfy = Comfy(http, socket, client, await (await http.get("/object_info")).json())
+        comfy = Comfy(http, socket, client, await (await http.get("/object_info")).json(), models)
         # So that no output of an earlier check is cached.
         await http.post("/free", json={"free_memory": True})
         for step in (
             the_examples_give_the_librarys_samples,
             each_take_is_a_file_and_nothing_is_made_twice,
             a_saved_recipe_is_edited_and_a_clip_is_cloned,
+            an_adapter_changes_the_song_as_in_the_library,
             cancelling_stops_a_song_and_the_next_one_works,
             free_unloads_the_model,
             notices_and_errors_arrive,
@@ -216,6 +239,10 @@ async def check(port: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="ComfyUI's folder, which holds models")
     parser.add_argument("--port", type=int, default=8188, help="where ComfyUI listens on 127.0.0.1")
     warnings.simplefilter("ignore", m3.NoticeWarning)
-    asyncio.run(check(parser.parse_args().port))
+    arguments = parser.parse_args()
+    if not (arguments.folder / "models").is_dir():
+        parser.error(f"{arguments.folder} has no folder named models")
+    asyncio.run(check(arguments.folder / "models", arguments.port))

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Builds this system's archive and wheel from the current commit.
+"""Builds this system's archive, wheel and pack for ComfyUI from the current commit.
 
 It needs Rust, and a Python with the packages in tools/release-requirements.txt.
 docs/dev/contributing.md has the whole procedure.
@@ -9,6 +9,7 @@ import argparse
 import io
 import json
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -16,10 +17,13 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+CRATE = "m3-music"
+PACK = "ComfyUI-m3"
 PROGRAMS = ["m3-convert", "m3-run"]
 EXE = ".exe" if sys.platform == "win32" else ""
 # The oldest that Rust supports.
@@ -49,7 +53,7 @@ class Workspace:
         members = [package for package in self.packages if package["id"] in metadata["workspace_members"]]
         self.members: list[str] = [package["name"] for package in members]
         self.published: list[str] = [package["name"] for package in members if package["publish"] != []]
-        self.version: str = members[self.members.index("m3")]["version"]
+        self.version: str = members[self.members.index(CRATE)]["version"]
 
 
 def build_for_old_systems(workspace: Workspace) -> None:
@@ -97,7 +101,7 @@ def third_party_licences(workspace: Workspace) -> str:
 
 def archive(workspace: Workspace, notices: str, out: Path) -> None:
     # Naming the extension too gives every dependency the features that it has in the wheel.
-    run("cargo", "build", "--locked", "--release", "--target", workspace.host, "-p", "m3", "-p", "m3-python", "--bins")
+    run("cargo", "build", "--locked", "--release", "--target", workspace.host, "-p", CRATE, "-p", "m3-python", "--bins")
     name = f"m3-{workspace.version}-{workspace.host}"
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, name)
@@ -120,6 +124,20 @@ def wheel(workspace: Workspace, notices: str, out: Path) -> None:
         run("maturin", "build", *options, "--out", out, cwd=ROOT / "python")
     finally:
         file.unlink()
+
+
+def comfy_pack(workspace: Workspace, out: Path) -> None:
+    """The wheel's pack, with the whole wheel in the folder where the pack looks for this system's m3."""
+    [built] = out.glob("*.whl")
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(built) as contents:
+        pack = Path(scratch, PACK)
+        carried = pack / "lib" / f"{sys.platform}-{platform.machine().lower()}"
+        contents.extractall(carried)
+        shutil.copytree(carried / "m3/comfy/pack", pack, dirs_exist_ok=True)
+        shutil.copy(ROOT / "docs/comfyui.md", pack / "README.md")
+        for file in carried.glob("*.dist-info/licenses/*"):
+            shutil.copy(file, pack)
+        shutil.make_archive(str(out / f"{PACK}-{workspace.version}-{workspace.host}"), "zip", scratch, PACK)
 
 
 def crates(workspace: Workspace, out: Path) -> None:
@@ -174,6 +192,7 @@ def main() -> None:
     notices = third_party_licences(workspace)
     archive(workspace, notices, out)
     wheel(workspace, notices, out)
+    comfy_pack(workspace, out)
     for file in sorted(out.iterdir()):
         print(f"{file.stat().st_size / 1e6:6.1f} MB  {file}")
 

@@ -133,7 +133,11 @@ class Model(_Loaded):
         for name in ("replay", "continue_", "replace"):
             source = fields.get(name)
             if isinstance(source, Take | Mapping):
-                fields[name] = {"recipe": source.recipe, "lrc": source.lrc} if isinstance(source, Take) else {"recipe": dict(source)}
+                fields[name] = (
+                    {"recipe": source.recipe, "lrc": source.lrc}
+                    if isinstance(source, Take)
+                    else {"recipe": dict(source)}
+                )
         if fields.get("lora") is not None:
             fields["lora"] = [as_word(adapter) for adapter in as_list(fields["lora"])]
         return self._stream(Take, to_json(fields))

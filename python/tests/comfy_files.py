@@ -1,4 +1,4 @@
-"""The demo checkpoint, laid out as Comfy-Org's three files are."""
+"""The demo checkpoint, laid out as Comfy-Org's three files are, and an adapter for it."""
 
 import json
 import math
@@ -13,6 +13,7 @@ NAMES = {
     "diffusion_models": "minimax_music3_dit_demo.safetensors",
     "vae": "minimax_music3_dav_demo.safetensors",
 }
+ADAPTER = "m3_demo_adapter.safetensors"
 
 # Patterns in diffusers' names, with what takes their place, in order.
 DEPTH = [
@@ -65,6 +66,23 @@ def write(models, int8_dit=False):
     for path, tensors in zip(paths, [text, dit, read("vocoder", VOCODER)], strict=True):
         save(path, tensors)
     return paths
+
+
+def write_adapter(models, name=ADAPTER, seed=0):
+    """Writes a LoRA of one matrix in each of the language model and the DiT, and returns its path."""
+    random = np.random.default_rng(seed)
+    tensors = {}
+    for component, module in [
+        ("language_model", "model.layers.0.self_attn.q_proj"),
+        ("transformer", "transformer_blocks.0.attn.to_v"),
+    ]:
+        rows, columns = read(component, [])[f"{module}.weight"][1]
+        for factor, shape in ("A", [4, columns]), ("B", [rows, 4]):
+            values = random.normal(0, 0.2, shape).astype(np.float32)
+            tensors[f"{module}.lora_{factor}.weight"] = ("F32", shape, values.tobytes())
+    path = Path(models, "loras", name)
+    save(path, tensors)
+    return path
 
 
 def to_int8(tensors, module):

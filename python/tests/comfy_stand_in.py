@@ -10,8 +10,8 @@ import numpy as np
 NODE = "7"
 
 
-class Interrupted(Exception):
-    pass
+class Interrupted(BaseException):
+    """As in ComfyUI, `except Exception` does not see it."""
 
 
 class Tensor:
@@ -38,7 +38,9 @@ class Comfy:
 
     def __init__(self, monkeypatch, root, pack):
         self.root = root
-        self.folders = {kind: [root / "models" / kind] for kind in ("text_encoders", "diffusion_models", "vae")}
+        self.folders = {
+            kind: [root / "models" / kind] for kind in ("text_encoders", "diffusion_models", "vae", "loras")
+        }
         self.free_bytes = 1000
         self.freed = []  # The calls that reached ComfyUI's own free_memory.
         self.bar, self.texts, self.notices = [], [], []

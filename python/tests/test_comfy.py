@@ -3,6 +3,8 @@
 import gc
 import json
 import os
+import platform
+import re
 import runpy
 import shutil
 import subprocess
@@ -95,11 +97,36 @@ def test_the_installer_writes_a_folder_that_comfy_loads(tmp_path, monkeypatch):
     assert refused.returncode == 2 and "custom_nodes" in refused.stderr and not any(tmp_path.iterdir())
 
     (tmp_path / "custom_nodes").mkdir()
-    for _ in "first", "upgrade":
-        subprocess.run(command, cwd=PACK.parents[2], check=True)
     pack = tmp_path / "custom_nodes" / "ComfyUI-m3"
+    subprocess.run(command, cwd=PACK.parents[2], check=True)
+    (pack / "lib" / "of-a-release").mkdir(parents=True)
+    subprocess.run(command, cwd=PACK.parents[2], check=True)
+    assert (pack / "pyproject.toml").is_file() and not (pack / "lib").exists()
     assert "M3Song" in Comfy(monkeypatch, tmp_path, pack).nodes
     assert (pack / "example_workflows" / "Song.json").is_file() and (pack / "web" / "notices.js").is_file()
+
+
+def test_the_pack_has_our_version_and_asks_an_index_only_for_numpy():
+    project = pytest.importorskip("tomllib").loads((PACK / "pyproject.toml").read_text())["project"]
+    lines = re.findall(r"^[^#\n].*", (PACK / "requirements.txt").read_text(), re.MULTILINE)
+    assert project["version"] == m3.__version__
+    assert project["dependencies"] == lines == ["numpy>=1.23"]
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_pack_takes_its_own_m3_and_never_another_projects(tmp_path, is_imported):
+    pack = shutil.copytree(PACK, tmp_path / "pack")
+    carried = pack / "lib" / f"{sys.platform}-{platform.machine().lower()}" / "m3"
+    (carried / "comfy").mkdir(parents=True)
+    (carried / "__init__.py").touch()
+    (carried / "comfy" / "nodes.py").write_text("NODE_CLASS_MAPPINGS = NODE_DISPLAY_NAME_MAPPINGS = {}; print('ours')")
+    (tmp_path / "m3.py").touch()
+    script = f"import runpy{', m3' * is_imported}; runpy.run_path('pack/__init__.py')"
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    if is_imported:
+        assert "Another project's module has taken the name m3" in ran.stderr and "m3.py" in ran.stderr
+    else:
+        assert ran.stdout == "ours\n", ran.stderr
 
 
 def test_without_the_package_the_folder_names_the_python_to_install_it_in(monkeypatch):
@@ -140,6 +167,37 @@ def test_every_widget_reaches_the_song(comfy, model, demo):
     options = {"lyrics": "[verse]\nla", "min_duration": 1, "preset": "draft", "steps": 3, "top_k": 9}
     options |= {"guidance": 2.5, "ar_guidance": 2.0}
     assert sing(comfy, model, **options).recipe == demo.generate(**SHORT, **options)[0].recipe
+
+
+def test_chosen_adapters_add_up_with_their_own_strengths(comfy, model, demo):
+    first, second = (comfy_files.write_adapter(comfy.root / "models", f"{n}.safetensors", n) for n in (1, 2))
+    (lora,) = comfy.run("M3ChooseAdapter", adapter=first.name, lm_strength=0.5, dit_strength=2)
+    (lora,) = comfy.run("M3ChooseAdapter", adapter=second.name, lora=lora)
+    take = sing(comfy, model, lora=lora)
+    expected = demo.generate(instrumental=True, lora=[f"{first}:0.5:2", second], **SHORT)[0]
+    np.testing.assert_array_equal(take.audio, expected.audio)
+    assert not np.array_equal(take.audio, sing(comfy, model).audio)
+    assert sing(comfy, model, lora=f' "{first}":0.5:2 \n\n{second}\n').recipe == take.recipe
+
+    before = comfy.fingerprint("M3ChooseAdapter")
+    os.utime(first, (1, 1))
+    assert comfy.fingerprint("M3ChooseAdapter") != before
+
+
+@pytest.mark.parametrize("kind, given", [("M3Again", {}), ("M3Again", {"extend": 1}), ("M3Replace", {"to": 1})])
+def test_an_edit_keeps_the_songs_adapter_unless_it_is_given_another(comfy, model, kind, given):
+    first, second = (comfy_files.write_adapter(comfy.root / "models", f"{n}.safetensors", n) for n in (1, 2))
+    take = sing(comfy, model, lora=str(first), steps=1)
+    for lora, used in ("", first), (str(second), second):
+        _, (edit,) = comfy.run(kind, model=model, take=take, lora=lora, **given)
+        assert [adapter["path"] for adapter in edit.recipe["adapters"]] == [used.name]
+
+
+def test_another_models_adapter_is_refused_by_name(comfy, model):
+    factors = {f"unet.mid.lora_{factor}.weight": ("F32", [1, 1], b"\0\0\0@") for factor in "AB"}
+    comfy_files.save(comfy.root / "models" / "loras" / "images.safetensors", factors)
+    with pytest.raises(m3.Error, match="images.safetensors"):
+        sing(comfy, model, lora=comfy.run("M3ChooseAdapter")[0])
 
 
 def test_takes_keep_their_own_lengths(comfy, model, demo):

@@ -1,4 +1,4 @@
-"""Adds m3's nodes to a ComfyUI. Run it with the Python that ComfyUI uses."""
+"""Adds a pack to a ComfyUI that takes its nodes from this m3. Run it with the Python that ComfyUI uses."""
 
 import argparse
 import shutil
@@ -14,6 +14,9 @@ def main() -> None:
 
     pack = nodes / "ComfyUI-m3"
     try:
+        # A released pack's own m3 would hide this one.
+        if (pack / "lib").exists():
+            shutil.rmtree(pack / "lib")
         shutil.copytree(
             Path(__file__).with_name("pack"), pack, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
         )

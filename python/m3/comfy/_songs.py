@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import m3
-from m3.comfy import _folders
+from m3.comfy import _adapters, _folders
 from m3.comfy._memory import Loaded
 from m3.comfy._node import (
     NODE_ID,
@@ -38,9 +38,9 @@ class _Composer(Node):
     # Takes differ in length, so a batch would have to be padded. With a list, the next node runs once for each.
     OUTPUT_IS_LIST = (True, True)
 
-    def _generate(self, node: str, loaded: Loaded[m3.Model], **options: Any) -> Takes:
+    def _generate(self, node: str, loaded: Loaded[m3.Model], lora: str = "", **options: Any) -> Takes:
         with reporting(node) as progress, loaded.in_use() as model:
-            takes = model.generate(progress=progress, **options)
+            takes = model.generate(lora=_adapters.listed(lora), progress=progress, **options)
         return [to_audio(take) for take in takes], takes
 
 
@@ -64,11 +64,10 @@ class Song(_Composer):
             "ar_guidance": number(1.5, 0, 10, 0.1, "How closely the codes follow the text."),
             "top_k": whole(50, 1, 1024, "The candidates for each code."),
         }
-        lora = text("Adapters, one a line: a file's path, with any :STRENGTH after it.", multiline=True)
+        lora = _adapters.widget("Blank uses none.")
         return {"required": inputs, "optional": {"lora": lora}, "hidden": NODE_ID}
 
-    def run(self, node: str, model: Loaded[m3.Model], lyrics: str, lora: str = "", **options: Any) -> Takes:
-        options["lora"] = [line.strip().replace('"', "") for line in lora.splitlines() if line.strip()]
+    def run(self, node: str, model: Loaded[m3.Model], lyrics: str, **options: Any) -> Takes:
         for name in ("duration", "min_duration", "steps"):
             options[name] = options[name] or None
         return self._generate(node, model, lyrics=unless_blank(lyrics), instrumental=not lyrics.strip(), **options)
@@ -80,8 +79,11 @@ class _Editor(_Composer):
     @classmethod
     def _inputs(cls, own: dict[str, Input]) -> Inputs:
         recipes = choice([_CONNECTED, *_folders.recipes()], "The connected take, or a recipe in output or input.")
-        take = socket("M3_TAKE", "A song from this workflow.")
-        return {"required": {"model": _MODEL, "recipe": recipes, **own}, "optional": {"take": take}, "hidden": NODE_ID}
+        optional = {
+            "take": socket("M3_TAKE", "A song from this workflow."),
+            "lora": _adapters.widget("They take the place of the song's own, which blank keeps."),
+        }
+        return {"required": {"model": _MODEL, "recipe": recipes, **own}, "optional": optional, "hidden": NODE_ID}
 
     @classmethod
     def IS_CHANGED(cls, recipe: str = _CONNECTED, **_: Any) -> int:
@@ -131,10 +133,12 @@ class Again(_Editor):
         }
         return cls._inputs(inputs)
 
-    def run(self, node: str, model: Loaded[m3.Model], recipe: str, preset: str, **options: Any) -> Takes:
+    def run(
+        self, node: str, model: Loaded[m3.Model], recipe: str, preset: str, lora: str = "", **options: Any
+    ) -> Takes:
         source = self._source(recipe, options.pop("take", None))
         options = {"continue_": source, **options} if options["extend"] else {"replay": source}
-        return self._generate(node, model, preset=None if preset == _OWN_PRESET else preset, **options)
+        return self._generate(node, model, lora, preset=None if preset == _OWN_PRESET else preset, **options)
 
 
 def _recipe_file(name: str) -> Path:

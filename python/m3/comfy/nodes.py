@@ -1,6 +1,7 @@
 """Everything that ComfyUI takes from m3. Importing this also joins ComfyUI's model folders and memory management."""
 
 from m3.comfy import _folders, _memory
+from m3.comfy._adapters import ChooseAdapter
 from m3.comfy._loaders import LoadComfyFiles, LoadModel, LoadSpeaker
 from m3.comfy._save import Save
 from m3.comfy._songs import Again, Replace, Song
@@ -10,6 +11,7 @@ from m3.comfy._speak import Speak
 NODE_CLASS_MAPPINGS = {
     "M3LoadModel": LoadModel,
     "M3LoadComfyFiles": LoadComfyFiles,
+    "M3ChooseAdapter": ChooseAdapter,
     "M3Song": Song,
     "M3Replace": Replace,
     "M3Again": Again,
