@@ -109,7 +109,6 @@ async def the_examples_give_the_librarys_samples(comfy: Comfy) -> None:
     run = await comfy.run(prompt)
     for kind in "PreviewAudio", "M3Save":
         await comfy.assert_holds(run.files[kind][0], song_of(model, prompt))
-    assert len(run.bar) > 10 and run.bar == sorted(run.bar) and run.bar[-1] == 1, run.bar
 
     prompt = comfy.example("Replace a section")
     span = inputs(prompt, "M3Replace")
@@ -122,6 +121,14 @@ async def the_examples_give_the_librarys_samples(comfy: Comfy) -> None:
     words = inputs(prompt, "M3Speak")
     speech = m3.Speaker(demo=True).speak(words["text"], voice=words["voice"], seed=words["seed"])
     await comfy.assert_holds((await comfy.run(prompt)).files["PreviewAudio"][0], speech)
+
+
+async def the_bar_rises_to_its_end(comfy: Comfy) -> None:
+    prompt = comfy.example("Song")
+    # ComfyUI sends ten steps of a bar a second at most, so the song must take a while.
+    inputs(prompt, "M3Song").update(min_duration=40, steps=200, preset="reference")
+    bar = (await comfy.run(prompt)).bar
+    assert len(bar) > 10 and bar == sorted(bar) and bar[-1] == 1, bar
 
 
 async def each_take_is_a_file_and_nothing_is_made_twice(comfy: Comfy) -> None:
@@ -225,6 +232,7 @@ async def check(models: Path, port: int) -> None:
         await http.post("/free", json={"free_memory": True})
         for step in (
             the_examples_give_the_librarys_samples,
+            the_bar_rises_to_its_end,
             each_take_is_a_file_and_nothing_is_made_twice,
             a_saved_recipe_is_edited_and_a_clip_is_cloned,
             an_adapter_changes_the_song_as_in_the_library,

@@ -180,8 +180,9 @@ def test_chosen_adapters_add_up_with_their_own_strengths(comfy, model, demo):
     assert sing(comfy, model, lora=f' "{first}":0.5:2 \n\n{second}\n').recipe == take.recipe
 
     before = comfy.fingerprint("M3ChooseAdapter")
-    os.utime(first, (1, 1))
+    comfy_files.write_adapter(comfy.root / "models", first.name, seed=3)
     assert comfy.fingerprint("M3ChooseAdapter") != before
+    assert not np.array_equal(take.audio, sing(comfy, model, lora=lora).audio)
 
 
 @pytest.mark.parametrize("kind, given", [("M3Again", {}), ("M3Again", {"extend": 1}), ("M3Replace", {"to": 1})])
