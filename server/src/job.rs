@@ -23,6 +23,7 @@ use super::board::Board;
 use super::error::{self, Refusal, Trouble, Wording};
 use super::lock;
 use super::record::{Record, Status};
+use super::search::Searchable;
 use super::tape::Tape;
 
 /// Marks a folder that goes once nothing uses it, or at the next start.
@@ -72,6 +73,7 @@ pub struct View {
 #[derive(Default)]
 pub struct State {
     pub record: Record,
+    pub text: Searchable,
     /// By stage.
     pub progress: BTreeMap<&'static str, Progress>,
     /// All the stages in one figure.
@@ -111,7 +113,8 @@ impl Job {
     pub fn new(id: String, folder: PathBuf, call: Option<Call>, record: Record, board: Arc<Board>) -> Arc<Self> {
         let tapes =
             record.takes.iter().map(|take| (!record.status.is_over() && !take.done).then(Tape::default)).collect();
-        let state = watch::Sender::new(State { record, tapes, ..State::default() });
+        let text = if call.is_some() { Searchable::default() } else { Searchable::of(&record.request) };
+        let state = watch::Sender::new(State { record, text, tapes, ..State::default() });
         Arc::new(Self { id, folder, call, board, state, saving: Mutex::default(), discarded: false.into() })
     }
 
@@ -195,8 +198,10 @@ impl Job {
         let mut record = self.look(|state| state.record.clone());
         change(&mut record);
         self.write(&record)?;
+        let text = Searchable::of(&record.request);
         // Not the whole record, as the worker may have added to it meanwhile.
         self.update(|state| {
+            state.text = text;
             (state.record.request, state.record.trashed) = (record.request, record.trashed);
             state.record.takes.iter_mut().zip(record.takes).for_each(|(take, new)| take.favourite = new.favourite);
         });

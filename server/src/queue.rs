@@ -13,7 +13,7 @@ use m3_files::{Lock, atomic};
 
 use super::board::Board;
 use super::error::{Refusal, Reply, Trouble};
-use super::job::{Call, DISCARD_FILE, Job, remove_partial_files};
+use super::job::{Call, DISCARD_FILE, Job, State, remove_partial_files};
 use super::record::{Admitted, Record, Status};
 use super::{Settings, lock};
 
@@ -106,9 +106,9 @@ impl Queue {
 
     /// The job that this very submission has made before, unless that is in the trash.
     pub fn earlier(&self, submission: &Option<String>) -> Option<Arc<Job>> {
-        submission
-            .as_ref()
-            .and_then(|_| self.list(None, 1, |record| record.submission == *submission && !record.trashed).pop())
+        submission.as_ref().and_then(|_| {
+            self.list(None, 1, |State { record, .. }| record.submission == *submission && !record.trashed).pop()
+        })
     }
 
     /// The place for files with no name.
@@ -190,10 +190,10 @@ impl Queue {
     }
 
     /// The newest first.
-    pub fn list(&self, before: Option<String>, count: usize, is_wanted: impl Fn(&Record) -> bool) -> Vec<Arc<Job>> {
+    pub fn list(&self, before: Option<String>, count: usize, is_wanted: impl Fn(&State) -> bool) -> Vec<Arc<Job>> {
         // Every id sorts before a letter that is no digit.
         let jobs = Vec::from_iter(lock(&self.kept).range(..before.unwrap_or("z".into())).map(|(_, job)| job.clone()));
-        jobs.into_iter().rev().filter(|job| job.look(|state| is_wanted(&state.record))).take(count).collect()
+        jobs.into_iter().rev().filter(|job| job.look(&is_wanted)).take(count).collect()
     }
 
     pub fn delete(&self, job: &Job) -> Result<()> {

@@ -16,10 +16,18 @@ impl Terms {
         Self(terms.map(str::trim).filter(|term| !term.is_empty()).map(Into::into).collect())
     }
 
-    pub fn are_in(&self, request: &Object) -> bool {
-        let texts = FIELDS.iter().filter(|_| !self.0.is_empty()).filter_map(|&name| request.get(name)?.as_str());
-        let texts = Vec::from_iter(texts.map(plain));
-        self.0.iter().all(|term| texts.iter().any(|text| text.contains(term)))
+    pub fn are_in(&self, text: &Searchable) -> bool {
+        self.0.iter().all(|term| text.0.contains(term))
+    }
+}
+
+/// A job's text, a line for each field. It is kept, as making it for a whole library takes too long for each search.
+#[derive(Default)]
+pub struct Searchable(String);
+
+impl Searchable {
+    pub fn of(request: &Object) -> Self {
+        Self(Vec::from_iter(FIELDS.iter().filter_map(|&name| request.get(name)?.as_str()).map(plain)).join("\n"))
     }
 }
 

@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{OfJob, OfTake, Server, audio, blocking, body};
 use crate::error::{Refusal, Reply, in_job};
-use crate::job::{Job, View};
-use crate::record::{Admitted, Record};
+use crate::job::{self, Job, View};
+use crate::record::Admitted;
 use crate::search::Terms;
 
 pub const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
@@ -84,11 +84,11 @@ pub async fn list(State(server): Server, page: Result<Query<Search>, QueryReject
     let limit = limit.ok_or_else(|| Refusal::field("limit", "limit must be from 1 to 1000"))?;
     let search = move || {
         let terms = Terms::parse(&q.unwrap_or_default());
-        let is_wanted = |record: &Record| {
+        let is_wanted = |job::State { record, text, .. }: &job::State| {
             record.trashed == trashed
                 && favourite.is_none_or(|is| is == record.takes.iter().any(|take| take.favourite))
                 && song.as_ref().is_none_or(|songs| songs.split(',').any(|song| song == record.song))
-                && terms.are_in(&record.request)
+                && terms.are_in(text)
         };
         Ok(server.queue.list(before, limit + 1, is_wanted))
     };
