@@ -131,10 +131,12 @@ def comfy_pack(workspace: Workspace, out: Path) -> None:
     [built] = out.glob("*.whl")
     with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(built) as contents:
         pack = Path(scratch, PACK)
-        carried = pack / "lib" / f"{sys.platform}-{platform.machine().lower()}"
+        system = sysconfig.get_platform() if sys.platform == "win32" else f"{sys.platform}-{platform.machine().lower()}"
+        carried = pack / "lib" / system
         contents.extractall(carried)
         shutil.copytree(carried / "m3/comfy/pack", pack, dirs_exist_ok=True)
-        shutil.copy(ROOT / "docs/comfyui.md", pack / "README.md")
+        shutil.copytree(ROOT / "docs", pack / "docs")
+        (pack / "README.md").write_text("m3's nodes for ComfyUI. See [their manual](docs/comfyui.md).\n")
         for file in carried.glob("*.dist-info/licenses/*"):
             shutil.copy(file, pack)
         shutil.make_archive(str(out / f"{PACK}-{workspace.version}-{workspace.host}"), "zip", scratch, PACK)

@@ -9,6 +9,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 import warnings
 import weakref
 
@@ -116,7 +117,8 @@ def test_the_pack_has_our_version_and_asks_an_index_only_for_numpy():
 @pytest.mark.parametrize("is_imported", [False, True])
 def test_a_pack_takes_its_own_m3_and_never_another_projects(tmp_path, is_imported):
     pack = shutil.copytree(PACK, tmp_path / "pack")
-    carried = pack / "lib" / f"{sys.platform}-{platform.machine().lower()}" / "m3"
+    system = sysconfig.get_platform() if sys.platform == "win32" else f"{sys.platform}-{platform.machine().lower()}"
+    carried = pack / "lib" / system / "m3"
     (carried / "comfy").mkdir(parents=True)
     (carried / "__init__.py").touch()
     (carried / "comfy" / "nodes.py").write_text("NODE_CLASS_MAPPINGS = NODE_DISPLAY_NAME_MAPPINGS = {}; print('ours')")

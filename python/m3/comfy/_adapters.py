@@ -31,7 +31,11 @@ class ChooseAdapter(Node):
     def INPUT_TYPES(cls) -> Inputs:
         files = [name for name in folder_paths.get_filename_list(_FOLDER) if name.endswith(".safetensors")]
         inputs = {
-            "adapter": choice(files, "A file in models/loras that was trained for MiniMax-Music3."),
+            "adapter": choice(
+                files,
+                "A file in models/loras that was trained for MiniMax-Music3. "
+                "Keep any adapter_config.json with it, in a folder of their own.",
+            ),
             "lm_strength": number(1, -4, 4, 0.05, "How much it changes the codes, which hold the tune and the words."),
             "dit_strength": number(1, -4, 4, 0.05, "How much it changes their sound."),
         }

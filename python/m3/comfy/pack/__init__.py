@@ -2,10 +2,12 @@
 
 import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 # A released pack carries that package, so pip is never asked for a name that anyone might register.
-_system = f"{sys.platform}-{platform.machine().lower()}"
+# On Windows, `machine` is the processor's, which may be emulating this Python's.
+_system = sysconfig.get_platform() if sys.platform == "win32" else f"{sys.platform}-{platform.machine().lower()}"
 _carried = Path(__file__).resolve().parent / "lib" / _system
 if _carried.is_dir():
     sys.path.insert(0, str(_carried))
