@@ -1,4 +1,4 @@
-//! All of the `m3` crate, which exports it under that name. The front ends are built on this alone.
+//! All of the `m3-music` crate, which exports it as `m3`. The front ends are built on this alone.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]

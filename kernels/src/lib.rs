@@ -4,7 +4,7 @@
 //! [ops](ops) over them. The device's [`Backend`] prepares that list once and runs it many times. Whatever changes
 //! between runs (positions, codes, seeds, step sizes) lives in buffers, so a run needs nothing from the host.
 //!
-//! This crate is internal to `m3`: its items may change in any release.
+//! This crate is internal to `m3-music`: its items may change in any release.
 
 mod backend;
 mod capabilities;

@@ -3,7 +3,7 @@
 //! A family's [`config`]s imply an [`inventory`] of tensors, and together they are a [`design`]. A [`source`] is a file
 //! in any known layout, checked against that. [`package::open`] turns a folder of GGUFs into [`Weights`], ready to run.
 //!
-//! This crate is internal to `m3`: its items may change in any release.
+//! This crate is internal to `m3-music`: its items may change in any release.
 
 #![forbid(unsafe_code)]
 

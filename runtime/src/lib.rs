@@ -1,6 +1,6 @@
 //! The networks, and the families that wire them together.
 //!
-//! This crate is internal to `m3`: only what the `m3` crate exports is kept stable.
+//! This crate is internal to `m3-music`: only what that exports is kept stable.
 
 #![forbid(unsafe_code)]
 
